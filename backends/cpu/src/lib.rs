@@ -1,0 +1,1 @@
+//! The CPU backend of Terrace: candle with SIMD custom ops.

@@ -1,0 +1,1 @@
+//! The CUDA backend of Terrace: NVRTC kernels, cuBLASLt and CUDA graphs.

@@ -1,0 +1,1 @@
+//! Finds a model in a folder or on the Hugging Face Hub.

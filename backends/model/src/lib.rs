@@ -1,0 +1,1 @@
+//! Checkpoints, weight formats, the transformer and the sampler of Terrace.

@@ -1,0 +1,1 @@
+//! KV blocks, their names and the prefix cache of Terrace.

@@ -1,0 +1,1 @@
+//! The I/O-free scheduler of Terrace: requests in, batches out.
