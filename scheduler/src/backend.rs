@@ -1,0 +1,49 @@
+//! Whatever runs batches, and the loop that keeps it fed.
+
+use crate::{Batch, ChunkOutput, Scheduler};
+
+/// Why a backend could not start or run a step.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BackendError(pub String);
+
+impl BackendError {
+    /// Wraps the error of a library.
+    pub fn new(cause: impl ToString) -> Self {
+        Self(cause.to_string())
+    }
+}
+
+/// Runs batches, in the order in which they were submitted.
+pub trait Backend {
+    /// How many steps are worth having in flight: 2 if `submit` returns before the work is done.
+    fn depth(&self) -> usize;
+
+    /// Starts a step.
+    fn submit(&mut self, batch: &Batch) -> Result<(), BackendError>;
+
+    /// Waits for the oldest step, and returns one output for each of its chunks.
+    fn collect(&mut self) -> Result<Vec<ChunkOutput>, BackendError>;
+}
+
+/// Fills the backend's pipeline and completes its oldest step. Returns `false` if there was no work.
+///
+/// `observe` is called whenever the scheduler may have news, before any wait.
+pub fn turn(
+    scheduler: &mut Scheduler,
+    backend: &mut dyn Backend,
+    mut observe: impl FnMut(&mut Scheduler),
+) -> Result<bool, BackendError> {
+    while scheduler.steps_in_flight() < backend.depth() {
+        let batch = scheduler.schedule();
+        observe(scheduler);
+        let Some(batch) = batch else { break };
+        backend.submit(&batch)?;
+    }
+    if scheduler.steps_in_flight() == 0 {
+        return Ok(false);
+    }
+    scheduler.complete(backend.collect()?);
+    observe(scheduler);
+    Ok(true)
+}

@@ -1,0 +1,102 @@
+//! One step's work and its results, as plain data.
+
+use std::sync::Arc;
+
+use terrace_kvcache::{BlockId, TokenId};
+
+use crate::{RequestId, Sampling, TokenMask};
+
+/// The work of one forward pass. A request has at most one chunk in it.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// Prefill and decode work, mixed.
+    pub chunks: Vec<Chunk>,
+}
+
+impl Batch {
+    /// The tokens that the step computes.
+    pub fn tokens(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.len).sum()
+    }
+}
+
+/// Consecutive positions of one request.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// Whose they are.
+    pub request: RequestId,
+    /// The first position; the keys and values of all before it are in `blocks`.
+    pub start: usize,
+    /// How many positions to compute.
+    pub len: usize,
+    /// The tokens at those positions.
+    pub input: Input,
+    /// The request's blocks in order, enough for `start + len` positions.
+    pub blocks: Arc<Vec<BlockId>>,
+    /// Prompt tokens to rate, if the request asked for their logprobs.
+    pub score: Option<Score>,
+    /// How to choose the next token, if the chunk ends at the last known one.
+    pub draw: Option<Draw>,
+}
+
+/// Where the tokens of a chunk come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// They are known.
+    Tokens(Vec<TokenId>),
+    /// The one token that the step before this one draws for the same request.
+    Drawn,
+    /// The request has lengths and no tokens, so the step can be timed but not computed.
+    Opaque,
+}
+
+/// Asks for the logprobs of given tokens.
+#[derive(Clone, Debug)]
+pub struct Score {
+    /// The position whose output predicts `targets[0]`.
+    pub start: usize,
+    /// The token that follows each position from `start` on.
+    pub targets: Vec<TokenId>,
+    /// How many of the likeliest tokens to list beside each.
+    pub top: usize,
+}
+
+/// Asks for a new token.
+#[derive(Clone, Debug)]
+pub struct Draw {
+    /// The request's parameters.
+    pub sampling: Arc<Sampling>,
+    /// The length of the prompt, where `history` turns to output.
+    pub prompt_len: usize,
+    /// Every known token, if a penalty needs them. It lacks an [`Input::Drawn`] token.
+    pub history: Option<Arc<Vec<TokenId>>>,
+    /// Tokens that may not be drawn.
+    pub mask: Option<Arc<TokenMask>>,
+}
+
+/// What a step produced for one chunk.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ChunkOutput {
+    /// One entry for each target of [`Chunk::score`].
+    pub scored: Vec<Pick>,
+    /// The answer to [`Chunk::draw`].
+    pub drawn: Option<Pick>,
+}
+
+/// A token that was drawn or rated.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pick {
+    /// The token.
+    pub token: TokenId,
+    /// Present if the request asked for them.
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Log probabilities under the model itself, before penalties, bias and temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    /// That of the picked token.
+    pub logprob: f32,
+    /// The likeliest tokens, best first.
+    pub top: Vec<(TokenId, f32)>,
+}

@@ -1,0 +1,80 @@
+//! The bounds that a scheduler keeps, and the requests that they rule out.
+
+/// The sizes of one worker. All must be at least 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Tokens in a block.
+    pub block_size: usize,
+    /// Blocks in the device pool.
+    pub device_blocks: u32,
+    /// The longest sequence, prompt and output together.
+    pub max_model_len: usize,
+    /// Requests that run at once.
+    pub max_num_seqs: usize,
+    /// Tokens computed in one step.
+    pub max_num_batched_tokens: usize,
+    /// Requests that may wait, beyond `max_num_seqs`.
+    pub max_queued: usize,
+}
+
+/// Why a request was not accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum Refusal {
+    #[error("a request needs at least one prompt token and one output token")]
+    Empty,
+    #[error(
+        "the prompt has {prompt} tokens, but the model's maximum context length is {context} \
+         tokens, including at least one of output"
+    )]
+    PromptTooLong { prompt: usize, context: usize },
+    #[error(
+        "the prompt has {prompt} tokens and {output} more were requested, but the model's maximum \
+         context length is {context} tokens"
+    )]
+    OutputTooLong { prompt: usize, output: usize, context: usize },
+    #[error(
+        "a prompt of {prompt} tokens with {output} of output does not fit the KV cache, which \
+         holds {capacity} tokens (see --kv-device)"
+    )]
+    CacheTooSmall { prompt: usize, output: usize, capacity: usize },
+    #[error("the queue is full: {limit} requests are waiting")]
+    QueueFull { limit: usize },
+    #[error("a request with this id is still in progress")]
+    DuplicateId,
+}
+
+impl Limits {
+    /// The tokens that the device pool holds.
+    pub fn cache_tokens(&self) -> usize {
+        self.device_blocks as usize * self.block_size
+    }
+
+    /// The requests that may be running or waiting at once.
+    pub fn max_requests(&self) -> usize {
+        self.max_num_seqs + self.max_queued
+    }
+
+    /// The most output that can follow a prompt of this length.
+    pub fn room_after(&self, prompt: usize) -> usize {
+        // The last token is drawn but never computed, so it needs no place in the cache.
+        self.max_model_len.min(self.cache_tokens() + 1).saturating_sub(prompt)
+    }
+
+    /// Whether a request of this size could ever finish. Every accepted request fits the pool
+    /// alone, which is why preemption always makes progress.
+    pub fn check(&self, prompt: usize, output: usize) -> Result<(), Refusal> {
+        let context = self.max_model_len;
+        if prompt == 0 || output == 0 {
+            Err(Refusal::Empty)
+        } else if prompt >= context {
+            Err(Refusal::PromptTooLong { prompt, context })
+        } else if output > context - prompt {
+            Err(Refusal::OutputTooLong { prompt, output, context })
+        } else if output > self.room_after(prompt) {
+            Err(Refusal::CacheTooSmall { prompt, output, capacity: self.cache_tokens() })
+        } else {
+            Ok(())
+        }
+    }
+}

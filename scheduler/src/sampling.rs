@@ -1,0 +1,85 @@
+//! The parameters by which a backend chooses tokens.
+
+use terrace_kvcache::TokenId;
+
+/// The most alternatives that can be listed beside a token.
+pub const MAX_TOP_LOGPROBS: usize = 20;
+
+/// How to choose a request's tokens. The fields apply in the order in which they stand here.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or
+    /// the output.
+    pub repetition_penalty: f32,
+    /// Subtracted from a logit for each time that its token is in the output.
+    pub frequency_penalty: f32,
+    /// Subtracted once from the logit of a token that is in the output.
+    pub presence_penalty: f32,
+    /// Added to the logits of these tokens.
+    pub logit_bias: Vec<(TokenId, f32)>,
+    /// Divides all logits. 0 takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps the tokens that are at least this likely, relative to the likeliest.
+    pub min_p: f32,
+    /// Keeps this many of the likeliest tokens.
+    pub top_k: Option<usize>,
+    /// Keeps the fewest likeliest tokens that make up this share of what is left.
+    pub top_p: f32,
+    /// With the position, decides the draw; so neither batching nor preemption changes it.
+    pub seed: u64,
+    /// Report the logprob of each output token, and this many alternatives.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt, which is then computed even if it is cached.
+    pub prompt_logprobs: Option<usize>,
+}
+
+impl Default for Sampling {
+    /// Greedy, with nothing else set.
+    fn default() -> Self {
+        Self {
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: Vec::new(),
+            temperature: 0.0,
+            min_p: 0.0,
+            top_k: None,
+            top_p: 1.0,
+            seed: 0,
+            logprobs: None,
+            prompt_logprobs: None,
+        }
+    }
+}
+
+impl Sampling {
+    /// Whether the choice depends on the tokens so far.
+    pub fn has_penalty(&self) -> bool {
+        self.repetition_penalty != 1.0
+            || self.frequency_penalty != 0.0
+            || self.presence_penalty != 0.0
+    }
+}
+
+/// A set of banned tokens, one bit each.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TokenMask(Vec<u32>);
+
+impl TokenMask {
+    /// Bans exactly these tokens.
+    pub fn banning(tokens: &[TokenId]) -> Self {
+        let mut words = vec![0; tokens.iter().max().map_or(0, |&last| last as usize / 32 + 1)];
+        for token in tokens {
+            words[*token as usize / 32] |= 1 << (token % 32);
+        }
+        Self(words)
+    }
+
+    /// The banned tokens, in rising order.
+    pub fn banned(&self) -> impl Iterator<Item = TokenId> + '_ {
+        let words = self.0.iter().zip((0..).step_by(32)).filter(|(word, _)| **word != 0);
+        words.flat_map(|(word, first)| {
+            (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit)
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! The progress of one request.
+//!
+//! A request has no phases. Its positions are *computed* (their step has finished), *scheduled*
+//! (their step was handed out) or neither, and they catch up with its tokens, which are *known* or
+//! still being drawn by a step in flight: `computed <= scheduled <= known + drawing`.
+
+use std::sync::Arc;
+
+use terrace_kvcache::{BlockId, BlockName, BlockPool};
+
+use crate::{
+    Chunk, Content, Draw, FinishReason, Input, Request, RequestId, Sampling, Score, Stopping,
+    TokenId, TokenMask,
+};
+
+#[derive(Debug)]
+pub(crate) struct Sequence {
+    pub(crate) id: RequestId,
+    content: Content,
+    sampling: Arc<Sampling>,
+    stopping: Stopping,
+    /// Bans the stop tokens until `min_tokens` are out.
+    early_mask: Option<Arc<TokenMask>>,
+    prompt_len: usize,
+    blocks: Arc<Vec<BlockId>>,
+    computed: usize,
+    scheduled: usize,
+    drawing: usize,
+    /// The prompt positions before this one need no scoring, or were scheduled for it.
+    scored: usize,
+    /// Whether it has ever left the queue.
+    pub(crate) started: bool,
+    /// It has finished, and holds its blocks only because a step in flight still writes to them.
+    pub(crate) ended: bool,
+}
+
+impl Sequence {
+    pub(crate) fn new(Request { id, content, sampling, stopping }: Request) -> Self {
+        let prompt_len = content.known();
+        let masked = stopping.min_tokens > 0 && !stopping.stop_tokens.is_empty();
+        Self {
+            id,
+            early_mask: masked.then(|| Arc::new(TokenMask::banning(&stopping.stop_tokens))),
+            scored: if sampling.prompt_logprobs.is_some() { 0 } else { prompt_len - 1 },
+            content,
+            sampling,
+            stopping,
+            prompt_len,
+            blocks: Arc::default(),
+            computed: 0,
+            scheduled: 0,
+            drawing: 0,
+            started: false,
+            ended: false,
+        }
+    }
+
+    pub(crate) fn blocks(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
+    pub(crate) fn known(&self) -> usize {
+        self.content.known()
+    }
+
+    pub(crate) fn in_flight(&self) -> bool {
+        self.scheduled > self.computed
+    }
+
+    /// The positions that could be scheduled now.
+    pub(crate) fn remaining(&self) -> usize {
+        if self.ended || self.drawn() >= self.stopping.max_tokens {
+            return 0;
+        }
+        self.known() + self.drawing - self.scheduled
+    }
+
+    /// The names of the blocks that may come from the cache. A position whose output is needed
+    /// must be computed, as only its keys and values are cached.
+    pub(crate) fn reusable(&self, block_size: usize) -> &[BlockName] {
+        let scoring = self.scored + 1 < self.prompt_len;
+        let first_needed = if scoring { self.scored } else { self.known() - 1 };
+        let names = self.content.names();
+        &names[..names.len().min(first_needed / block_size)]
+    }
+
+    /// Whether it will soon publish a block at this index under this name.
+    pub(crate) fn is_computing(&self, index: usize, name: &BlockName, block_size: usize) -> bool {
+        let end = (index + 1) * block_size;
+        (self.computed + 1..=self.known()).contains(&end)
+            && !self.ended
+            && self.content.names().get(index) == Some(name)
+    }
+
+    /// Begins to run with `blocks`, whose first `cached` positions are already computed.
+    pub(crate) fn start(&mut self, blocks: Vec<BlockId>, cached: usize) {
+        self.blocks = Arc::new(blocks);
+        self.computed = cached;
+        self.scheduled = cached;
+    }
+
+    /// Whether its blocks have a place for `len` more positions.
+    pub(crate) fn has_room(&self, len: usize, block_size: usize) -> bool {
+        self.scheduled + len <= self.blocks.len() * block_size
+    }
+
+    pub(crate) fn grow(&mut self, block: BlockId) {
+        Arc::make_mut(&mut self.blocks).push(block);
+    }
+
+    /// Gives its blocks back. It can be started again, from what the cache still holds by then.
+    pub(crate) fn release(&mut self, pool: &mut BlockPool) {
+        assert!(!self.in_flight(), "a step still writes to these blocks");
+        pool.release(&self.blocks);
+        self.start(Vec::new(), 0);
+    }
+
+    /// Hands out the next `len` positions.
+    pub(crate) fn take(&mut self, len: usize) -> Chunk {
+        let (start, end) = (self.scheduled, self.scheduled + len);
+        let input = match self.content.tokens() {
+            None => Input::Opaque,
+            Some(tokens) if start == tokens.len() => Input::Drawn,
+            Some(tokens) => Input::Tokens(tokens[start..end].to_vec()),
+        };
+        let draw = (end == self.known() + self.drawing).then(|| Draw {
+            sampling: self.sampling.clone(),
+            prompt_len: self.prompt_len,
+            history: self.content.tokens().filter(|_| self.sampling.has_penalty()).cloned(),
+            mask: self.early_mask.clone().filter(|_| self.drawn() < self.stopping.min_tokens),
+        });
+        self.scheduled = end;
+        self.drawing += usize::from(draw.is_some());
+        let (blocks, score) = (self.blocks.clone(), self.take_score(end));
+        Chunk { request: self.id, start, len, input, blocks, score, draw }
+    }
+
+    /// Notes that a step computed `len` more positions, and publishes the blocks that they fill.
+    pub(crate) fn advance(&mut self, len: usize, block_size: usize, pool: &mut BlockPool) {
+        let filled = self.computed / block_size..(self.computed + len) / block_size;
+        self.computed += len;
+        for index in filled {
+            if let Some(&name) = self.content.names().get(index) {
+                pool.publish(self.blocks[index], name);
+            }
+        }
+    }
+
+    /// Appends a drawn token, and says whether it is the last.
+    pub(crate) fn push(&mut self, token: TokenId) -> Option<FinishReason> {
+        self.drawing -= 1;
+        self.content.push(token);
+        if self.stopping.stop_tokens.contains(&token) {
+            return Some(FinishReason::Stop);
+        }
+        (self.known() - self.prompt_len >= self.stopping.max_tokens).then_some(FinishReason::Length)
+    }
+
+    /// Output tokens, with those still being drawn.
+    fn drawn(&self) -> usize {
+        self.known() - self.prompt_len + self.drawing
+    }
+
+    fn take_score(&mut self, chunk_end: usize) -> Option<Score> {
+        let (start, end) = (self.scored, chunk_end.min(self.prompt_len - 1));
+        if start >= end {
+            return None;
+        }
+        self.scored = end;
+        let targets = self.content.tokens()?[start + 1..=end].to_vec();
+        Some(Score { start, targets, top: self.sampling.prompt_logprobs? })
+    }
+}
