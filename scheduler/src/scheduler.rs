@@ -182,7 +182,8 @@ impl Scheduler {
             let hits = prefix.len();
             // Requests that arrive together compute their common prefix once: the later ones keep
             // their seats and wait for it.
-            let underway = |name| self.running.iter().any(|s| s.is_computing(hits, name, block_size));
+            let underway =
+                |name| self.running.iter().any(|s| s.is_computing(hits, name, block_size));
             if names.get(hits).is_some_and(underway) {
                 *passed_over += 1;
                 continue;

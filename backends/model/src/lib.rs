@@ -1,1 +1,28 @@
-//! Checkpoints, weight formats, the transformer and the sampler of Terrace.
+//! What the real backends share: checkpoints, weight formats, the transformer and the sampler.
+
+mod checkpoint;
+mod dummy;
+mod eval;
+mod exp;
+mod matrix;
+pub mod minifloat;
+mod model;
+mod ops;
+mod quantize;
+pub mod sampler;
+mod transformer;
+mod wanted;
+mod weights;
+
+pub use eval::{Quality, evaluate};
+pub use exp::exp;
+pub use matrix::{Format, Matrix, NVFP4_BLOCK};
+pub use model::{Capacity, Model, ModelInfo};
+pub use ops::Ops;
+pub use terrace_scheduler::BackendError;
+pub use transformer::{Transformer, WeightStats};
+pub use wanted::{Want, Wanted, assemble, wanted};
+pub use weights::{LoadFormat, Quant, Weights};
+
+/// The result of anything that loads or runs a model.
+pub type Result<T> = std::result::Result<T, BackendError>;

@@ -162,7 +162,9 @@ impl Rig {
             let mut output = ChunkOutput::default();
             if let Some(score) = &chunk.score {
                 assert!(chunk.start <= score.start && score.start + score.targets.len() <= end);
-                output.scored.extend(score.targets.iter().map(|&token| Pick { token, logprobs: None }));
+                output
+                    .scored
+                    .extend(score.targets.iter().map(|&token| Pick { token, logprobs: None }));
             }
             if let Some(draw) = &chunk.draw {
                 let banned: Vec<_> = draw.mask.iter().flat_map(|mask| mask.banned()).collect();

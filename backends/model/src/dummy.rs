@@ -1,0 +1,49 @@
+//! Seeded random weights for any shape.
+//!
+//! They are scaled to make a useful test. Attention is peaked and carries much of the output, so a
+//! wrong key or value shows in the logprobs. All layers together add about as much to the residual
+//! stream as the embedding does, so rounding errors do not grow with depth.
+
+use half::bf16;
+use rayon::prelude::*;
+use terrace_shape::Shape;
+
+use crate::sampler::mix;
+use crate::weights::Role;
+use crate::{Format, Matrix};
+
+/// The standard deviation of attention scores.
+const SCORE_SPREAD: f32 = 3.0;
+/// The standard deviation of logits.
+const LOGIT_SPREAD: f32 = 2.0;
+
+/// A BF16 tensor that depends only on its name and the shape.
+pub(crate) fn tensor(shape: &Shape, name: &str, role: Role) -> Matrix<'static> {
+    let (rows, cols) = role.dims(shape);
+    let unit = (cols as f32).sqrt().recip();
+    let embedding = LOGIT_SPREAD / (shape.hidden as f32).sqrt();
+    let branch = unit * embedding / (shape.layers as f32).sqrt();
+    let spread = match role {
+        Role::Embedding | Role::Head => embedding,
+        Role::Query | Role::Key => unit * SCORE_SPREAD.sqrt(),
+        Role::Value | Role::Gate | Role::Up => unit,
+        Role::Output => 2.0 * branch,
+        Role::Down => branch,
+        // Random signs also keep a tied head from always predicting its own input.
+        Role::Norm => 1.0,
+    };
+    // A uniform distribution over all of i16 has this standard deviation.
+    let step = spread / (32_768.0 / 3_f32.sqrt());
+    let seed = name.bytes().fold(0, |seed, byte| mix(seed ^ u64::from(byte)));
+    let mut codes = vec![0; 2 * rows * cols];
+    codes.par_chunks_mut(2 * cols).enumerate().with_min_len(16).for_each(|(row, codes)| {
+        let row_seed = mix(seed ^ row as u64);
+        for (quad, counter) in codes.chunks_mut(8).zip(0..) {
+            let bits = mix(row_seed.wrapping_add(counter));
+            for (code, shift) in quad.as_chunks_mut().0.iter_mut().zip([0, 16, 32, 48]) {
+                *code = bf16::from_f32(f32::from((bits >> shift) as i16) * step).to_le_bytes();
+            }
+        }
+    });
+    Matrix::plain(rows, cols, Format::Bf16, codes)
+}

@@ -1,0 +1,86 @@
+//! Penalties, bias and bans, as a short list of changes to single logits.
+
+use std::collections::BTreeMap;
+
+use terrace_scheduler::{Draw, TokenId};
+
+/// Keeps a logit finite however extreme a penalty is.
+const LOGIT_LIMIT: f32 = 1e30;
+
+/// A change to one logit. Kernels read this layout.
+#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Adjustment {
+    /// Whose logit.
+    pub token: TokenId,
+    /// Divides it if it is positive, and multiplies it otherwise.
+    pub repetition: f32,
+    /// Is then added; negative infinity bans the token.
+    pub offset: f32,
+}
+
+impl Adjustment {
+    pub(super) fn apply(&self, logit: f32) -> f32 {
+        let penalized = if logit > 0.0 { logit / self.repetition } else { logit * self.repetition };
+        penalized.clamp(-LOGIT_LIMIT, LOGIT_LIMIT) + self.offset
+    }
+}
+
+/// The changes for a draw, at most one for each token. `drawn` follows its history.
+pub fn adjustments(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
+    fn entry(changes: &mut BTreeMap<TokenId, Adjustment>, token: TokenId) -> &mut Adjustment {
+        changes.entry(token).or_insert(Adjustment { token, repetition: 1.0, offset: 0.0 })
+    }
+    let sampling = &draw.sampling;
+    let mut changes = BTreeMap::new();
+    if let Some(history) = &draw.history {
+        let (prompt, output) = history.split_at(draw.prompt_len);
+        for &token in output.iter().chain(&drawn) {
+            let presence =
+                if changes.contains_key(&token) { 0.0 } else { sampling.presence_penalty };
+            entry(&mut changes, token).offset -= presence + sampling.frequency_penalty;
+        }
+        if sampling.repetition_penalty != 1.0 {
+            for &token in prompt.iter().chain(output).chain(&drawn) {
+                entry(&mut changes, token).repetition = sampling.repetition_penalty;
+            }
+        }
+    }
+    for &(token, bias) in &sampling.logit_bias {
+        entry(&mut changes, token).offset += bias;
+    }
+    for token in draw.mask.iter().flat_map(|mask| mask.banned()) {
+        entry(&mut changes, token).offset = f32::NEG_INFINITY;
+    }
+    changes.into_values().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use terrace_scheduler::{Sampling, TokenMask};
+
+    use super::*;
+
+    #[test]
+    fn each_penalty_follows_its_definition() {
+        let sampling = Sampling {
+            repetition_penalty: 2.0,
+            frequency_penalty: 0.5,
+            presence_penalty: 0.25,
+            logit_bias: vec![(1, 10.0), (3, 1.0), (40, 100.0)],
+            ..Sampling::default()
+        };
+        let draw = Draw {
+            sampling: Arc::new(sampling),
+            prompt_len: 1,
+            history: Some(Arc::new(vec![0, 1, 2])),
+            mask: Some(Arc::new(TokenMask::banning(&[40]))),
+        };
+        let changes = adjustments(&draw, Some(2));
+        let results: Vec<_> = changes.iter().map(|c| (c.token, c.apply(4.0))).collect();
+        assert_eq!(results, [(0, 2.0), (1, 11.25), (2, 0.75), (3, 5.0), (40, f32::NEG_INFINITY)]);
+        assert_eq!(changes[0].apply(-4.0), -8.0);
+    }
+}
