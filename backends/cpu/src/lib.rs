@@ -1,1 +1,18 @@
-//! The CPU backend of Terrace: candle with SIMD custom ops.
+//! The CPU backend: candle tensors, with our own threaded SIMD ops for products and attention.
+//!
+//! Every output is summed in one fixed order, whatever else is in the batch. A request therefore
+//! gets the same bits alone, in a batch, in chunks or from the prefix cache, on any thread count.
+
+mod arena;
+mod attention;
+mod backend;
+mod cache;
+mod custom_op;
+mod linear;
+mod ops;
+mod simd;
+mod threads;
+mod tile;
+
+pub use backend::{CpuBackend, CpuOptions};
+pub use simd::Isa;

@@ -1,0 +1,247 @@
+//! Causal attention over the paged cache, for a batch that mixes prefill and decode.
+//!
+//! The query heads that share a key head count as rows of one product, so a decode step reads each
+//! cached value once.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use half::f16;
+use terrace_model::exp;
+use terrace_model::sampler::{maximum, total};
+use terrace_scheduler::Chunk;
+use terrace_shape::Shape;
+
+use crate::cache::KvCache;
+use crate::simd::{LANES, Line, Simd};
+use crate::threads::{Disjoint, Threads};
+use crate::tile::{F16, Product, TILE_ROWS};
+
+/// Query rows in one task.
+const TASK_ROWS: usize = 2 * TILE_ROWS;
+
+#[derive(Default)]
+struct Scratch {
+    pages: Vec<usize>,
+    queries: Vec<f32>,
+    scores: Vec<Line>,
+    sums: Vec<Line>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+/// Some query rows of a chunk: row `r` is head `r % group` of its group, at token `r / group`.
+struct Task<'a> {
+    chunk: &'a Chunk,
+    /// The chunk's first token in the batch.
+    first_token: usize,
+    rows: Range<usize>,
+}
+
+/// What all layers of a step share.
+pub(crate) struct Attention<'a> {
+    shape: &'a Shape,
+    chunks: &'a [Chunk],
+    /// For each token, the sine and cosine of each pair of dimensions.
+    angles: Vec<(f32, f32)>,
+    tasks: Vec<Task<'a>>,
+    /// Round queries and attention weights to `f16`, as the CUDA kernel does.
+    round_like_cuda: bool,
+}
+
+impl<'a> Attention<'a> {
+    pub(crate) fn new(shape: &'a Shape, chunks: &'a [Chunk], round_like_cuda: bool) -> Self {
+        let frequencies = shape.rope.frequencies(shape.head_dim);
+        let (mut angles, mut tasks, mut first_token) = (Vec::new(), Vec::new(), 0);
+        for chunk in chunks {
+            for position in chunk.start..chunk.start + chunk.len {
+                angles.extend(frequencies.iter().map(|f| (position as f32 * f).sin_cos()));
+            }
+            let rows = chunk.len * shape.heads / shape.kv_heads;
+            // Later rows see more keys. They go first, so that threads finish together.
+            for first in (0..rows).step_by(TASK_ROWS).rev() {
+                tasks.push(Task { chunk, first_token, rows: first..rows.min(first + TASK_ROWS) });
+            }
+            first_token += chunk.len;
+        }
+        Self { shape, chunks, angles, tasks, round_like_cuda }
+    }
+
+    /// Rotates the queries and keys in `qkv`, and stores the keys and values.
+    pub(crate) fn store(&self, cache: &mut KvCache, layer: usize, qkv: &mut [f32]) {
+        let shape = self.shape;
+        let mut tokens =
+            qkv.chunks_mut(shape.qkv_width()).zip(self.angles.chunks(shape.head_dim / 2));
+        for chunk in self.chunks {
+            for (position, (row, angles)) in (chunk.start..chunk.start + chunk.len).zip(&mut tokens)
+            {
+                let (rotated, values) = row.split_at_mut(shape.q_width() + shape.kv_width());
+                for head in rotated.chunks_mut(shape.head_dim) {
+                    let (low, high) = head.split_at_mut(angles.len());
+                    for ((x, y), (sin, cos)) in low.iter_mut().zip(high).zip(angles) {
+                        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+                    }
+                }
+                cache.write(
+                    &chunk.blocks,
+                    layer,
+                    position,
+                    &mut rotated[shape.q_width()..],
+                    values,
+                );
+            }
+        }
+    }
+
+    /// Attends with the queries that [`store`](Self::store) left in `qkv`.
+    pub(crate) fn attend<S: Simd>(
+        &self,
+        simd: S,
+        threads: &Threads,
+        cache: &KvCache,
+        layer: usize,
+        qkv: &[f32],
+        out: &mut [f32],
+    ) {
+        let out = Disjoint::new(out);
+        threads.run(self.shape.kv_heads * self.tasks.len(), |index| {
+            let (head, task) = (index / self.tasks.len(), &self.tasks[index % self.tasks.len()]);
+            let work = Work { attention: self, task, cache, layer, head };
+            SCRATCH.with_borrow_mut(|scratch| work.run(simd, qkv, scratch, &out));
+        });
+    }
+}
+
+/// One task for one key head of one layer.
+struct Work<'a> {
+    attention: &'a Attention<'a>,
+    task: &'a Task<'a>,
+    cache: &'a KvCache,
+    layer: usize,
+    head: usize,
+}
+
+impl Work<'_> {
+    fn run<S: Simd>(&self, simd: S, qkv: &[f32], scratch: &mut Scratch, out: &Disjoint<f32>) {
+        let Self { task, cache, .. } = *self;
+        let Scratch { pages, queries, scores, sums } = scratch;
+        let (shape, layout) = (self.attention.shape, &cache.layout);
+        let (rows, dim) = (task.rows.len(), shape.head_dim);
+
+        let page_count = layout.slot(self.position(task.rows.end - 1)) / LANES + 1;
+        let page_start = |page| layout.page_start(&task.chunk.blocks, self.layer, self.head, page);
+        pages.clear();
+        pages.extend((0..page_count).map(page_start));
+        let pages = &pages[..];
+        queries.clear();
+        for row in task.rows.clone() {
+            queries.extend(&qkv[self.offset(row, shape.qkv_width())..][..dim]);
+        }
+        self.round(queries);
+
+        zeroed(scores, rows * page_count);
+        let product = Product {
+            x: queries,
+            x_stride: dim,
+            rows,
+            panels: page_count,
+            segments: 1,
+            depth: dim,
+            out: scores,
+            row_stride: page_count,
+            panel_stride: 1,
+        };
+        product.run::<S, F16>(simd, |page, _| cache.bytes_from(pages[page]));
+
+        let weights: &mut [f32] = bytemuck::cast_slice_mut(scores);
+        let mut totals = [0.0; TASK_ROWS];
+        simd.enable(
+            #[inline(always)]
+            || {
+                for (index, scores) in weights.chunks_exact_mut(page_count * LANES).enumerate() {
+                    totals[index] = self.soften(scores, self.position(task.rows.start + index));
+                }
+            },
+        );
+        self.round(weights);
+
+        zeroed(sums, rows * layout.value_panels);
+        let product = Product {
+            x: weights,
+            x_stride: page_count * LANES,
+            rows,
+            panels: layout.value_panels,
+            segments: page_count,
+            depth: LANES,
+            out: sums,
+            row_stride: layout.value_panels,
+            panel_stride: 1,
+        };
+        product.run::<S, F16>(simd, |panel, page| {
+            cache.bytes_from(pages[page] + layout.value_offset(panel))
+        });
+
+        for ((row, sums), total) in
+            task.rows.clone().zip(sums.chunks(layout.value_panels)).zip(totals)
+        {
+            let start = self.offset(row, shape.q_width());
+            // SAFETY: only this task has this head of this token.
+            let out = unsafe { out.slice(start..start + dim) };
+            let sums: &[f32] = bytemuck::cast_slice(sums);
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total);
+        }
+    }
+
+    /// Turns scores into weights that are zero wherever the query at `position` may not look, and
+    /// returns their total.
+    #[inline(always)]
+    fn soften(&self, scores: &mut [f32], position: usize) -> f32 {
+        let layout = &self.cache.layout;
+        scores[layout.slot(position) + 1..].fill(f32::NEG_INFINITY);
+        if !layout.block_size.is_multiple_of(LANES) {
+            for block in scores.chunks_exact_mut(layout.block_pages * LANES) {
+                block[layout.block_size..].fill(f32::NEG_INFINITY);
+            }
+        }
+        let (best, scale) =
+            (maximum(scores), (self.attention.shape.head_dim as f32).sqrt().recip());
+        for score in scores.iter_mut() {
+            // A weight this small adds nothing, and its subnormal products are slow on some cores.
+            let exponent = (*score - best) * scale;
+            *score = if exponent > -60.0 { exp(exponent) } else { 0.0 };
+        }
+        total(scores)
+    }
+
+    fn round(&self, values: &mut [f32]) {
+        if self.attention.round_like_cuda {
+            values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32());
+        }
+    }
+
+    #[inline(always)]
+    fn group(&self) -> usize {
+        self.attention.shape.heads / self.attention.shape.kv_heads
+    }
+
+    #[inline(always)]
+    fn position(&self, row: usize) -> usize {
+        self.task.chunk.start + row / self.group()
+    }
+
+    /// Where a row's head lies in a buffer whose tokens are `width` apart.
+    fn offset(&self, row: usize, width: usize) -> usize {
+        let (token, head) = (row / self.group(), self.head * self.group() + row % self.group());
+        (self.task.first_token + token) * width + head * self.attention.shape.head_dim
+    }
+}
+
+fn zeroed(lines: &mut Vec<Line>, len: usize) {
+    lines.clear();
+    lines.resize(len, Line::default());
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,178 @@
+//! Runs batches on the CPU.
+
+use std::collections::{HashMap, VecDeque};
+use std::num::NonZeroUsize;
+
+use terrace_kvcache::Bytes;
+use terrace_model::{
+    BackendError, Capacity, Model, ModelInfo, Result, Transformer, Weights, assemble, sampler,
+    wanted,
+};
+use terrace_scheduler::{Backend, Batch, ChunkOutput, Input, RequestId, TokenId};
+
+use crate::Isa;
+use crate::arena::Arena;
+use crate::attention::Attention;
+use crate::cache::{KV_FORMAT, KvCache, Layout};
+use crate::custom_op::update;
+use crate::ops::{CpuOps, Step};
+use crate::threads::Threads;
+
+/// The KV pool, unless another size is asked for.
+const DEFAULT_KV: Bytes = Bytes(2 << 30);
+/// Rows of logits held at once.
+const LOGIT_ROWS: usize = 64;
+
+/// How to use the CPU.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuOptions {
+    /// Threads that compute.
+    pub threads: usize,
+    /// The instruction set.
+    pub isa: Isa,
+    /// Round wherever the CUDA backend does, to measure what that costs without a GPU.
+    pub round_like_cuda: bool,
+}
+
+impl Default for CpuOptions {
+    /// A thread for each physical core that the process may use, and the best instruction set.
+    fn default() -> Self {
+        let allowed = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Self {
+            threads: allowed.min(num_cpus::get_physical()),
+            isa: Isa::detect(),
+            round_like_cuda: false,
+        }
+    }
+}
+
+/// A model in main memory.
+pub struct CpuBackend {
+    info: ModelInfo,
+    capacity: Capacity,
+    ops: CpuOps,
+    transformer: Transformer<CpuOps>,
+    cache: KvCache,
+    /// What the latest step drew, for a step that was scheduled before that was known.
+    drawn: HashMap<RequestId, TokenId>,
+    finished: VecDeque<Vec<ChunkOutput>>,
+}
+
+impl CpuBackend {
+    /// Loads the weights and reserves the KV pool.
+    pub fn load(weights: &Weights, capacity: &Capacity, options: CpuOptions) -> Result<Self> {
+        let CpuOptions { threads, isa, round_like_cuda } = options;
+        let shape = weights.shape().clone();
+        let layout = Layout::new(&shape, capacity.block_size);
+        let block_bytes = layout.block_bytes();
+        let blocks = capacity.blocks(block_bytes, DEFAULT_KV)?;
+        let cache = KvCache::new(layout, blocks).map_err(|error| {
+            let size = Bytes(block_bytes.0.saturating_mul(blocks.into()));
+            BackendError(format!("no memory for a KV cache (--kv-device) of {size}: {error}"))
+        })?;
+        let ops = CpuOps {
+            isa,
+            threads: Threads::new(threads).map_err(|e| BackendError(format!("no thread: {e}")))?,
+            arena: Arena::default(),
+            norm_eps: shape.norm_eps,
+            round_like_cuda,
+        };
+        let transformer = Transformer::load(&ops, weights, capacity.max_tokens, LOGIT_ROWS)?;
+        let info = ModelInfo {
+            device: format!("CPU ({}, {threads} threads)", isa.name()),
+            shape,
+            weights: transformer.stats(),
+            kv_format: KV_FORMAT,
+            block_size: capacity.block_size,
+            block_bytes,
+            blocks,
+        };
+        Ok(Self {
+            info,
+            capacity: *capacity,
+            ops,
+            transformer,
+            cache,
+            drawn: HashMap::new(),
+            finished: VecDeque::new(),
+        })
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<()> {
+        self.info.check(batch, &self.capacity)?;
+        let mut tokens = Vec::with_capacity(batch.tokens());
+        for chunk in &batch.chunks {
+            match &chunk.input {
+                Input::Tokens(known) => tokens.extend(known),
+                Input::Drawn => tokens.push(self.drawn[&chunk.request]),
+                Input::Opaque => unreachable!("the check refuses a chunk without tokens"),
+            }
+        }
+        let attention = Attention::new(&self.info.shape, &batch.chunks, self.ops.round_like_cuda);
+        self.transformer.forward(
+            &self.ops,
+            &Step { tokens, attention },
+            batch.tokens(),
+            &mut self.cache,
+        )
+    }
+
+    /// Calls `read` with the logits of at most [`LOGIT_ROWS`] rows of the last forward pass.
+    fn with_logits(&self, rows: &[u32], read: impl FnOnce(&[f32])) -> Result<()> {
+        let logits = self.transformer.logits(&self.ops, rows, rows.len())?;
+        update("read-logits", rows.len(), logits, |logits| read(logits)).map_err(BackendError::new)
+    }
+}
+
+impl Backend for CpuBackend {
+    fn depth(&self) -> usize {
+        1
+    }
+
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        self.forward(batch)?;
+        let (wanted, vocab, drawn) = (wanted(batch), self.info.shape.vocab, &self.drawn);
+        let mut picks = vec![None; wanted.len()];
+        for (wanted, picks) in wanted.chunks(LOGIT_ROWS).zip(picks.chunks_mut(LOGIT_ROWS)) {
+            let rows: Vec<u32> = wanted.iter().map(|wanted| wanted.row as u32).collect();
+            self.with_logits(&rows, |logits| {
+                self.ops.threads.chunks(picks, 1, |index, pick| {
+                    let chunk = &batch.chunks[wanted[index].chunk];
+                    let input = (chunk.input == Input::Drawn).then(|| drawn[&chunk.request]);
+                    pick[0] = Some(sampler::pick(
+                        &logits[index * vocab..][..vocab],
+                        &wanted[index],
+                        input,
+                    ));
+                });
+            })?;
+        }
+        let outputs = assemble(batch.chunks.len(), &wanted, picks.into_iter().flatten());
+        self.drawn.clear();
+        for (chunk, output) in batch.chunks.iter().zip(&outputs) {
+            self.drawn.extend(output.drawn.as_ref().map(|pick| (chunk.request, pick.token)));
+        }
+        self.finished.push_back(outputs);
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<ChunkOutput>> {
+        Ok(self.finished.pop_front().expect("a step was submitted"))
+    }
+}
+
+impl Model for CpuBackend {
+    fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    fn logits(&mut self, batch: &Batch) -> Result<Vec<f32>> {
+        self.forward(batch)?;
+        let rows: Vec<u32> = (0..batch.tokens() as u32).collect();
+        let mut all = Vec::with_capacity(rows.len() * self.info.shape.vocab);
+        for rows in rows.chunks(LOGIT_ROWS) {
+            self.with_logits(rows, |logits| all.extend_from_slice(logits))?;
+        }
+        Ok(all)
+    }
+}

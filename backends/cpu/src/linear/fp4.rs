@@ -1,0 +1,93 @@
+//! Products with NVFP4 weights, in integers.
+//!
+//! Inputs are rounded to bytes with a scale for each 16, in step with the weights' blocks. That adds
+//! under a tenth of the error that the weights already have, and more than doubles the speed.
+
+use std::ops::Range;
+
+use terrace_model::NVFP4_BLOCK;
+
+use super::packed::{FP4_BLOCK_BYTES, FP4_CODE_BYTES};
+use super::{Inputs, Packed};
+use crate::simd::{ByteBlock, FP4_OFFSET, Line, Simd};
+use crate::threads::Threads;
+
+/// How far ahead of itself the kernel asks for its weights.
+const PREFETCH_BYTES: usize = 2048;
+
+/// Rounds `x`. Each run of `task_rows` rows is laid out by block, then by row.
+pub(super) fn round_inputs<S: Simd>(
+    simd: S,
+    threads: &Threads,
+    x: &[f32],
+    cols: usize,
+    task_rows: usize,
+    out: &mut Vec<ByteBlock>,
+) {
+    let (blocks, per_row) = (x.as_chunks().0, cols / NVFP4_BLOCK);
+    out.resize(blocks.len(), ByteBlock::default());
+    threads.chunks(out, task_rows * per_row, |run, out| {
+        let rows = out.len() / per_row;
+        simd.enable(
+            #[inline(always)]
+            || {
+                for row in 0..rows {
+                    let blocks = &blocks[(run * task_rows + row) * per_row..][..per_row];
+                    for (index, block) in blocks.iter().enumerate() {
+                        out[index * rows + row] = round(block);
+                    }
+                }
+            },
+        );
+    });
+}
+
+/// The blocks of one run of rows, if anything was rounded.
+pub(super) fn rows_of(rounded: &[ByteBlock], cols: usize, rows: Range<usize>) -> &[ByteBlock] {
+    let per_row = cols / NVFP4_BLOCK;
+    rounded.get(rows.start * per_row..rows.end * per_row).unwrap_or_default()
+}
+
+#[inline(always)]
+fn round(block: &[f32; NVFP4_BLOCK]) -> ByteBlock {
+    // Adding this leaves the nearest whole number in the low bits.
+    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+    let peak = f32::from_bits(block.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
+    let scale = (peak / 127.0).max(f32::MIN_POSITIVE);
+    let inverse = scale.recip();
+    let (mut values, mut sum) = ([0; NVFP4_BLOCK], 0);
+    for (out, value) in values.iter_mut().zip(block) {
+        *out = (value * inverse + ROUNDER).to_bits() as i8;
+        sum += i16::from(*out);
+    }
+    ByteBlock { values, correction: [-FP4_OFFSET * sum, 0], scale }
+}
+
+pub(super) fn multiply<S: Simd>(
+    simd: S,
+    inputs: &Inputs,
+    part: &Packed,
+    panels: Range<usize>,
+    sums: &mut [Line],
+) {
+    simd.enable(
+        #[inline(always)]
+        || {
+            for (panel, sums) in panels.zip(sums.chunks_exact_mut(inputs.rows)) {
+                let blocks = part.panel(panel).as_chunks::<FP4_BLOCK_BYTES>().0;
+                for (block, rows) in blocks.iter().zip(inputs.rounded.chunks_exact(inputs.rows)) {
+                    for line in [0, 64, 128] {
+                        simd.prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + line));
+                    }
+                    let weights = simd.load_fp4(&block.as_chunks::<FP4_CODE_BYTES>().0[0]);
+                    let scales = simd.load_scales(&block[FP4_CODE_BYTES..].as_chunks().0[0]);
+                    for (sum, row) in sums.iter_mut().zip(rows) {
+                        let scales = simd.mul(scales, simd.splat(row.scale));
+                        let dots = simd.dot_fp4(&weights, row);
+                        sum.0 = simd.store(simd.mul_add(dots, scales, simd.load(&sum.0)));
+                    }
+                }
+            }
+        },
+    );
+}

@@ -1,0 +1,168 @@
+//! Products with weight matrices: splits the work among threads and finishes each output.
+
+mod float;
+mod fp4;
+mod packed;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use terrace_model::{Format, exp};
+
+pub(crate) use self::packed::Packed;
+use crate::simd::{ByteBlock, LANES, Line, Simd};
+use crate::threads::{Disjoint, Threads};
+
+/// Panels in one task.
+const TASK_PANELS: usize = 4;
+/// The most rows in one task. Its inputs and sums then stay in a core's own caches.
+const TASK_ROWS: usize = 256;
+
+thread_local! {
+    /// The sums of a task, for up to two matrices.
+    static SUMS: RefCell<[Vec<Line>; 2]> = RefCell::default();
+    /// The inputs of the current product, rounded for NVFP4.
+    static ROUNDED: RefCell<Vec<ByteBlock>> = RefCell::default();
+}
+
+/// What becomes of the products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Finish {
+    /// They are written side by side.
+    Store,
+    /// They are added to what is there.
+    Add,
+    /// There are two matrices, and SiLU of the first gates the second.
+    Gate,
+}
+
+/// The rows that one task multiplies.
+struct Inputs<'a> {
+    rows: usize,
+    floats: &'a [f32],
+    /// By block, then by row. Empty unless a matrix is NVFP4.
+    rounded: &'a [ByteBlock],
+}
+
+/// Multiplies the rows of `x` with each of `parts`.
+pub(crate) fn project<S: Simd>(
+    simd: S,
+    threads: &Threads,
+    x: &[f32],
+    parts: &[Packed],
+    finish: Finish,
+    out: &mut [f32],
+) {
+    let cols = parts[0].cols;
+    let rows = x.len() / cols;
+    let task_rows = rows.div_ceil(rows.div_ceil(TASK_ROWS));
+    let side_by_side = if finish == Finish::Gate { &parts[..1] } else { parts };
+    let width: usize = side_by_side.iter().map(|part| part.rows).sum();
+    let groups: usize = side_by_side.iter().map(groups_of).sum();
+    assert_eq!((x.len(), out.len()), (rows * cols, rows * width));
+
+    let mut rounded = ROUNDED.take();
+    rounded.clear();
+    if parts.iter().any(|part| part.format == Format::Nvfp4) {
+        fp4::round_inputs(simd, threads, x, cols, task_rows, &mut rounded);
+    }
+    let out = Disjoint::new(out);
+    threads.run(rows.div_ceil(task_rows) * groups, |task| {
+        let first_row = task / groups * task_rows;
+        let rows = task_rows.min(rows - first_row);
+        let inputs = Inputs {
+            rows,
+            floats: &x[first_row * cols..][..rows * cols],
+            rounded: fp4::rows_of(&rounded, cols, first_row..first_row + rows),
+        };
+        let (part, first_column, panels) = locate(side_by_side, task % groups);
+        SUMS.with_borrow_mut(|[sums, ups]| {
+            multiply(simd, &inputs, part, panels.clone(), sums);
+            if finish == Finish::Gate {
+                multiply(simd, &inputs, &parts[1], panels.clone(), ups);
+            }
+            simd.enable(
+                #[inline(always)]
+                || {
+                    for (index, panel) in panels.enumerate() {
+                        let columns = LANES.min(part.rows - panel * LANES);
+                        for row in 0..rows {
+                            let start = (first_row + row) * width + first_column + panel * LANES;
+                            // SAFETY: only this task has these rows of this panel.
+                            let out = unsafe { out.slice(start..start + columns) };
+                            let mut values = part.scaled(panel, &sums[index * rows + row]);
+                            if finish == Finish::Gate {
+                                gate(
+                                    &mut values,
+                                    &parts[1].scaled(panel, &ups[index * rows + row]),
+                                );
+                            }
+                            write(out, &values, finish == Finish::Add);
+                        }
+                    }
+                },
+            );
+        });
+    });
+    ROUNDED.set(rounded);
+}
+
+fn groups_of(part: &Packed) -> usize {
+    part.panels().div_ceil(TASK_PANELS)
+}
+
+/// The matrix of a group of panels, that matrix's first output column, and the panels.
+fn locate(parts: &[Packed], mut group: usize) -> (&Packed, usize, Range<usize>) {
+    let mut column = 0;
+    for part in parts {
+        if group < groups_of(part) {
+            return (
+                part,
+                column,
+                group * TASK_PANELS..part.panels().min((group + 1) * TASK_PANELS),
+            );
+        }
+        group -= groups_of(part);
+        column += part.rows;
+    }
+    unreachable!("each task has a group")
+}
+
+/// Leaves the unscaled sums in `sums`, by panel and then by row.
+fn multiply<S: Simd>(
+    simd: S,
+    inputs: &Inputs,
+    part: &Packed,
+    panels: Range<usize>,
+    sums: &mut Vec<Line>,
+) {
+    sums.clear();
+    sums.resize(panels.len() * inputs.rows, Line::default());
+    match part.format {
+        Format::F32 => float::multiply::<S, crate::tile::F32>(simd, inputs, part, panels, sums),
+        Format::F16 => float::multiply::<S, crate::tile::F16>(simd, inputs, part, panels, sums),
+        Format::Bf16 => float::multiply::<S, crate::tile::Bf16>(simd, inputs, part, panels, sums),
+        Format::Fp8 => float::multiply::<S, crate::tile::Fp8>(simd, inputs, part, panels, sums),
+        Format::Int8 => float::multiply::<S, crate::tile::Int8>(simd, inputs, part, panels, sums),
+        Format::Nvfp4 => fp4::multiply(simd, inputs, part, panels, sums),
+    }
+}
+
+#[inline(always)]
+fn gate(gates: &mut [f32; LANES], ups: &[f32; LANES]) {
+    for (gate, up) in gates.iter_mut().zip(ups) {
+        *gate = *gate / (1.0 + exp(-*gate)) * up;
+    }
+}
+
+#[inline(always)]
+fn write(out: &mut [f32], values: &[f32; LANES], add: bool) {
+    let put = |(out, value): (&mut f32, &f32)| *out = if add { *out + value } else { *value };
+    // The same loop twice: a known length makes the common case two vector instructions.
+    match <&mut [f32; LANES]>::try_from(&mut *out) {
+        Ok(whole) => whole.iter_mut().zip(values).for_each(put),
+        Err(_) => out.iter_mut().zip(values).for_each(put),
+    }
+}

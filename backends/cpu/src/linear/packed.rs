@@ -1,0 +1,113 @@
+//! A weight matrix rearranged into panels, still in its own format.
+
+use terrace_model::{Format, Matrix, NVFP4_BLOCK};
+
+use crate::arena::{Arena, Region};
+use crate::simd::{FP8_DIVISOR, LANES, Line};
+use crate::threads::Threads;
+
+/// The codes of one NVFP4 block of a panel. Its [`LANES`] scales follow them.
+pub(super) const FP4_CODE_BYTES: usize = LANES * NVFP4_BLOCK / 2;
+pub(super) const FP4_BLOCK_BYTES: usize = FP4_CODE_BYTES + LANES;
+
+pub(crate) struct Packed {
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+    pub(super) format: Format,
+    panel_bytes: usize,
+    data: Region,
+    /// For each panel, its rows' scales times whatever the kernel's unpacking is short by.
+    scales: Vec<Line>,
+}
+
+impl Packed {
+    pub(crate) fn new(matrix: &Matrix, arena: &Arena, threads: &Threads) -> std::io::Result<Self> {
+        let (rows, cols, format) = (matrix.rows(), matrix.cols(), matrix.format());
+        let panel_bytes = match format {
+            Format::Nvfp4 => cols / NVFP4_BLOCK * FP4_BLOCK_BYTES,
+            _ => LANES * format.bytes(cols.next_multiple_of(2)),
+        };
+        let mut data = arena.allocate(rows.div_ceil(LANES) * panel_bytes)?;
+        threads.chunks(data.bytes_mut(), panel_bytes, |panel, out| {
+            for (lane, row) in (panel * LANES..rows.min((panel + 1) * LANES)).enumerate() {
+                match format {
+                    Format::Nvfp4 => place_fp4(matrix, row, lane, out),
+                    Format::F32 => place::<4>(matrix.row_codes(row), lane, out),
+                    Format::F16 | Format::Fp8 => place::<2>(matrix.row_codes(row), lane, out),
+                    Format::Bf16 => place::<4>(matrix.row_codes(row), lane, out),
+                    Format::Int8 => place::<1>(matrix.row_codes(row), lane, out),
+                }
+            }
+        });
+        let mut scales = vec![Line::default(); rows.div_ceil(LANES)];
+        for row in 0..rows {
+            scales[row / LANES].0[row % LANES] = matrix.row_scale(row) * shortfall(format);
+        }
+        Ok(Self { rows, cols, format, panel_bytes, data, scales })
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.data.bytes().len() + size_of_val(&self.scales[..])
+    }
+
+    /// Writes the values of one row of an embedding table, which is never NVFP4.
+    pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
+        let unit = match self.format {
+            Format::F32 | Format::Bf16 => 4,
+            Format::F16 | Format::Fp8 => 2,
+            Format::Int8 => 1,
+            Format::Nvfp4 => unreachable!("tables have 8 bits or more"),
+        };
+        let units = self.panel(row / LANES).chunks(unit).skip(row % LANES).step_by(LANES);
+        let codes: Vec<u8> = units.flatten().copied().take(self.format.bytes(self.cols)).collect();
+        let scale = self.scales[row / LANES].0[row % LANES] / shortfall(self.format);
+        Matrix::scaled(1, self.cols, self.format, codes, Vec::new(), vec![scale]).read_row(0, out);
+    }
+
+    pub(super) fn panels(&self) -> usize {
+        self.scales.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn panel(&self, panel: usize) -> &[u8] {
+        &self.data.bytes()[panel * self.panel_bytes..][..self.panel_bytes]
+    }
+
+    /// Turns a kernel's sums into the outputs of a panel.
+    #[inline(always)]
+    pub(super) fn scaled(&self, panel: usize, sums: &Line) -> [f32; LANES] {
+        let mut values = sums.0;
+        values.iter_mut().zip(&self.scales[panel].0).for_each(|(value, scale)| *value *= scale);
+        values
+    }
+}
+
+fn shortfall(format: Format) -> f32 {
+    match format {
+        Format::Fp8 => FP8_DIVISOR,
+        // The block scales are read as FP8 is, and the weights doubled.
+        Format::Nvfp4 => FP8_DIVISOR / 2.0,
+        _ => 1.0,
+    }
+}
+
+/// Deals a row into its lane, `N` bytes at a time: one weight, or two where they lie side by side.
+fn place<const N: usize>(codes: &[u8], lane: usize, panel: &mut [u8]) {
+    let (units, rest) = codes.as_chunks::<N>();
+    let mut slots = panel.as_chunks_mut::<N>().0.iter_mut().skip(lane).step_by(LANES);
+    units.iter().zip(&mut slots).for_each(|(unit, slot)| *slot = *unit);
+    if let Some(slot) = slots.next() {
+        slot[..rest.len()].copy_from_slice(rest);
+    }
+}
+
+fn place_fp4(matrix: &Matrix, row: usize, lane: usize, panel: &mut [u8]) {
+    let blocks = matrix.row_codes(row).as_chunks::<8>().0.iter().zip(matrix.row_block_scales(row));
+    for ((codes, &scale), out) in blocks.zip(panel.as_chunks_mut::<FP4_BLOCK_BYTES>().0) {
+        let code = |input: usize| codes[input / 2] >> (input % 2 * 4) & 15;
+        for input in [0, 1, 2, 3, 8, 9, 10, 11] {
+            out[input / 8 * 64 + 4 * lane + input % 4] = code(input) | code(input + 4) << 4;
+        }
+        out[FP4_CODE_BYTES + lane] = scale;
+    }
+}

@@ -1,0 +1,127 @@
+//! The packed products against plain sums over [`Matrix::values`].
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use terrace_model::{Format, Matrix};
+
+use super::{Finish, Packed, project};
+use crate::Isa;
+use crate::arena::Arena;
+use crate::simd::dispatch;
+use crate::threads::Threads;
+
+const FORMATS: [Format; 6] =
+    [Format::F32, Format::F16, Format::Bf16, Format::Fp8, Format::Int8, Format::Nvfp4];
+
+/// Magnitudes span several binades, so that subnormal codes occur.
+fn random_matrix(
+    rng: &mut StdRng,
+    rows: usize,
+    cols: usize,
+    peak: f32,
+    format: Format,
+) -> Matrix<'static> {
+    let values: Vec<f32> =
+        (0..rows * cols).map(|_| rng.random_range(-1.0..1_f32).powi(5) * peak).collect();
+    Matrix::plain(rows, cols, Format::F32, bytemuck::cast_slice(&values)).convert(format)
+}
+
+/// Whole numbers with 127 in each block, which the NVFP4 kernel's rounding leaves as they are.
+fn random_inputs(rng: &mut StdRng, len: usize) -> Vec<f32> {
+    let whole = |at: usize| if at.is_multiple_of(16) { 127 } else { rng.random_range(-127..=127) };
+    (0..len).map(whole).map(|value| value as f32 / 64.0).collect()
+}
+
+fn run(isa: Isa, x: &[f32], matrices: &[Matrix], finish: Finish, out: &mut [f32]) {
+    let (arena, threads) = (Arena::default(), Threads::new(2).unwrap());
+    let parts: Vec<_> =
+        matrices.iter().map(|m| Packed::new(m, &arena, &threads).unwrap()).collect();
+    dispatch!(isa, simd => project(simd, &threads, x, &parts, finish, out));
+}
+
+fn reference(x: &[f32], matrices: &[Matrix], finish: Finish) -> Vec<f32> {
+    let cols = matrices[0].cols();
+    let weights: Vec<f32> = matrices.iter().flat_map(Matrix::values).collect();
+    let row = |x: &[f32]| {
+        let dot =
+            |w: &[f32]| w.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>();
+        let sums: Vec<f64> = weights.chunks(cols).map(dot).collect();
+        let (gates, ups) = sums.split_at(sums.len() / 2);
+        match finish {
+            Finish::Store => sums,
+            Finish::Add => sums.iter().map(|sum| sum + 1.0).collect(),
+            Finish::Gate => {
+                gates.iter().zip(ups).map(|(g, u)| g / (1.0 + (-g).exp()) * u).collect()
+            }
+        }
+    };
+    x.chunks(cols).flat_map(row).map(|value| value as f32).collect()
+}
+
+fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let error: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (error / expected.iter().map(|b| b * b).sum::<f32>()).sqrt()
+}
+
+proptest! {
+    #[test]
+    fn any_mix_of_formats_agrees_with_the_reference(
+        seed: u64,
+        formats in [select(&FORMATS[..]), select(&FORMATS[..])],
+        rows in prop_oneof![8 => 1..24_usize, 1 => 250..270_usize],
+        outputs in 8..90_usize,
+        cols in prop_oneof![4 => 1..70_usize, 1 => 500..600_usize],
+        finish in select(&[Finish::Store, Finish::Add, Finish::Gate][..]),
+    ) {
+        let cols = if formats.contains(&Format::Nvfp4) { cols.next_multiple_of(16) } else { cols };
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let matrices = formats.map(|format| random_matrix(rng, outputs, cols, 1.0, format));
+        let x = random_inputs(rng, rows * cols);
+        let expected = reference(&x, &matrices, finish);
+        for isa in [Isa::PORTABLE, Isa::detect()] {
+            let mut out = vec![if finish == Finish::Add { 1.0 } else { f32::NAN }; expected.len()];
+            run(isa, &x, &matrices, finish, &mut out);
+            prop_assert!(relative_error(&out, &expected) < 1e-5, "{isa:?}");
+        }
+    }
+}
+
+#[test]
+fn q_k_and_v_keep_their_own_nvfp4_global_scales() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let qkv = [1.0, 0.01, 30.0].map(|peak| random_matrix(rng, 32, 64, peak, Format::Nvfp4));
+    assert!(qkv[2].row_scale(0) > 1000.0 * qkv[1].row_scale(0));
+    let x: Vec<f32> = (0..64).map(|_| rng.random_range(-1.0..1.0)).collect();
+    let mut out = [f32::NAN; 96];
+    run(Isa::detect(), &x, &qkv, Finish::Store, &mut out);
+    for (found, expected) in out.chunks(32).zip(reference(&x, &qkv, Finish::Store).chunks(32)) {
+        assert!(relative_error(found, expected) < 0.01, "only the inputs' rounding may differ");
+    }
+}
+
+#[test]
+fn the_largest_nvfp4_products_do_not_overflow() {
+    for (weight, input) in [(1.0_f32, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0)] {
+        let weights = [weight; 16];
+        let matrix = Matrix::plain(1, 16, Format::F32, bytemuck::cast_slice(&weights));
+        for isa in [Isa::PORTABLE, Isa::detect()] {
+            let mut out = [0.0];
+            run(isa, &[input; 16], &[matrix.convert(Format::Nvfp4)], Finish::Store, &mut out);
+            assert!((out[0] - 16.0 * weight * input).abs() < 1e-4, "{isa:?} gave {out:?}");
+        }
+    }
+}
+
+#[test]
+fn a_table_gives_its_rows_back() {
+    let (arena, threads) = (Arena::default(), Threads::new(1).unwrap());
+    for format in &FORMATS[..5] {
+        let matrix = random_matrix(&mut StdRng::seed_from_u64(0), 37, 21, 1.0, *format);
+        let table = Packed::new(&matrix, &arena, &threads).unwrap();
+        let mut rows = vec![f32::NAN; 37 * 21];
+        rows.chunks_mut(21).enumerate().for_each(|(row, out)| table.read_row(row, out));
+        assert_eq!(rows, matrix.values(), "{format:?}");
+    }
+}

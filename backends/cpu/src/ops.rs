@@ -1,0 +1,155 @@
+//! The transformer's operations on candle tensors.
+
+use candle_core::{DType, Device, Tensor};
+use half::bf16;
+use terrace_model::{BackendError, Format, Matrix, Ops, Result};
+use terrace_scheduler::TokenId;
+
+use crate::Isa;
+use crate::arena::Arena;
+use crate::attention::Attention;
+use crate::cache::KvCache;
+use crate::custom_op::{apply, update};
+use crate::linear::{Finish, Packed, project};
+use crate::simd::{LANES, dispatch};
+use crate::threads::Threads;
+
+/// Rows in one task of a norm.
+const NORM_ROWS: usize = 16;
+
+pub(crate) struct CpuOps {
+    pub(crate) isa: Isa,
+    pub(crate) threads: Threads,
+    pub(crate) arena: Arena,
+    pub(crate) norm_eps: f32,
+    pub(crate) round_like_cuda: bool,
+}
+
+pub(crate) struct Step<'a> {
+    pub(crate) tokens: Vec<TokenId>,
+    pub(crate) attention: Attention<'a>,
+}
+
+impl CpuOps {
+    fn product(
+        &self,
+        rows: usize,
+        x: &Tensor,
+        w: &[Packed],
+        finish: Finish,
+        out: &Tensor,
+    ) -> Result<()> {
+        if self.round_like_cuda {
+            let round = |x: &mut [f32]| x.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32());
+            update("round", rows, x, round).map_err(BackendError::new)?;
+        }
+        let kernel = |x: &[f32], out: &mut [f32]| {
+            dispatch!(self.isa, simd => project(simd, &self.threads, x, w, finish, out));
+        };
+        apply("project", rows, x, out, kernel).map_err(BackendError::new)
+    }
+
+    fn pack(&self, matrix: &Matrix) -> std::io::Result<Packed> {
+        match matrix.format() {
+            // For a large batch, the CUDA backend multiplies by weights unpacked to BF16.
+            Format::Fp8 | Format::Nvfp4 if self.round_like_cuda => {
+                self.pack(&matrix.convert(Format::Bf16))
+            }
+            _ => Packed::new(matrix, &self.arena, &self.threads),
+        }
+    }
+}
+
+impl Ops for CpuOps {
+    type Linear = Vec<Packed>;
+    type Norm = Vec<f32>;
+    type Sums = Tensor;
+    type Inputs = Tensor;
+    type Step<'a> = Step<'a>;
+    type Rows<'a> = &'a [u32];
+    type Cache = KvCache;
+
+    fn load_linear(&self, parts: &[Matrix<'_>]) -> Result<(Vec<Packed>, usize)> {
+        let parts: std::io::Result<Vec<_>> = parts.iter().map(|matrix| self.pack(matrix)).collect();
+        let parts =
+            parts.map_err(|error| BackendError(format!("no memory for the weights: {error}")))?;
+        let bytes = parts.iter().map(Packed::bytes).sum();
+        Ok((parts, bytes))
+    }
+
+    fn load_norm(&self, weights: Vec<f32>) -> Result<Vec<f32>> {
+        Ok(weights)
+    }
+
+    fn new_sums(&self, rows: usize, width: usize) -> Result<Tensor> {
+        Tensor::zeros((rows, width), DType::F32, &Device::Cpu).map_err(BackendError::new)
+    }
+
+    fn new_inputs(&self, rows: usize, width: usize) -> Result<Tensor> {
+        self.new_sums(rows, width)
+    }
+
+    fn embed(&self, step: &Step<'_>, table: &Vec<Packed>, out: &Tensor) -> Result<()> {
+        let tokens = &step.tokens;
+        let kernel = |out: &mut [f32]| {
+            let width = out.len() / tokens.len();
+            self.threads
+                .chunks(out, width, |row, out| table[0].read_row(tokens[row] as usize, out));
+        };
+        update("embed", tokens.len(), out, kernel).map_err(BackendError::new)
+    }
+
+    fn select(&self, rows: &[u32], x: &Tensor, out: &Tensor) -> Result<()> {
+        let selected = Tensor::new(rows, &Device::Cpu).and_then(|rows| x.index_select(&rows, 0));
+        selected.and_then(|selected| out.slice_set(&selected, 0, 0)).map_err(BackendError::new)
+    }
+
+    fn norm(&self, rows: usize, x: &Tensor, w: &Vec<f32>, out: &Tensor) -> Result<()> {
+        let (width, eps) = (w.len(), self.norm_eps);
+        let kernel = |x: &[f32], out: &mut [f32]| {
+            self.threads.chunks(out, NORM_ROWS * width, |task, out| {
+                let rows = x[task * NORM_ROWS * width..].chunks(width).zip(out.chunks_mut(width));
+                rows.for_each(|(x, out)| rms_norm(x, w, eps, out));
+            });
+        };
+        apply("rms-norm", rows, x, out, kernel).map_err(BackendError::new)
+    }
+
+    fn project(&self, rows: usize, x: &Tensor, w: &Vec<Packed>, out: &Tensor) -> Result<()> {
+        self.product(rows, x, w, Finish::Store, out)
+    }
+
+    fn project_add(&self, rows: usize, x: &Tensor, w: &Vec<Packed>, out: &Tensor) -> Result<()> {
+        self.product(rows, x, w, Finish::Add, out)
+    }
+
+    fn project_gated(&self, rows: usize, x: &Tensor, w: &Vec<Packed>, out: &Tensor) -> Result<()> {
+        self.product(rows, x, w, Finish::Gate, out)
+    }
+
+    fn attend(
+        &self,
+        step: &Step<'_>,
+        cache: &mut KvCache,
+        layer: usize,
+        qkv: &Tensor,
+        out: &Tensor,
+    ) -> Result<()> {
+        let (rows, attention) = (step.tokens.len(), &step.attention);
+        update("rope-store", rows, qkv, |qkv| attention.store(cache, layer, qkv))
+            .map_err(BackendError::new)?;
+        let kernel = |qkv: &[f32], out: &mut [f32]| {
+            dispatch!(self.isa, simd => attention.attend(simd, &self.threads, cache, layer, qkv, out));
+        };
+        apply("paged-attention", rows, qkv, out, kernel).map_err(BackendError::new)
+    }
+}
+
+fn rms_norm(x: &[f32], weights: &[f32], eps: f32, out: &mut [f32]) {
+    let mut squares = [0.0; LANES];
+    for chunk in x.chunks(LANES) {
+        squares.iter_mut().zip(chunk).for_each(|(sum, x)| *sum += x * x);
+    }
+    let scale = (squares.iter().sum::<f32>() / x.len() as f32 + eps).sqrt().recip();
+    out.iter_mut().zip(x).zip(weights).for_each(|((out, x), weight)| *out = x * scale * weight);
+}

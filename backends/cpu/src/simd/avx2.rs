@@ -1,0 +1,166 @@
+//! The vector operations with AVX2, FMA and F16C. A vector is two registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, pod_read_unaligned};
+
+use super::{ByteBlock, FP4_TABLE, LANES, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        let supported = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        supported.then_some(Self(()))
+    }
+}
+
+/// Uses intrinsics that touch no memory, in a method of [`Avx2`].
+macro_rules! avx2 {
+    ($($body:tt)*) => {
+        // SAFETY: an `Avx2` exists only after `detect` found the instructions.
+        unsafe { $($body)* }
+    };
+}
+
+impl Avx2 {
+    /// Sixteen `f16` values.
+    #[inline(always)]
+    fn widen(self, halves: __m256i) -> [__m256; 2] {
+        avx2! {
+            [
+                _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)),
+            ]
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Floats = [__m256; 2];
+    /// By four inputs, then by eight lanes.
+    type Fp4 = [[__m256i; 2]; 4];
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        avx2!(enabled(kernel))
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        avx2!(_mm_prefetch::<_MM_HINT_T0>(address.cast()));
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        avx2!([_mm256_set1_ps(value); 2])
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn store(self, values: Self::Floats) -> [f32; LANES] {
+        cast(values)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        avx2!([_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        avx2!([_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])])
+    }
+
+    #[inline(always)]
+    fn load_f16(self, codes: &[u8; 32]) -> Self::Floats {
+        let (low, high) = (pod_read_unaligned(&codes[..16]), pod_read_unaligned(&codes[16..]));
+        avx2!([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
+    }
+
+    #[inline(always)]
+    fn load_i8(self, codes: &[u8; 16]) -> Self::Floats {
+        let (low, high) = (pod_read_unaligned(&codes[..8]), pod_read_unaligned(&codes[8..]));
+        avx2! {
+            [
+                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(low))),
+                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(high))),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, pairs: &[u8; 64], second: bool) -> Self::Floats {
+        let [low, high]: [__m256i; 2] = cast(*pairs);
+        avx2! {
+            let top = _mm256_set1_epi32(!0xffff);
+            cast(if second {
+                [_mm256_and_si256(low, top), _mm256_and_si256(high, top)]
+            } else {
+                [_mm256_slli_epi32::<16>(low), _mm256_slli_epi32::<16>(high)]
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, pairs: &[u8; 32], second: bool) -> Self::Floats {
+        let pairs: __m256i = cast(*pairs);
+        self.widen(avx2! {
+            let on_top = if second { pairs } else { _mm256_slli_epi16::<8>(pairs) };
+            // The sign stays put, and the exponent moves under f16's fifth exponent bit.
+            _mm256_and_si256(_mm256_srai_epi16::<1>(on_top), _mm256_set1_epi16(0xbf80_u16.cast_signed()))
+        })
+    }
+
+    #[inline(always)]
+    fn load_scales(self, codes: &[u8; 16]) -> Self::Floats {
+        self.widen(avx2!(_mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(*codes)))))
+    }
+
+    #[inline(always)]
+    fn load_fp4(self, codes: &[u8; 128]) -> Self::Fp4 {
+        let codes: [[__m256i; 2]; 2] = cast(*codes);
+        avx2! {
+            let (table, nibble) = (cast([FP4_TABLE; 2]), _mm256_set1_epi8(15));
+            let mut weights = [[_mm256_setzero_si256(); 2]; 4];
+            for (quad, weights) in weights.iter_mut().enumerate() {
+                for (weights, &codes) in weights.iter_mut().zip(&codes[quad / 2]) {
+                    let codes = if quad % 2 == 0 { codes } else { _mm256_srli_epi16::<4>(codes) };
+                    *weights = _mm256_shuffle_epi8(table, _mm256_and_si256(codes, nibble));
+                }
+            }
+            weights
+        }
+    }
+
+    #[inline(always)]
+    fn dot_fp4(self, weights: &Self::Fp4, inputs: &ByteBlock) -> Self::Floats {
+        let quads: [i32; 4] = cast(inputs.values);
+        avx2! {
+            // Each lane has two 16-bit sums, and neither passes 16 * 12 * 127 in the end.
+            let mut sums = [_mm256_set1_epi32(cast(inputs.correction)); 2];
+            for (weights, &quad) in weights.iter().zip(&quads) {
+                let quad = _mm256_set1_epi32(quad);
+                sums[0] = _mm256_add_epi16(sums[0], _mm256_maddubs_epi16(weights[0], quad));
+                sums[1] = _mm256_add_epi16(sums[1], _mm256_maddubs_epi16(weights[1], quad));
+            }
+            let ones = _mm256_set1_epi16(1);
+            [
+                _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[0], ones)),
+                _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[1], ones)),
+            ]
+        }
+    }
+}

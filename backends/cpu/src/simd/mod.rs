@@ -1,0 +1,117 @@
+//! The vector operations that kernels are written over, and the choice among them at run time.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx2::Avx2;
+pub(crate) use portable::Portable;
+
+/// Floats in a vector, and so outputs in a panel of weights.
+pub(crate) const LANES: usize = 16;
+
+/// E4M3 is read by moving its bits into an `f16`, whose larger bias divides it by this.
+pub(crate) const FP8_DIVISOR: f32 = 256.0;
+
+/// E2M1 is read as `2 * value + FP4_OFFSET`, a whole number that is never negative.
+pub(crate) const FP4_OFFSET: i16 = 12;
+
+/// That number for each E2M1 code.
+const FP4_TABLE: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+
+/// One vector's worth of floats, on a cache line of its own.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line(pub(crate) [f32; LANES]);
+
+/// Sixteen inputs of one token, rounded to bytes for a product with one NVFP4 block.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct ByteBlock {
+    pub(crate) values: [i8; 16],
+    /// `-FP4_OFFSET` times the sum of the values, as the first of a pair; the second is 0.
+    pub(crate) correction: [i16; 2],
+    pub(crate) scale: f32,
+}
+
+/// An instruction set. Having a value of the type proves that the machine supports it.
+///
+/// The methods are fast only where they are inlined into a closure given to [`enable`](Self::enable).
+pub(crate) trait Simd: Copy + Sync {
+    /// [`LANES`] floats.
+    type Floats: Copy;
+    /// One NVFP4 block of each of [`LANES`] outputs, unpacked.
+    type Fp4: Copy;
+
+    /// Runs `kernel`, compiled for this instruction set. Mark the closure `#[inline(always)]`.
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// Hints that `address`, which may be invalid, will be read soon.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn store(self, values: Self::Floats) -> [f32; LANES];
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    fn load_f16(self, codes: &[u8; 32]) -> Self::Floats;
+    fn load_i8(self, codes: &[u8; 16]) -> Self::Floats;
+    /// The first or second BF16 of each pair.
+    fn load_bf16(self, pairs: &[u8; 64], second: bool) -> Self::Floats;
+    /// The first or second E4M3 of each pair, over [`FP8_DIVISOR`].
+    fn load_fp8(self, pairs: &[u8; 32], second: bool) -> Self::Floats;
+    /// E4M3 values that are not negative, over [`FP8_DIVISOR`].
+    fn load_scales(self, codes: &[u8; 16]) -> Self::Floats;
+    /// Byte `64 h + 4 lane + i` holds weight `8 h + i` in its low nibble and `8 h + 4 + i` in its high.
+    fn load_fp4(self, codes: &[u8; 128]) -> Self::Fp4;
+    /// Twice the dot product of each lane's weights with the block's values.
+    fn dot_fp4(self, weights: &Self::Fp4, inputs: &ByteBlock) -> Self::Floats;
+}
+
+/// The instruction set that the kernels use.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(crate) Choice);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Choice {
+    Portable(Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+}
+
+impl Isa {
+    /// Plain Rust, which the compiler vectorizes for whatever every such machine has.
+    pub const PORTABLE: Self = Self(Choice::Portable(Portable));
+
+    /// The best that this machine supports.
+    pub fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = Avx2::detect() {
+            return Self(Choice::Avx2(avx2));
+        }
+        Self::PORTABLE
+    }
+
+    /// Its name.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Choice::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(_) => "AVX2",
+        }
+    }
+}
+
+/// Evaluates `$body` with `$simd` bound to the [`Simd`] value of an [`Isa`].
+macro_rules! dispatch {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        match $isa.0 {
+            $crate::simd::Choice::Portable($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Choice::Avx2($simd) => $body,
+        }
+    };
+}
+pub(crate) use dispatch;
