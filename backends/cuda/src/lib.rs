@@ -1,1 +1,23 @@
-//! The CUDA backend of Terrace: NVRTC kernels, cuBLASLt and CUDA graphs.
+//! The CUDA backend: kernels compiled at start by NVRTC, cuBLASLt for large products, and decode
+//! steps replayed as graphs.
+//!
+//! The driver and libraries are loaded at run time, so this builds and links without CUDA.
+
+mod attention;
+mod backend;
+mod blas;
+mod compile;
+mod device;
+mod graph;
+mod launch;
+mod linear;
+mod memory;
+mod ops;
+mod sampler;
+mod step;
+
+pub use backend::CudaBackend;
+pub use device::{Gpu, Unavailable};
+
+#[cfg(test)]
+mod tests;

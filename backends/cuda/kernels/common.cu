@@ -1,0 +1,129 @@
+// Types, conversions and reductions that all kernels share.
+//
+// The files of this folder are compiled as one, with no headers. The host defines the model's
+// dimensions (HIDDEN, HEADS and so on), and ACT_F16 if products are in f16 and not bf16.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define UNROLL _Pragma("unroll")
+#define ALL_LANES 0xffffffffu
+#define NEGATIVE_INFINITY __int_as_float(0xff800000)
+
+#if ACT_F16
+#define ACT "f16"
+#else
+#define ACT "bf16"
+#endif
+
+// One token of a step. `position` is negative in the rows that pad a graph's batch.
+struct Token {
+    int id;  // or, if negative, the complement of the index of a result of the step before
+    int position;
+    int table;  // where its sequence's block ids start
+};
+
+// What the sampler found for one row of logits.
+struct Picked {
+    int token;
+    float logprob;
+    int top_tokens[MAX_TOP];
+    float top_logprobs[MAX_TOP];
+};
+
+// Kernels are launched so that each may start while the one before it still runs. A kernel lets
+// its successor start at once, and may read only weights until it has waited for its predecessor.
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void begin() {
+    let_next_start();
+    wait_for_previous();
+}
+
+// Two f16 values. Saturates, and turns NaN into a number, so that the cache stays finite.
+DEVICE u32 pack_f16(float low, float high) {
+    const float limit = 65504.0f;
+    low = fminf(fmaxf(low, -limit), limit);
+    high = fminf(fmaxf(high, -limit), limit);
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Two inputs of a product.
+DEVICE u32 pack_act(float low, float high) {
+#if ACT_F16
+    return pack_f16(low, high);
+#else
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#endif
+}
+
+// The input of a product in the low half of `bits`.
+DEVICE float act_value(u32 bits) {
+#if ACT_F16
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+    return value;
+#else
+    return __uint_as_float(bits << 16);
+#endif
+}
+
+// A warp adds (16 x 16) times (16 x 8) to 16 x 8 sums in f32. With g = lane / 4 and t = lane % 4,
+// a lane holds, as pairs along the summed dimension k:
+//   a0: row g, k = 2t    a1: row g + 8, k = 2t    a2, a3: the same rows at k = 2t + 8
+//   b0: column g, k = 2t    b1: column g, k = 2t + 8
+// and the sums of row g, then of row g + 8, in columns 2t and 2t + 1.
+#define DEFINE_MMA(name, type)                                                          \
+    DEVICE void name(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { \
+        asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "              \
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                \
+            : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));                    \
+    }
+DEFINE_MMA(mma_act, ACT)
+DEFINE_MMA(mma_f16, "f16")
+
+struct Sum {
+    DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+    template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+// Combines over each aligned group of LANES lanes.
+template <int LANES, class T, class Op> DEVICE T reduce_lanes(T value, Op op) {
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
+        value = op(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+// Combines over the thread block, in a fixed order. Zero must be neutral for `op`.
+template <class T, class Op> DEVICE T reduce_block(T value, Op op) {
+    __shared__ T of_warp[32];
+    const u32 lane = threadIdx.x % 32;
+    value = reduce_lanes<32>(value, op);
+    __syncthreads();
+    if (lane == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    return reduce_lanes<32>(lane < blockDim.x / 32 ? of_warp[lane] : T(0), op);
+}

@@ -1,0 +1,266 @@
+//! Runs batches on a GPU, with the next step queued while the current one runs.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use terrace_kvcache::{BlockId, Bytes};
+use terrace_model::{
+    BackendError, Capacity, Format, Model, ModelInfo, Result, Transformer, Want, Wanted, Weights,
+    assemble, wanted,
+};
+use terrace_scheduler::{Backend, Batch, Chunk, ChunkOutput, Input, RequestId};
+use terrace_shape::Shape;
+
+use crate::attention::{self, KV_FORMAT, Step};
+use crate::device::{During, Gpu};
+use crate::graph::Graph;
+use crate::memory::{Buffer, Pinned};
+use crate::ops::CudaOps;
+use crate::sampler::{Choices, Picked};
+use crate::step::{Layout, Packet};
+
+/// Rows of logits held at once.
+const LOGIT_ROWS: usize = 256;
+/// The share of free memory that the KV pool takes, unless another size is asked for.
+const DEFAULT_KV_SHARE: f64 = 0.9;
+/// The room for a packet at first. It grows if one needs more.
+const PACKET_BYTES: usize = 1 << 20;
+
+/// The host memory of one step in flight.
+struct Slot {
+    packet: Pinned,
+    results: Pinned,
+}
+
+struct InFlight {
+    slot: usize,
+    chunks: usize,
+    wanted: Vec<Wanted>,
+}
+
+/// A model in a GPU's memory.
+pub struct CudaBackend {
+    gpu: Gpu,
+    info: ModelInfo,
+    capacity: Capacity,
+    /// The layers of a step that only decodes, by its padded size.
+    graphs: HashMap<usize, Graph>,
+    ops: CudaOps,
+    transformer: Transformer<CudaOps>,
+    cache: Buffer,
+    packet: Buffer,
+    slots: [Slot; 2],
+    /// The slot of the latest step.
+    latest: usize,
+    /// Where among its results each request's token is.
+    drawn: HashMap<RequestId, usize>,
+    in_flight: VecDeque<InFlight>,
+}
+
+impl CudaBackend {
+    /// Whether the kernels can run a model of this shape.
+    pub fn supports(shape: &Shape) -> Result<()> {
+        let widths = [shape.hidden, shape.q_width(), shape.intermediate];
+        let needs = if widths.iter().any(|width| width % 32 != 0) {
+            format!("layer widths that are multiples of 32, not {widths:?}")
+        } else if !shape.head_dim.is_multiple_of(16) || shape.head_dim > 256 {
+            format!("heads whose width is a multiple of 16 up to 256, not {}", shape.head_dim)
+        } else if shape.heads > 16 * shape.kv_heads {
+            format!("at most 16 query heads for a key head, not {}", shape.heads / shape.kv_heads)
+        } else {
+            return Ok(());
+        };
+        Err(BackendError(format!("the CUDA backend needs {needs}")))
+    }
+
+    /// Compiles the kernels, loads the weights and allocates the KV pool.
+    pub fn load(gpu: Gpu, weights: &Weights, capacity: &Capacity) -> Result<Self> {
+        let shape = weights.shape().clone();
+        Self::supports(&shape)?;
+        gpu.bind()?;
+        let formats = weights.formats()?;
+        if formats.contains(&Format::F32) {
+            tracing::warn!("the GPU holds this checkpoint's float32 weights as BF16");
+        }
+        let ops = CudaOps::new(&gpu, &shape, &formats, capacity)?;
+        let transformer = Transformer::load(&ops, weights, ops.max_rows, LOGIT_ROWS)?;
+        let slot = || -> Result<Slot> {
+            Ok(Slot {
+                packet: Pinned::new(&gpu, PACKET_BYTES)?,
+                results: Pinned::new(&gpu, ops.results.bytes)?,
+            })
+        };
+        let (packet, slots) = (Buffer::zeroed(&gpu, PACKET_BYTES)?, [slot()?, slot()?]);
+
+        let free = gpu.context().mem_get_info().during("measuring free memory")?.0 as u64;
+        let block_bytes = attention::block_bytes(&shape, capacity.block_size);
+        let blocks =
+            capacity.blocks(block_bytes, Bytes((free as f64 * DEFAULT_KV_SHARE) as u64))?;
+        let cache_bytes = Bytes(block_bytes.0.saturating_mul(blocks.into()));
+        if cache_bytes.0 > free {
+            return Err(BackendError(format!(
+                "a KV cache (--kv-device) of {cache_bytes} does not fit: the GPU has {} free beside the model",
+                Bytes(free)
+            )));
+        }
+        let info = ModelInfo {
+            device: gpu.name.clone(),
+            shape,
+            weights: transformer.stats(),
+            kv_format: KV_FORMAT,
+            block_size: capacity.block_size,
+            block_bytes,
+            blocks,
+        };
+        let mut backend = Self {
+            cache: Buffer::zeroed(&gpu, cache_bytes.0 as usize)?,
+            gpu,
+            info,
+            capacity: *capacity,
+            graphs: HashMap::new(),
+            ops,
+            transformer,
+            packet,
+            slots,
+            latest: 0,
+            drawn: HashMap::new(),
+            in_flight: VecDeque::new(),
+        };
+        backend.warm_up()?;
+        Ok(backend)
+    }
+
+    /// Runs a prefill, so that cuBLASLt loads its kernels before the first request and not during it.
+    fn warm_up(&mut self) -> Result<()> {
+        let room = self.info.blocks as usize * self.info.block_size;
+        let len = room.min(self.capacity.max_tokens).min(LOGIT_ROWS);
+        let blocks =
+            Arc::new((0..len.div_ceil(self.info.block_size) as u32).map(BlockId).collect());
+        let input = Input::Tokens(vec![0; len]);
+        let chunk =
+            Chunk { request: RequestId(0), start: 0, len, input, blocks, score: None, draw: None };
+        self.submit(&Batch { chunks: vec![chunk] })?;
+        self.collect().map(drop)
+    }
+
+    /// Checks a batch, and starts its packet.
+    fn pack(&self, batch: &Batch) -> Result<(Packet, Layout)> {
+        assert!(self.in_flight.len() < self.slots.len(), "too many steps are in flight");
+        self.info.check(batch, &self.capacity)?;
+        self.gpu.bind()?;
+        let (shape, mut packet) = (&self.info.shape, Packet::default());
+        let layout =
+            Layout::pack(&mut packet, batch, shape.heads / shape.kv_heads, |id| self.drawn[&id]);
+        Ok((packet, layout))
+    }
+
+    /// Copies the packet to the device and runs the layers.
+    fn forward(&mut self, packet: &Packet, layout: Layout) -> Result<()> {
+        self.latest ^= 1;
+        let (slot, bytes) = (&mut self.slots[self.latest], size_of_val(&packet.words[..]));
+        if bytes > slot.packet.bytes() {
+            slot.packet = Pinned::new(&self.gpu, 2 * bytes)?;
+        }
+        if bytes > self.packet.bytes {
+            self.graphs.clear();
+            self.packet = Buffer::zeroed(&self.gpu, 2 * bytes)?;
+        }
+        slot.packet.upload(&packet.words, &self.packet)?;
+
+        let (step, rows) = (Step { layout, base: self.packet.address }, layout.tokens.len);
+        let mut launch = || self.transformer.forward(&self.ops, &step, rows, &mut self.cache);
+        if layout.prefills.len > 0 {
+            return launch();
+        }
+        let graph = match self.graphs.entry(rows) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Graph::record(&self.gpu, launch)?),
+        };
+        // SAFETY: the buffers have not moved since it was recorded, and a packet of this many rows
+        // has its sections at the same places.
+        unsafe { graph.replay() }
+    }
+}
+
+impl Backend for CudaBackend {
+    fn depth(&self) -> usize {
+        self.slots.len()
+    }
+
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        let (mut packet, layout) = self.pack(batch)?;
+        let wanted = wanted(batch);
+        let rows = packet.push(&wanted.iter().map(|wanted| wanted.row as u32).collect::<Vec<_>>());
+        let choices = Choices::pack(&mut packet, &wanted, self.info.shape.vocab, |wanted| {
+            let chunk = &batch.chunks[wanted.chunk];
+            let penalized = chunk.draw.as_ref().is_some_and(|draw| draw.history.is_some());
+            if chunk.input != Input::Drawn || !penalized {
+                return Ok(None);
+            }
+            // Penalties are worked out here on the host, so this waits for the step before.
+            let index = self.drawn[&chunk.request];
+            Ok(Some(self.slots[self.latest].results.slice::<Picked>(index + 1)?[index].token))
+        })?;
+        self.forward(&packet, layout)?;
+
+        let (base, ops) = (self.packet.address, &self.ops);
+        for first in (0..wanted.len()).step_by(LOGIT_ROWS) {
+            let count = LOGIT_ROWS.min(wanted.len() - first);
+            let logits = self.transformer.logits(
+                ops,
+                (rows.address(base).at::<u32>(first), count),
+                count,
+            )?;
+            // SAFETY: the batch was checked, and has at most one result for each row.
+            unsafe {
+                choices.sample(&ops.kernels, base, first..first + count, logits, &ops.results)?
+            };
+        }
+        self.slots[self.latest].results.download::<Picked>(&ops.results, wanted.len())?;
+
+        let draws =
+            wanted.iter().enumerate().filter(|(_, wanted)| matches!(wanted.want, Want::Draw(_)));
+        self.drawn =
+            draws.map(|(index, wanted)| (batch.chunks[wanted.chunk].request, index)).collect();
+        self.in_flight.push_back(InFlight {
+            slot: self.latest,
+            chunks: batch.chunks.len(),
+            wanted,
+        });
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<ChunkOutput>> {
+        let InFlight { slot, chunks, wanted } =
+            self.in_flight.pop_front().expect("a step was submitted");
+        let results = self.slots[slot].results.slice::<Picked>(wanted.len())?;
+        let picks = results
+            .iter()
+            .zip(&wanted)
+            .map(|(result, wanted)| result.pick(wanted, self.info.shape.vocab));
+        Ok(assemble(chunks, &wanted, picks))
+    }
+}
+
+impl Model for CudaBackend {
+    fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    fn logits(&mut self, batch: &Batch) -> Result<Vec<f32>> {
+        let (mut packet, layout) = self.pack(batch)?;
+        let rows = packet.push(&(0..batch.tokens() as u32).collect::<Vec<_>>());
+        self.forward(&packet, layout)?;
+        let mut all = Vec::new();
+        for first in (0..rows.len).step_by(LOGIT_ROWS) {
+            let (count, start) = (
+                LOGIT_ROWS.min(rows.len - first),
+                rows.address(self.packet.address).at::<u32>(first),
+            );
+            let logits = self.transformer.logits(&self.ops, (start, count), count)?;
+            all.extend(logits.read::<f32>(count * self.info.shape.vocab)?);
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,121 @@
+//! Compiles the kernels for one model and one GPU with NVRTC.
+
+use std::ffi::{CStr, CString};
+
+use cudarc::nvrtc::{result, sys};
+use terrace_model::{BackendError, Format, Result};
+use terrace_shape::Shape;
+
+use crate::device::During;
+use crate::sampler::MAX_TOP;
+
+const SOURCES: [(&str, &str); 6] = [
+    ("common.cu", include_str!("../kernels/common.cu")),
+    ("formats.cu", include_str!("../kernels/formats.cu")),
+    ("matmul.cu", include_str!("../kernels/matmul.cu")),
+    ("rows.cu", include_str!("../kernels/rows.cu")),
+    ("attention.cu", include_str!("../kernels/attention.cu")),
+    ("sample.cu", include_str!("../kernels/sample.cu")),
+];
+
+/// What the kernels are specialized for.
+pub(crate) struct Spec<'a> {
+    pub(crate) shape: &'a Shape,
+    pub(crate) block_size: usize,
+    /// The precision of a product's inputs and of unquantized weights: BF16 or F16.
+    pub(crate) dense: Format,
+    /// The quantized formats that the model has.
+    pub(crate) quantized: Vec<Format>,
+}
+
+/// The threads that take one row of a norm.
+pub(crate) fn norm_threads(shape: &Shape) -> usize {
+    (shape.hidden / 16).next_multiple_of(32).min(1024)
+}
+
+impl Spec<'_> {
+    fn source(&self) -> String {
+        let shape = self.shape;
+        let constants = [
+            ("LAYERS", shape.layers),
+            ("HIDDEN", shape.hidden),
+            ("INTERMEDIATE", shape.intermediate),
+            ("HEADS", shape.heads),
+            ("KV_HEADS", shape.kv_heads),
+            ("HEAD_DIM", shape.head_dim),
+            ("VOCAB", shape.vocab),
+            ("BLOCK_SIZE", self.block_size),
+            ("NORM_THREADS", norm_threads(shape)),
+            ("MAX_TOP", MAX_TOP),
+            ("ACT_F16", usize::from(self.dense == Format::F16)),
+        ];
+        let mut lines = constants.map(|(name, value)| format!("#define {name} {value}")).to_vec();
+        lines.extend(SOURCES.map(|(file, text)| format!("#line 1 \"{file}\"\n{text}")));
+        lines.push(format!("FORMAT_KERNELS({}, Dense)", self.dense.name()));
+        lines.extend(
+            self.quantized
+                .iter()
+                .map(|format| format!("FORMAT_KERNELS({}, {format:?})", format.name())),
+        );
+        lines.join("\n")
+    }
+
+    /// Machine code for compute capability `arch / 10`. Unlike PTX, it loads on a driver that is
+    /// older than NVRTC.
+    pub(crate) fn compile(&self, arch: i32) -> Result<Vec<u8>> {
+        let source = CString::new(self.source()).expect("the kernels are text");
+        let program = Program(result::create_program(&source, None).during("starting NVRTC")?);
+        let options = [format!("--gpu-architecture=sm_{arch}"), "--std=c++17".into()];
+        // SAFETY: the program is live, and each buffer has the size that NVRTC reports for it.
+        unsafe {
+            if let Err(error) = result::compile_program(program.0, &options) {
+                let log = result::get_program_log(program.0).during("reading NVRTC's log")?;
+                let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
+                return Err(BackendError(format!(
+                    "the CUDA kernels did not compile: {error}: {log}"
+                )));
+            }
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program.0, &mut size).result().during("compiling")?;
+            let mut code = vec![0_u8; size];
+            sys::nvrtcGetCUBIN(program.0, code.as_mut_ptr().cast()).result().during("compiling")?;
+            Ok(code)
+        }
+    }
+}
+
+struct Program(sys::nvrtcProgram);
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed once.
+        let _ = unsafe { result::destroy_program(self.0) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Needs NVRTC but no GPU.
+    #[test]
+    fn the_kernels_compile_for_hopper_and_ampere() {
+        // SAFETY: this only tries to load the library.
+        if !unsafe { sys::is_culib_present() } {
+            assert!(std::env::var_os("TERRACE_REQUIRE_NVRTC").is_none(), "NVRTC is missing");
+            return crate::tests::say_skipped(
+                "the_kernels_compile_for_hopper_and_ampere",
+                "no NVRTC",
+            );
+        }
+        let config = r#"{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
+            "vocab_size": 128256, "num_hidden_layers": 32, "num_attention_heads": 32,
+            "num_key_value_heads": 8}"#;
+        let shape = &Shape::from_json(config).unwrap();
+        let quantized = vec![Format::Fp8, Format::Int8, Format::Nvfp4];
+        for (arch, dense, quantized) in [(90, Format::Bf16, quantized), (80, Format::F16, vec![])] {
+            let code = Spec { shape, block_size: 16, dense, quantized }.compile(arch);
+            assert!(code.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+        }
+    }
+}

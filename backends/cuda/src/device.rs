@@ -1,0 +1,93 @@
+//! Finds a usable GPU, and owns its context and stream.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use cudarc::driver::{CudaContext, CudaStream};
+use terrace_model::{BackendError, Result};
+
+/// Why there is no GPU to use.
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    /// The machine has no NVIDIA driver or device.
+    #[error("no NVIDIA GPU was found: {0}")]
+    NoGpu(String),
+    /// It has one that this backend cannot use.
+    #[error("the GPU cannot be used: {0}")]
+    Unusable(String),
+}
+
+/// One GPU. All work goes to one stream, in order.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub(crate) stream: Arc<CudaStream>,
+    pub(crate) name: String,
+    /// Ten times its compute capability.
+    pub(crate) arch: i32,
+    pub(crate) multiprocessors: usize,
+}
+
+impl Gpu {
+    /// Opens the GPU with this index among the visible ones.
+    pub fn open(ordinal: usize) -> std::result::Result<Self, Unavailable> {
+        // SAFETY: this loads NVIDIA's library by its usual names, and runs its initializers.
+        if !unsafe { cudarc::driver::sys::is_culib_present() } {
+            return Err(Unavailable::NoGpu("libcuda is not installed".into()));
+        }
+        let context =
+            CudaContext::new(ordinal).map_err(|error| Unavailable::NoGpu(error.to_string()))?;
+        let gpu =
+            Self::describe(&context).map_err(|error| Unavailable::Unusable(error.to_string()))?;
+        // SAFETY: as above.
+        let libraries = unsafe {
+            [
+                ("libnvrtc", cudarc::nvrtc::sys::is_culib_present()),
+                ("libcublasLt", cudarc::cublaslt::sys::is_culib_present()),
+            ]
+        };
+        if let Some((name, _)) = libraries.iter().find(|(_, present)| !present) {
+            let cause = format!("{name} of CUDA 13 is not on the library path (LD_LIBRARY_PATH)");
+            return Err(Unavailable::Unusable(cause));
+        }
+        if gpu.arch < 80 {
+            return Err(Unavailable::Unusable(format!("{} is older than Ampere", gpu.name)));
+        }
+        Ok(gpu)
+    }
+
+    fn describe(
+        context: &Arc<CudaContext>,
+    ) -> std::result::Result<Self, cudarc::driver::DriverError> {
+        let (major, minor) = context.compute_capability()?;
+        Ok(Self {
+            stream: context.new_stream()?,
+            name: context.name()?,
+            arch: 10 * major + minor,
+            multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        })
+    }
+
+    pub(crate) fn context(&self) -> &Arc<CudaContext> {
+        self.stream.context()
+    }
+
+    /// Makes this the GPU of the calling thread. Every entry point starts with it.
+    pub(crate) fn bind(&self) -> Result<()> {
+        self.context().bind_to_thread().during("selecting the GPU")
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().during("waiting for the GPU")
+    }
+}
+
+/// Adds to a CUDA error what was being done.
+pub(crate) trait During<T> {
+    fn during(self, action: &str) -> Result<T>;
+}
+
+impl<T, E: std::fmt::Display> During<T> for std::result::Result<T, E> {
+    fn during(self, action: &str) -> Result<T> {
+        self.map_err(|error| BackendError(format!("CUDA failed while {action}: {error}")))
+    }
+}

@@ -1,0 +1,90 @@
+//! Loads compiled kernels and launches them.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute, CUlaunchAttributeID};
+use cudarc::driver::{CudaFunction, CudaModule};
+use cudarc::nvrtc::Ptx;
+use terrace_model::Result;
+
+use crate::device::{During, Gpu};
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub(crate) blocks: [usize; 3],
+    pub(crate) threads: usize,
+    pub(crate) shared_bytes: usize,
+}
+
+impl Grid {
+    pub(crate) fn new(x: usize, y: usize, threads: usize) -> Self {
+        Self { blocks: [x, y, 1], threads, shared_bytes: 0 }
+    }
+}
+
+pub(crate) struct Kernels {
+    pub(crate) gpu: Gpu,
+    module: Arc<CudaModule>,
+    functions: RefCell<HashMap<String, CudaFunction>>,
+}
+
+impl Kernels {
+    pub(crate) fn load(gpu: &Gpu, code: Vec<u8>) -> Result<Self> {
+        let module = gpu.context().load_module(Ptx::from_binary(code)).during("loading kernels")?;
+        Ok(Self { gpu: gpu.clone(), module, functions: RefCell::default() })
+    }
+
+    /// Queues a kernel. From Hopper on, it may start before the one before it ends: see `begin` in
+    /// `common.cu`.
+    ///
+    /// # Safety
+    /// `arguments` must be the bytes of the kernel's parameters, and every address that it forms
+    /// from them on this grid must lie in a live [`Buffer`](crate::memory::Buffer).
+    pub(crate) unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
+        let function = self.function(name, grid.shared_bytes)?;
+        let mut overlap = sys::CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks[0] as u32,
+            gridDimY: grid.blocks[1] as u32,
+            gridDimZ: grid.blocks[2] as u32,
+            blockDimX: grid.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes as u32,
+            hStream: self.gpu.stream.cu_stream(),
+            attrs: &mut overlap,
+            numAttrs: u32::from(self.gpu.arch >= 90),
+        };
+        let mut pointers: Vec<_> =
+            arguments.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
+        // SAFETY: by the contract above; the driver copies the arguments before it returns.
+        unsafe {
+            sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut())
+        }
+        .result()
+        .during(name)
+    }
+
+    fn function(&self, name: &str, shared_bytes: usize) -> Result<sys::CUfunction> {
+        if let Some(function) = self.functions.borrow().get(name) {
+            return Ok(function.cu_function());
+        }
+        let function = self.module.load_function(name).during(name)?;
+        let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        function.set_attribute(attribute, shared_bytes as i32).during(name)?;
+        Ok(self.functions.borrow_mut().entry(name.into()).or_insert(function).cu_function())
+    }
+}
+
+/// The bytes of each of some plain values, for [`Kernels::launch`].
+macro_rules! arguments {
+    ($($value:expr),* $(,)?) => { &[$(bytemuck::bytes_of(&$value)),*] };
+}
+pub(crate) use arguments;

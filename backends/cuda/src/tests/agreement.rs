@@ -1,0 +1,202 @@
+//! The whole backend against the CPU, on the same dummy weights and under the real scheduler.
+
+use std::sync::Arc;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde_json::json;
+use terrace_cpu::{CpuBackend, CpuOptions};
+use terrace_kvcache::Size;
+use terrace_model::{Capacity, Model, ModelInfo, Quant, Result, Weights};
+use terrace_scheduler::{
+    Backend, Batch, ChunkOutput, Content, Event, Limits, Pick, Request, RequestId, Sampling,
+    Scheduler, Stopping, TokenId, turn,
+};
+use terrace_shape::Shape;
+
+use super::{gpu, shape_with};
+use crate::{CudaBackend, Gpu};
+
+const TOLERANCE: f32 = 0.05;
+const OUTPUT: usize = 24;
+
+/// For each prompt, its scored tokens if any, then its output.
+fn run(
+    backend: &mut dyn Backend,
+    info: &ModelInfo,
+    prompts: &[Vec<TokenId>],
+    sampling: impl Fn(usize) -> Sampling,
+    output: usize,
+) -> Vec<Vec<Pick>> {
+    let mut scheduler = Scheduler::new(Limits {
+        block_size: info.block_size,
+        device_blocks: info.blocks,
+        max_model_len: 4096,
+        max_num_seqs: capacity(0).max_seqs,
+        max_num_batched_tokens: capacity(0).max_tokens,
+        max_queued: 100,
+    });
+    for (index, prompt) in prompts.iter().enumerate() {
+        let content = Content::from_tokens(prompt.clone(), info.namespace().namer(None));
+        // Unequal lengths take the batch through the sizes of several graphs.
+        let (id, stopping) =
+            (RequestId(index as u64), Stopping::after(output + index * output / 8));
+        scheduler
+            .add(Request { id, content, sampling: Arc::new(sampling(index)), stopping })
+            .unwrap();
+    }
+    let mut picks = vec![Vec::new(); prompts.len()];
+    let mut observe = |scheduler: &mut Scheduler| {
+        for (id, event) in scheduler.events() {
+            match event {
+                Event::Scored(scored) => picks[id.0 as usize].extend(scored),
+                Event::Token(pick) => picks[id.0 as usize].push(pick),
+                _ => {}
+            }
+        }
+    };
+    while turn(&mut scheduler, backend, &mut observe).unwrap() {}
+    picks
+}
+
+fn capacity(block_size: usize) -> Capacity {
+    Capacity { block_size, kv_device: Some(Size::Tokens(8192)), max_tokens: 300, max_seqs: 20 }
+}
+
+/// Long, short and single-token prompts; the last shares most of the first.
+fn prompts(lengths: &[usize]) -> Vec<Vec<TokenId>> {
+    let mut rng = StdRng::seed_from_u64(0);
+    let random = |&len: &usize| (0..len).map(|_| rng.random_range(0..5003)).collect();
+    let mut prompts: Vec<Vec<TokenId>> = lengths.iter().map(random).collect();
+    prompts.push([&prompts[0][..lengths[0] - 5], &[7, 8]].concat());
+    prompts
+}
+
+/// Gives each of two decoding requests the other's first block.
+///
+/// The two blocks must be of different requests: keys are stored rotated, so attention does not
+/// depend on the order of one request's full blocks.
+struct SwapBlocks<'a>(&'a mut CudaBackend);
+
+impl Backend for SwapBlocks<'_> {
+    fn depth(&self) -> usize {
+        self.0.depth()
+    }
+
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        let mut batch = batch.clone();
+        if let [a, b, ..] = &mut batch.chunks[..]
+            && (a.len, b.len) == (1, 1)
+        {
+            std::mem::swap(
+                &mut Arc::make_mut(&mut a.blocks)[0],
+                &mut Arc::make_mut(&mut b.blocks)[0],
+            );
+        }
+        self.0.submit(&batch)
+    }
+
+    fn collect(&mut self) -> Result<Vec<ChunkOutput>> {
+        self.0.collect()
+    }
+}
+
+/// The GPU generates, with every other prompt scored; the CPU then scores all that it saw.
+fn mean_difference(
+    gpu: &Gpu,
+    weights: &Weights,
+    block_size: usize,
+    lengths: &[usize],
+    swap: bool,
+) -> f32 {
+    let mut cuda = CudaBackend::load(gpu.clone(), weights, &capacity(block_size)).unwrap();
+    let (info, prompts) = (cuda.info().clone(), prompts(lengths));
+    let sampling = |index: usize| Sampling {
+        temperature: 1.0,
+        logprobs: Some(0),
+        prompt_logprobs: (index.is_multiple_of(2) && index < lengths.len() && !swap).then_some(0),
+        ..Sampling::default()
+    };
+    let found = match swap {
+        true => run(&mut SwapBlocks(&mut cuda), &info, &prompts, sampling, OUTPUT),
+        false => run(&mut cuda, &info, &prompts, sampling, OUTPUT),
+    };
+
+    let whole = |(index, picks): (usize, &Vec<Pick>)| {
+        let known = if sampling(index).prompt_logprobs.is_some() {
+            &prompts[index][..1]
+        } else {
+            &prompts[index]
+        };
+        known.iter().copied().chain(picks.iter().map(|pick| pick.token)).collect()
+    };
+    let texts: Vec<Vec<TokenId>> = found.iter().enumerate().map(whole).collect();
+    let mut cpu = CpuBackend::load(weights, &capacity(16), CpuOptions::default()).unwrap();
+    let (info, scoring) =
+        (cpu.info().clone(), |_| Sampling { prompt_logprobs: Some(0), ..Sampling::default() });
+    let expected = run(&mut cpu, &info, &texts, scoring, 1);
+
+    // Each request counts alike, so that a long prompt cannot hide an error in decoding.
+    let logprob = |pick: &Pick| pick.logprobs.as_ref().unwrap().logprob;
+    let means = found.iter().zip(&expected).zip(&texts).map(|((found, expected), text)| {
+        let expected = &expected[text.len() - 1 - found.len()..];
+        found.iter().zip(expected).map(|(a, b)| (logprob(a) - logprob(b)).abs()).sum::<f32>()
+            / found.len() as f32
+    });
+    means.sum::<f32>() / found.len() as f32
+}
+
+fn assert_agreement(shape: &Shape, block_size: usize, lengths: &[usize]) {
+    let Some(gpu) = gpu() else { return };
+    for quant in [Quant::Bf16, Quant::Fp8, Quant::Nvfp4] {
+        let weights = Weights::dummy(shape.clone(), Some(quant)).unwrap();
+        let difference = mean_difference(&gpu, &weights, block_size, lengths, false);
+        println!("{quant:?}: mean logprob difference {difference:.4}");
+        assert!(difference <= TOLERANCE, "{quant:?}: {difference}");
+    }
+}
+
+#[test]
+fn every_format_agrees_with_the_cpu() {
+    assert_agreement(
+        &shape_with(json!({})),
+        16,
+        &[1100, 64, 1, 17, 333, 2, 5, 40, 9, 30, 3, 12, 7, 21, 4, 6, 8],
+    );
+}
+
+#[test]
+fn wide_heads_an_untied_head_and_odd_blocks_agree_with_the_cpu() {
+    let shape = shape_with(json!({
+        "num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 128, "num_hidden_layers": 3,
+        "tie_word_embeddings": false,
+    }));
+    assert_agreement(&shape, 7, &[350, 70, 1]);
+}
+
+#[test]
+fn swapping_two_kv_blocks_fails_the_comparison() {
+    let Some(gpu) = gpu() else { return };
+    let weights = Weights::dummy(shape_with(json!({})), None).unwrap();
+    let [intact, swapped] =
+        [false, true].map(|swap| mean_difference(&gpu, &weights, 16, &[100, 100], swap));
+    println!("mean logprob difference {intact:.4} intact, {swapped:.4} swapped");
+    assert!(intact <= TOLERANCE && swapped > 2.0 * TOLERANCE);
+}
+
+#[test]
+fn a_penalty_sees_the_token_that_is_still_being_drawn() {
+    let Some(gpu) = gpu() else { return };
+    let weights = Weights::dummy(shape_with(json!({})), None).unwrap();
+    let mut cuda = CudaBackend::load(gpu, &weights, &capacity(16)).unwrap();
+    // Each token leads until it has been drawn once.
+    let logit_bias: Vec<_> = (0..4).map(|token| (token, 400.0 - 50.0 * token as f32)).collect();
+    let sampling = |_| Sampling {
+        logit_bias: logit_bias.clone(),
+        presence_penalty: 1000.0,
+        ..Sampling::default()
+    };
+    let info = cuda.info().clone();
+    let picks = run(&mut cuda, &info, &[vec![9; 3]], sampling, 4);
+    assert_eq!(picks[0].iter().map(|pick| pick.token).collect::<Vec<_>>(), [0, 1, 2, 3]);
+}
