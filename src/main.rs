@@ -1,3 +1,42 @@
 //! The `terrace` command line.
 
-fn main() {}
+mod bench;
+mod engine_args;
+mod eval;
+mod serve;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+/// An LLM serving engine built around a tiered KV cache.
+#[derive(Parser)]
+#[command(name = "terrace", version)]
+enum Command {
+    Serve(serve::Args),
+    Bench(bench::Args),
+    Eval(eval::Args),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let command = Command::parse();
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "error,terrace=info".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
+
+    let result = match command {
+        Command::Serve(args) => serve::run(args).await,
+        Command::Bench(args) => bench::run(args).await,
+        Command::Eval(args) => eval::run(args).await,
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

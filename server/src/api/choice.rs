@@ -1,0 +1,130 @@
+//! One answer as it grows: turns its tokens into text, and ends it at a stop string.
+
+use std::collections::VecDeque;
+
+use terrace_scheduler::{Logprobs, Pick, TokenId};
+
+use super::params::Params;
+use super::prompt::Prompt;
+use crate::Tokenizer;
+use crate::text::TextStream;
+
+/// A token for the `logprobs` of a reply.
+#[derive(Debug)]
+pub(super) struct Rated {
+    pub(super) token: TokenId,
+    /// `None` for the first token of a prompt, which nothing predicts.
+    pub(super) logprobs: Option<Logprobs>,
+    /// Where it starts in the choice's text, in characters.
+    pub(super) offset: usize,
+}
+
+/// The next part of an answer.
+#[derive(Debug, Default)]
+pub(super) struct Delta {
+    pub(super) text: String,
+    pub(super) rated: Vec<Rated>,
+    pub(super) finish: Option<&'static str>,
+}
+
+impl Delta {
+    pub(super) fn append(&mut self, next: Self) {
+        self.text.push_str(&next.text);
+        self.rated.extend(next.rated);
+        self.finish = next.finish;
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.text.is_empty() && self.rated.is_empty() && self.finish.is_none()
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Choice {
+    /// The logprobs of the prompt from its second token on, until it is echoed.
+    pub(super) scored: Vec<Pick>,
+    pub(super) tokens: usize,
+    pub(super) finished: bool,
+    stream: TextStream,
+    echoed_chars: usize,
+    sent_chars: usize,
+    /// Tokens whose text is held back, and that are dropped with it if it is a stop string.
+    unsent: VecDeque<Rated>,
+}
+
+impl Choice {
+    /// The prompt, as the start of the answer.
+    pub(super) fn echo(
+        &mut self,
+        prompt: &Prompt,
+        params: &Params,
+        tokenizer: &Tokenizer,
+    ) -> Delta {
+        let (mut stream, mut delta) = (TextStream::default(), Delta::default());
+        let mut logprobs =
+            std::iter::once(None).chain(self.scored.drain(..).map(|pick| pick.logprobs));
+        for (index, &token) in prompt.tokens.iter().enumerate() {
+            if params.sampling.prompt_logprobs.is_some() {
+                delta.rated.push(Rated {
+                    token,
+                    logprobs: logprobs.next().flatten(),
+                    offset: stream.chars(),
+                });
+            }
+            delta.text +=
+                &stream.push(tokenizer.bytes(token), &[], index + 1 == prompt.tokens.len()).text;
+        }
+        if let Some(text) = &prompt.text {
+            // The tokenizer may have put a token or a space in front of what the client wrote.
+            self.echoed_chars = text.chars().count();
+            let added = stream.chars().saturating_sub(self.echoed_chars);
+            delta
+                .rated
+                .iter_mut()
+                .for_each(|rated| rated.offset = rated.offset.saturating_sub(added));
+            delta.text.clone_from(text);
+        } else {
+            self.echoed_chars = stream.chars();
+        }
+        delta
+    }
+
+    pub(super) fn push(
+        &mut self,
+        Pick { token, logprobs }: Pick,
+        params: &Params,
+        tokenizer: &Tokenizer,
+    ) -> Delta {
+        self.tokens += 1;
+        if logprobs.is_some() {
+            self.unsent.push_back(Rated {
+                token,
+                logprobs,
+                offset: self.echoed_chars + self.stream.chars(),
+            });
+        }
+        let hidden = params.stop_tokens.contains(&token)
+            || params.skip_special_tokens && tokenizer.is_special(token);
+        self.release(if hidden { &[] } else { tokenizer.bytes(token) }, params, None)
+    }
+
+    /// Ends it, and flushes what was held back.
+    pub(super) fn finish(&mut self, reason: &'static str, params: &Params) -> Delta {
+        self.release(&[], params, Some(reason))
+    }
+
+    fn release(&mut self, bytes: &[u8], params: &Params, finish: Option<&'static str>) -> Delta {
+        let stops: &[String] = if self.tokens > params.min_tokens { &params.stops } else { &[] };
+        let released = self.stream.push(bytes, stops, finish.is_some());
+        self.sent_chars += released.text.chars().count();
+        let count = match released.stopped || self.stream.is_holding() {
+            true => self
+                .unsent
+                .partition_point(|rated| rated.offset < self.echoed_chars + self.sent_chars),
+            false => self.unsent.len(),
+        };
+        let finish = if released.stopped { Some("stop") } else { finish };
+        self.finished = finish.is_some();
+        Delta { text: released.text, rated: self.unsent.drain(..count).collect(), finish }
+    }
+}

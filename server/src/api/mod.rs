@@ -1,0 +1,108 @@
+//! The HTTP routes, and the state that they share.
+
+mod body;
+mod chat;
+mod choice;
+mod completions;
+mod error;
+mod generation;
+mod params;
+mod prompt;
+mod reply;
+mod status;
+mod tokens;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use terrace_kvcache::Namespace;
+use terrace_scheduler::{Limits, TokenId};
+use tokio::net::TcpListener;
+
+pub use self::body::MAX_BODY_BYTES;
+use self::error::ApiError;
+use crate::metrics::Metrics;
+use crate::worker::Worker;
+use crate::{Engine, Tokenizer};
+
+/// How often histograms fold in their samples, which would pile up if nothing scraped them.
+const METRICS_UPKEEP: Duration = Duration::from_secs(5);
+
+struct App {
+    model: String,
+    started: i64,
+    tokenizer: Tokenizer,
+    limits: Limits,
+    namespace: Namespace,
+    vocab: usize,
+    eos_tokens: Vec<TokenId>,
+    worker: Worker,
+    metrics: Arc<Metrics>,
+}
+
+/// A running engine behind the OpenAI API.
+pub struct Server(Arc<App>);
+
+impl Server {
+    /// Starts the engine's thread. Clients ask for the model by `name`.
+    pub fn new(name: String, engine: Engine, tokenizer: Tokenizer) -> io::Result<Self> {
+        let Engine { backend, limits, namespace, vocab, mut eos_tokens } = engine;
+        eos_tokens.extend(tokenizer.eos_token().filter(|&token| (token as usize) < vocab));
+        let metrics = Arc::new(Metrics::new(&name, &limits));
+        let worker = Worker::spawn(backend, limits, Arc::clone(&metrics))?;
+        let started = jiff::Timestamp::now().as_second();
+        Ok(Self(Arc::new(App {
+            model: name,
+            started,
+            tokenizer,
+            limits,
+            namespace,
+            vocab,
+            eos_tokens,
+            worker,
+            metrics,
+        })))
+    }
+
+    /// Answers requests until the future is dropped.
+    pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
+        let registry = self.0.metrics.registry.clone();
+        let upkeep = async move {
+            loop {
+                tokio::time::sleep(METRICS_UPKEEP).await;
+                registry.run_upkeep();
+            }
+        };
+        // A token must not wait for the acknowledgement of the one before it.
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        tokio::select! {
+            result = axum::serve(listener, router(self.0)) => result,
+            never = upkeep => never,
+        }
+    }
+}
+
+fn router(app: Arc<App>) -> Router {
+    let unknown = |status| {
+        move |method: Method, uri: Uri| async move {
+            ApiError::new(status, format!("there is no route {method} {}", uri.path()))
+        }
+    };
+    Router::new()
+        .route("/v1/chat/completions", post(chat::create))
+        .route("/v1/completions", post(completions::create))
+        .route("/v1/models", get(status::models))
+        .route("/v1/models/{*name}", get(status::model))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/health", get(status::health))
+        .route("/metrics", get(status::metrics))
+        .fallback(unknown(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
+        .with_state(app)
+}

@@ -1,0 +1,52 @@
+//! The routes that describe the server: `/v1/models`, `/health` and `/metrics`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::header;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use super::App;
+use super::error::{ApiError, ApiResult};
+
+pub(super) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(json!({"object": "list", "data": [card(&app)]}))
+}
+
+pub(super) async fn model(
+    State(app): State<Arc<App>>,
+    name: Result<Path<String>, PathRejection>,
+) -> ApiResult<Json<Value>> {
+    let Path(name) = name.map_err(|error| ApiError::invalid("model", error))?;
+    match name == app.model {
+        true => Ok(Json(card(&app))),
+        false => Err(ApiError::unknown_model(&name, &app.model)),
+    }
+}
+
+pub(super) async fn health(State(app): State<Arc<App>>) -> ApiResult<Json<Value>> {
+    app.worker
+        .is_alive()
+        .then(|| Json(json!({"status": "ok"})))
+        .ok_or_else(ApiError::worker_stopped)
+}
+
+pub(super) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+        app.metrics.registry.render(),
+    )
+}
+
+fn card(app: &App) -> Value {
+    json!({
+        "id": app.model,
+        "object": "model",
+        "created": app.started,
+        "owned_by": "terrace",
+        "max_model_len": app.limits.max_model_len,
+    })
+}

@@ -1,0 +1,129 @@
+//! Measures prefill and decode speed with the scheduler, kernels and sampler that serve requests.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde::Serialize;
+use terrace_kvcache::Size;
+use terrace_model::{BackendError, Model, Result};
+use terrace_scheduler::{Content, Event, Request, RequestId, Scheduler, Stopping, turn};
+
+use crate::{EngineOptions, load_model};
+
+/// What to measure.
+#[derive(Clone, Copy, Debug)]
+pub struct BenchPlan {
+    /// Random prompt tokens in each stream. With 0, decoding starts from a single token.
+    pub prompt: usize,
+    /// Decode steps after the prompt.
+    pub generate: usize,
+    /// Streams, at least 1.
+    pub batch: usize,
+    /// Measured rounds, at least 1, after one that warms up.
+    pub repeat: usize,
+}
+
+/// The medians over the rounds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct BenchReport {
+    /// The version of this format.
+    pub version: u32,
+    /// The hardware.
+    pub device: String,
+    /// The format of the layers' weights.
+    pub quant: &'static str,
+    /// Prompt tokens a second, until every stream has its first token.
+    pub prefill_tokens_per_s: Option<f64>,
+    /// Tokens a second from then on, summed over the streams.
+    pub decode_tokens_per_s: Option<f64>,
+    /// The memory that the weights take.
+    pub weight_bytes: u64,
+}
+
+/// Loads the model in `folder` and measures it.
+pub fn bench(folder: &Path, mut options: EngineOptions, plan: BenchPlan) -> Result<BenchReport> {
+    let prompt = plan.prompt.max(1);
+    let needed = plan.batch * (prompt + plan.generate).next_multiple_of(options.block_size);
+    options.kv_device.get_or_insert(Size::Tokens(needed as u64));
+    options.max_num_seqs.get_or_insert(plan.batch);
+    let (mut model, limits) = load_model(folder, &options)?;
+    limits.check(prompt, plan.generate + 1).map_err(BackendError::new)?;
+    let at_once = limits.max_num_seqs.min(limits.max_num_batched_tokens);
+    if limits.cache_tokens() < needed || at_once < plan.batch {
+        return Err(BackendError(format!(
+            "{} streams need room for {needed} tokens and must run at once, but the limits are {} tokens and {at_once} requests",
+            plan.batch,
+            limits.cache_tokens()
+        )));
+    }
+
+    let (info, mut rng) = (model.info().clone(), StdRng::seed_from_u64(0));
+    let (mut prefills, mut decodes) = (Vec::new(), Vec::new());
+    for _ in 0..=plan.repeat {
+        // A salt for each stream keeps even a tiny vocabulary from giving cache hits.
+        let stream = |index: usize| {
+            let tokens =
+                (0..prompt).map(|_| rng.random_range(0..info.shape.vocab as u32)).collect();
+            Content::from_tokens(tokens, info.namespace().namer(Some(&index.to_string())))
+        };
+        let streams: Vec<_> = (0..plan.batch).map(stream).collect();
+        let mut scheduler = Scheduler::new(limits);
+        // Prefill runs alone. Decoding then starts from the cached prompts, so the two never mix.
+        let (seconds, _) = run(&mut scheduler, &mut *model, &streams, 1)?;
+        prefills.push((plan.batch * prompt) as f64 / seconds);
+        if plan.generate > 0 {
+            decodes.push(run(&mut scheduler, &mut *model, &streams, plan.generate + 1)?.1);
+        }
+    }
+    Ok(BenchReport {
+        version: 1,
+        device: info.device,
+        quant: info.weights.format.name(),
+        prefill_tokens_per_s: median_after_warm_up(prefills).filter(|_| plan.prompt > 0),
+        decode_tokens_per_s: median_after_warm_up(decodes),
+        weight_bytes: info.weights.bytes.0,
+    })
+}
+
+/// The seconds until every stream has a token, and the tokens a second from then on.
+fn run(
+    scheduler: &mut Scheduler,
+    model: &mut dyn Model,
+    streams: &[Content],
+    max_tokens: usize,
+) -> Result<(f64, f64)> {
+    let start = Instant::now();
+    for (content, id) in streams.iter().cloned().zip((0..).map(RequestId)) {
+        let request = Request {
+            id,
+            content,
+            sampling: Arc::default(),
+            stopping: Stopping::after(max_tokens),
+        };
+        scheduler.add(request).map_err(BackendError::new)?;
+    }
+    let mut counts = vec![0_usize; streams.len()];
+    let mut all_started = None;
+    let mut observe = |scheduler: &mut Scheduler| {
+        for (id, event) in scheduler.events() {
+            counts[id.0 as usize] += usize::from(matches!(event, Event::Token(_)));
+        }
+        if all_started.is_none() && !counts.contains(&0) {
+            all_started = Some((Instant::now(), counts.iter().sum::<usize>()));
+        }
+    };
+    while turn(scheduler, model, &mut observe)? {}
+    let (then, tokens_then) = all_started.expect("every request ends with a token");
+    let later = counts.iter().sum::<usize>() - tokens_then;
+    Ok(((then - start).as_secs_f64(), later as f64 / then.elapsed().as_secs_f64()))
+}
+
+fn median_after_warm_up(mut rates: Vec<f64>) -> Option<f64> {
+    let rates = rates.get_mut(1..)?;
+    rates.sort_by(f64::total_cmp);
+    Some(rates.get(rates.len() / 2)?.midpoint(rates[(rates.len() - 1) / 2]))
+}

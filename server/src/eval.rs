@@ -1,0 +1,76 @@
+//! Loads a model beside its unquantized self, and measures what quantizing costs on a text.
+
+use std::path::Path;
+
+use serde::Serialize;
+use terrace_kvcache::Size;
+use terrace_model::{BackendError, Model, Result, evaluate};
+use terrace_scheduler::TokenId;
+
+use crate::{EngineOptions, load_model};
+
+/// Which tokens to score.
+#[derive(Clone, Copy, Debug)]
+pub struct EvalPlan {
+    /// Tokens in a window, at least 2.
+    pub window: usize,
+    /// Windows to score, from the start of the text.
+    pub windows: usize,
+}
+
+/// The quality of a model on a text.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct EvalReport {
+    /// The version of this format.
+    pub version: u32,
+    /// The format of the layers' weights.
+    pub quant: &'static str,
+    /// The tokens that were predicted.
+    pub tokens: usize,
+    /// The model's perplexity.
+    pub perplexity: f64,
+    /// That of the unquantized model.
+    pub reference_perplexity: f64,
+    /// Mean nats per token from the unquantized model.
+    pub kl: f64,
+    /// The size of the layers' matrices with their scales.
+    pub bits_per_weight: f64,
+}
+
+/// Scores `tokens` with the model in `folder`.
+pub fn eval(
+    folder: &Path,
+    mut options: EngineOptions,
+    plan: EvalPlan,
+    tokens: &[TokenId],
+) -> Result<EvalReport> {
+    let windows: Vec<_> =
+        tokens.chunks(plan.window).take(plan.windows).filter(|window| window.len() > 1).collect();
+    let Some(longest) = windows.first().map(|window| window.len()) else {
+        return Err(BackendError(format!(
+            "the text has {} tokens; at least 2 are needed",
+            tokens.len()
+        )));
+    };
+    options.max_model_len = Some(longest);
+    options.max_num_batched_tokens = Some(longest);
+    options.kv_device = Some(Size::Tokens(longest.next_multiple_of(options.block_size) as u64));
+    let (mut model, _) = load_model(folder, &options)?;
+    let weights = model.info().weights;
+
+    let differs = options.quant.is_some() || options.round_like_cuda;
+    (options.quant, options.round_like_cuda) = (None, false);
+    let mut reference = differs.then(|| load_model(folder, &options)).transpose()?;
+    let reference = reference.as_mut().map(|(model, _)| &mut **model as &mut dyn Model);
+    let quality = evaluate(&mut *model, reference, &windows)?;
+    Ok(EvalReport {
+        version: 1,
+        quant: weights.format.name(),
+        tokens: quality.tokens,
+        perplexity: quality.perplexity,
+        reference_perplexity: quality.reference_perplexity,
+        kl: quality.kl,
+        bits_per_weight: weights.bits_per_weight,
+    })
+}

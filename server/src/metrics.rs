@@ -1,0 +1,154 @@
+//! The Prometheus metrics. Those that vLLM also has keep its names, for gateways and dashboards.
+
+use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use terrace_scheduler::Limits;
+
+/// Seconds, from a GPU's decode step to a long answer on a CPU.
+const BUCKETS: [f64; 22] = [
+    0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5,
+    5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0,
+];
+
+/// Handles into a registry of this server's own.
+pub(crate) struct Metrics {
+    pub(crate) registry: PrometheusHandle,
+    pub(crate) waiting: Gauge,
+    pub(crate) running: Gauge,
+    pub(crate) cache_usage: Gauge,
+    pub(crate) free_blocks: Gauge,
+    pub(crate) held_blocks: Gauge,
+    pub(crate) cached_blocks: Gauge,
+    pub(crate) prompt_tokens: Counter,
+    pub(crate) generation_tokens: Counter,
+    pub(crate) cache_queries: Counter,
+    pub(crate) cache_hits: Counter,
+    pub(crate) preemptions: Counter,
+    pub(crate) stopped: Counter,
+    pub(crate) reached_length: Counter,
+    pub(crate) cancelled: Counter,
+    pub(crate) rejected: Counter,
+    pub(crate) queue_time: Histogram,
+    pub(crate) first_token: Histogram,
+    pub(crate) inter_token: Histogram,
+    pub(crate) end_to_end: Histogram,
+}
+
+impl Metrics {
+    pub(crate) fn new(model: &str, limits: &Limits) -> Self {
+        let builder = PrometheusBuilder::new()
+            .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &BUCKETS);
+        let recorder = builder
+            .expect("there are buckets")
+            .add_global_label("model_name", model)
+            .build_recorder();
+        metrics::with_local_recorder(&recorder, || {
+            let config = [
+                ("block_size", limits.block_size.to_string()),
+                ("num_gpu_blocks", limits.device_blocks.to_string()),
+            ];
+            described_gauge("vllm:cache_config_info", "The size of the device pool.", &config)
+                .set(1);
+            let blocks = |state: &str| {
+                described_gauge(
+                    "terrace_kv_blocks",
+                    "Device blocks by state.",
+                    &[("state", state.into())],
+                )
+            };
+            let finished = |reason: &'static str| {
+                metrics::describe_counter!(
+                    "vllm:request_success_total",
+                    "Requests that ran to their end."
+                );
+                counter!("vllm:request_success_total", "finished_reason" => reason)
+            };
+            Self {
+                registry: recorder.handle(),
+                waiting: described_gauge(
+                    "vllm:num_requests_waiting",
+                    "Requests in the queue.",
+                    &[],
+                ),
+                running: described_gauge(
+                    "vllm:num_requests_running",
+                    "Requests that hold blocks.",
+                    &[],
+                ),
+                cache_usage: described_gauge(
+                    "vllm:kv_cache_usage_perc",
+                    "The share of blocks held, from 0 to 1.",
+                    &[],
+                ),
+                free_blocks: blocks("free"),
+                held_blocks: blocks("held"),
+                cached_blocks: blocks("cached"),
+                prompt_tokens: described_counter(
+                    "vllm:prompt_tokens_total",
+                    "Prompt tokens, cached or not.",
+                ),
+                generation_tokens: described_counter(
+                    "vllm:generation_tokens_total",
+                    "Tokens drawn.",
+                ),
+                cache_queries: described_counter(
+                    "vllm:prefix_cache_queries_total",
+                    "Prompt tokens looked up.",
+                ),
+                cache_hits: described_counter(
+                    "vllm:prefix_cache_hits_total",
+                    "Prompt tokens found.",
+                ),
+                preemptions: described_counter(
+                    "vllm:num_preemptions_total",
+                    "Requests sent back to the queue.",
+                ),
+                stopped: finished("stop"),
+                reached_length: finished("length"),
+                cancelled: described_counter(
+                    "terrace_requests_cancelled_total",
+                    "Requests whose client left.",
+                ),
+                rejected: described_counter(
+                    "terrace_requests_rejected_total",
+                    "Requests that found the queue full.",
+                ),
+                queue_time: described_histogram(
+                    "vllm:request_queue_time_seconds",
+                    "From queueing to the first step.",
+                ),
+                first_token: described_histogram(
+                    "vllm:time_to_first_token_seconds",
+                    "From arrival to the first token.",
+                ),
+                inter_token: described_histogram(
+                    "vllm:inter_token_latency_seconds",
+                    "Between tokens.",
+                ),
+                end_to_end: described_histogram(
+                    "vllm:e2e_request_latency_seconds",
+                    "From arrival to the last token.",
+                ),
+            }
+        })
+    }
+}
+
+fn described_gauge(
+    name: &'static str,
+    help: &'static str,
+    labels: &[(&'static str, String)],
+) -> Gauge {
+    metrics::describe_gauge!(name, help);
+    gauge!(name, labels)
+}
+
+fn described_counter(name: &'static str, help: &'static str) -> Counter {
+    metrics::describe_counter!(name, help);
+    counter!(name)
+}
+
+fn described_histogram(name: &'static str, help: &'static str) -> Histogram {
+    metrics::describe_histogram!(name, help);
+    histogram!(name)
+}

@@ -1,0 +1,137 @@
+//! A model's tokenizer with its chat template, or the built-in one for a model that has none.
+
+use std::path::Path;
+
+use serde_json::Value;
+use terrace_scheduler::TokenId;
+use terrace_shape::Shape;
+
+use super::pieces::{Piece, pieces_of};
+use super::synthetic;
+use super::template::ChatTemplate;
+
+const FILE: &str = "tokenizer.json";
+
+/// A tokenizer or template that cannot be loaded, or that fails on some input.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TokenizerError(pub(super) String);
+
+impl TokenizerError {
+    pub(super) fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
+        Self(format!("{}: {cause}", path.display()))
+    }
+}
+
+/// Turns text and conversations into tokens, and tokens into text.
+pub struct Tokenizer {
+    /// `None` for the synthetic tokenizer.
+    real: Option<tokenizers::Tokenizer>,
+    pieces: Vec<Piece>,
+    longest_piece: usize,
+    template: Option<ChatTemplate>,
+    eos_token: Option<TokenId>,
+}
+
+impl Tokenizer {
+    /// The tokenizer in `folder`, or the synthetic one for the folder's `config.json` if it has none.
+    pub fn from_folder_or_synthetic(folder: &Path) -> Result<Self, TokenizerError> {
+        if folder.join(FILE).exists() {
+            return Self::from_folder(folder);
+        }
+        let shape =
+            Shape::from_folder(folder).map_err(|error| TokenizerError(error.to_string()))?;
+        tracing::info!("the model has no {FILE}; using the synthetic tokenizer");
+        Ok(Self::synthetic(shape.vocab))
+    }
+
+    /// Loads `tokenizer.json`, and the chat template if the folder has one.
+    pub fn from_folder(folder: &Path) -> Result<Self, TokenizerError> {
+        let path = folder.join(FILE);
+        let failed = |cause| TokenizerError::in_file(&path, cause);
+        let mut real = tokenizers::Tokenizer::from_file(&path).map_err(failed)?;
+        // Some files carry the settings of their training run, which would silently cut prompts.
+        real.with_padding(None).with_truncation(None).map_err(failed)?;
+        let pieces = pieces_of(&real).map_err(|cause| failed(cause.into()))?;
+        let (template, eos_token) = ChatTemplate::from_folder(folder)?;
+        let eos_token = eos_token.and_then(|token| real.token_to_id(&token));
+        Ok(Self::new(Some(real), pieces, template, eos_token))
+    }
+
+    /// A tokenizer for any vocabulary: ids up to 255 are bytes, and any other id N is ` tN`.
+    pub fn synthetic(vocab: usize) -> Self {
+        Self::new(None, synthetic::pieces(vocab), Some(synthetic::template()), None)
+    }
+
+    fn new(
+        real: Option<tokenizers::Tokenizer>,
+        pieces: Vec<Piece>,
+        template: Option<ChatTemplate>,
+        eos_token: Option<TokenId>,
+    ) -> Self {
+        let longest_piece = pieces.iter().map(|piece| piece.bytes.len()).fold(1, usize::max);
+        Self { real, pieces, longest_piece, template, eos_token }
+    }
+
+    /// The tokens of `text`. `add_special_tokens` adds those, such as BOS, that start a plain prompt.
+    pub fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+    ) -> Result<Vec<TokenId>, TokenizerError> {
+        let Some(real) = &self.real else { return Ok(synthetic::encode(text, self.vocab())) };
+        let encoding = real.encode_fast(text, add_special_tokens);
+        Ok(encoding.map_err(|error| TokenizerError(error.to_string()))?.get_ids().to_vec())
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub fn decode(&self, tokens: &[TokenId]) -> Result<String, TokenizerError> {
+        match &self.real {
+            Some(real) => {
+                real.decode(tokens, false).map_err(|error| TokenizerError(error.to_string()))
+            }
+            None => {
+                let bytes: Vec<u8> =
+                    tokens.iter().flat_map(|&token| self.bytes(token)).copied().collect();
+                Ok(String::from_utf8_lossy(&bytes).into_owned())
+            }
+        }
+    }
+
+    /// A conversation as the model's template writes it. Encode it without adding special tokens:
+    /// the template has put them in.
+    pub fn render_chat(
+        &self,
+        messages: &[Value],
+        add_generation_prompt: bool,
+    ) -> Result<String, TokenizerError> {
+        let missing =
+            || TokenizerError("this model has no chat template; use /v1/completions".into());
+        self.template.as_ref().ok_or_else(missing)?.render(messages, add_generation_prompt)
+    }
+
+    /// One more than the largest id that it knows.
+    pub fn vocab(&self) -> usize {
+        self.pieces.len()
+    }
+
+    /// The bytes that a token stands for; none if the id is unknown.
+    pub fn bytes(&self, token: TokenId) -> &[u8] {
+        self.pieces.get(token as usize).map_or(&[], |piece| &piece.bytes)
+    }
+
+    /// Whether a token is a marker and not text.
+    pub fn is_special(&self, token: TokenId) -> bool {
+        self.pieces.get(token as usize).is_some_and(|piece| piece.special)
+    }
+
+    /// The token that its configuration says ends an answer.
+    pub(crate) fn eos_token(&self) -> Option<TokenId> {
+        self.eos_token
+    }
+
+    /// A lower bound on the tokens of `text`, which costs nothing to find.
+    pub(crate) fn fewest_tokens(&self, text: &str) -> usize {
+        text.len() / self.longest_piece
+    }
+}

@@ -1,0 +1,78 @@
+//! The flags of every command that runs a model.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::builder::RangedU64ValueParser;
+use terrace_hub::{Parts, locate};
+use terrace_kvcache::Size;
+use terrace_model::{LoadFormat, Quant};
+use terrace_server::{BackendKind, EngineOptions, Tokenizer};
+
+/// Parses a count within `range`.
+pub(crate) fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engine")]
+pub(crate) struct EngineArgs {
+    /// What runs the model; auto takes a GPU if there is one
+    #[arg(long, default_value = "auto", value_name = "auto|cpu|cuda")]
+    backend: BackendKind,
+    /// Convert the weights at load [default: the checkpoint's own precision]
+    #[arg(long, value_name = "bf16|fp8|nvfp4")]
+    quant: Option<Quant>,
+    /// dummy fills the model's config.json with seeded random weights
+    #[arg(long, default_value = "auto", value_name = "auto|dummy")]
+    load_format: LoadFormat,
+    /// The longest prompt and output together [default: the model's context]
+    #[arg(long, value_name = "TOKENS", value_parser = count(2..=1 << 30))]
+    max_model_len: Option<usize>,
+    /// Requests that run at once [default: 64 on a CPU, 256 on a GPU]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 14))]
+    max_num_seqs: Option<usize>,
+    /// Tokens computed in one step [default: 512 on a CPU, 8192 on a GPU]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1..=1 << 17))]
+    max_num_batched_tokens: Option<usize>,
+    /// Tokens in a KV block
+    #[arg(long, value_name = "TOKENS", default_value_t = EngineOptions::default().block_size, value_parser = count(1..=4096))]
+    block_size: usize,
+    /// The KV cache, as 512MiB, 20GB or 30000tok [default: 2GiB on a CPU, 90% of what is free on a GPU]
+    #[arg(long, value_name = "SIZE")]
+    kv_device: Option<Size>,
+    /// Threads of the CPU backend [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = count(1..=1024))]
+    threads: Option<usize>,
+}
+
+impl EngineArgs {
+    pub(crate) fn options(&self) -> EngineOptions {
+        let mut options = EngineOptions::default();
+        options.backend = self.backend;
+        options.quant = self.quant;
+        options.load_format = self.load_format;
+        options.max_model_len = self.max_model_len;
+        options.max_num_seqs = self.max_num_seqs;
+        options.max_num_batched_tokens = self.max_num_batched_tokens;
+        options.block_size = self.block_size;
+        options.kv_device = self.kv_device;
+        options.threads = self.threads;
+        options
+    }
+
+    /// The folder of `model`, downloaded as far as these flags need it.
+    pub(crate) async fn locate(&self, model: &str, tokenizer: bool) -> Result<PathBuf> {
+        Ok(locate(model, Parts { tokenizer, weights: self.load_format == LoadFormat::Auto })
+            .await?)
+    }
+
+    /// The tokenizer in a model's folder. Only dummy weights can do without one.
+    pub(crate) fn tokenizer(&self, folder: &Path) -> Result<Tokenizer> {
+        match self.load_format {
+            LoadFormat::Auto => Tokenizer::from_folder(folder),
+            LoadFormat::Dummy => Tokenizer::from_folder_or_synthetic(folder),
+        }
+        .context("cannot load the tokenizer")
+    }
+}

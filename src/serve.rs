@@ -1,0 +1,72 @@
+//! `terrace serve`
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use terrace_hub::{Parts, locate};
+use terrace_server::{Engine, EngineOptions, Server, Tokenizer};
+use tokio::net::TcpListener;
+
+use crate::engine_args::{EngineArgs, count};
+
+/// Serve a model over an OpenAI-compatible API
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A Hugging Face id or a folder
+    #[arg(default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
+    model: String,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// The name that clients ask for [default: MODEL]
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Option<String>,
+    /// Take the tokenizer and chat template from another model
+    #[arg(long, value_name = "MODEL")]
+    tokenizer: Option<String>,
+    /// Requests that may wait; further ones get a 429
+    #[arg(long, value_name = "N", default_value_t = EngineOptions::default().max_queued, value_parser = count(0..=1 << 20))]
+    max_queued_requests: usize,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    // A port that is taken should not cost a download and a load to find out.
+    let listen = || async {
+        let listener = TcpListener::bind((args.host.as_str(), args.port)).await;
+        listener.with_context(|| format!("cannot listen on {}:{}", args.host, args.port))
+    };
+    drop(listen().await?);
+
+    let folder = args.engine.locate(&args.model, args.tokenizer.is_none()).await?;
+    terrace_shape::Shape::from_folder(&folder)?;
+    let tokenizer = match &args.tokenizer {
+        Some(other) => Tokenizer::from_folder(
+            &locate(other, Parts { tokenizer: true, weights: false }).await?,
+        )?,
+        None => args.engine.tokenizer(&folder)?,
+    };
+    let mut options = args.engine.options();
+    options.max_queued = args.max_queued_requests;
+    let name = args.served_model_name.as_ref().unwrap_or(&args.model);
+    let server = Server::new(name.clone(), Engine::load(&folder, &options)?, tokenizer)?;
+
+    let listener = listen().await?;
+    announce(name, listener.local_addr()?);
+    Ok(server.serve(listener).await?)
+}
+
+fn announce(name: &str, bound: SocketAddr) {
+    let reachable = match bound.ip().is_unspecified() {
+        true => SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())),
+        false => bound,
+    };
+    println!("Serving {name} at http://{bound}\nTry it:");
+    println!(
+        r#"  curl http://{reachable}/v1/chat/completions -H 'Content-Type: application/json' -d '{{"messages": [{{"role": "user", "content": "Hello!"}}], "max_tokens": 64}}'"#
+    );
+}
