@@ -1,0 +1,22 @@
+//! Request traces: when requests arrived, how long they were and which prefixes they shared.
+//!
+//! [`read`] turns the public formats and our own into a [`Trace`]; [`stats`] describes one without
+//! holding it; [`synth`] makes one up; [`write`] and [`record`] save one. A trace never holds text.
+
+mod arrivals;
+pub mod catalog;
+mod invalid;
+pub mod read;
+pub mod record;
+mod replacement;
+pub mod stats;
+pub mod synth;
+mod trace;
+mod transform;
+pub mod write;
+
+pub use arrivals::Arrivals;
+pub use invalid::Invalid;
+pub use replacement::Replacement;
+pub use trace::{BlockId, Follows, MAX_BLOCKS, MAX_REQUESTS, MAX_SPAN, MAX_TOKENS, Request, Trace};
+pub use transform::Edits;

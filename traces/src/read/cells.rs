@@ -1,0 +1,171 @@
+//! Turns the cells of a row into a request, whichever container they came from.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use super::Format;
+use super::date::Dates;
+use super::error::{Fault, Place, Problem, excerpt};
+use super::layout::{Layout, unit_in_name};
+use super::number::{self, Numbers};
+use super::options::{Role, TimeUnit};
+use super::scan::{Row, Scan, Turn};
+use crate::MAX_SPAN;
+
+/// The cells of one row.
+pub(crate) trait Cells {
+    /// The trimmed text in the column that has `role`, unless it is absent or empty.
+    fn text(&self, role: Role) -> Option<Cow<'_, str>>;
+    /// Where that cell is, or would be.
+    fn place(&self, role: Role) -> Place;
+    /// The line that the row starts on.
+    fn line(&self) -> u64;
+}
+
+/// Reads the rows of one file.
+pub(crate) struct RowReader {
+    layout: Layout,
+    numbers: Numbers,
+    dates: Dates,
+    /// The unit that the user named.
+    named_unit: Option<TimeUnit>,
+    /// The unit that the time column's name ends with.
+    column_unit: Option<TimeUnit>,
+    /// Whether the first time was a date. The others must be of its kind.
+    dated: Option<bool>,
+}
+
+impl RowReader {
+    pub(crate) fn new(layout: Layout, separator: u8, scan: &mut Scan) -> Self {
+        let options = scan.options;
+        let time = layout.column(Role::Time);
+        scan.describe(layout.format, time.is_some(), options.block_size.or(layout.block_size));
+        if time.is_none() && layout.format != Format::Terrace {
+            scan.note("no column of arrival times; if there is one, pass --columns time=NAME");
+        }
+        Self {
+            numbers: Numbers::new(options.decimal, separator),
+            dates: Dates::new(options.date_order),
+            named_unit: options.time_unit,
+            column_unit: time.and_then(|column| unit_in_name(&column.name)),
+            dated: None,
+            layout,
+        }
+    }
+
+    /// Passes the request in `cells` to `scan`.
+    pub(crate) fn read(&mut self, cells: &impl Cells, scan: &mut Scan) -> Result<(), Problem> {
+        let micros = self.cell(cells, Role::Time, Self::time)?.unwrap_or(0);
+        let tokens = |this: &mut Self, text: &str| this.numbers.tokens(text);
+        let input = self.cell(cells, Role::Input, tokens)?.unwrap_or(0);
+        let output = self.cell(cells, Role::Output, tokens)?.unwrap_or(0);
+        let names = self.cell(cells, Role::Blocks, |_, text| number::names(text))?;
+        let name = |_: &mut Self, text: &str| Ok(number::name(text));
+        let turn = Turn {
+            session: self.cell(cells, Role::Session, name)?,
+            id: self.cell(cells, Role::Id, name)?,
+            // Bailian marks a first turn with -1.
+            after: self.cell(cells, Role::After, name)?.filter(|&id| id != number::name("-1")),
+            think: self.cell(cells, Role::Think, |this, text| this.span(Role::Think, text))?,
+            elapsed: self
+                .cell(cells, Role::Elapsed, |this, text| this.span(Role::Elapsed, text))?,
+        };
+        let blocks = match names {
+            Some(names) => {
+                let fault = |fault: Fault| fault.at(cells.place(Role::Blocks));
+                scan.check_block_count(names.len(), input, cells.line()).map_err(fault)?;
+                scan.chain(0, names)
+            }
+            None => Vec::new(),
+        };
+        let row = Row { micros, input, output, blocks, turn };
+        scan.push(row, cells.line()).map_err(|fault| fault.at(cells.place(Role::Time)))
+    }
+
+    fn cell<T>(
+        &mut self,
+        cells: &impl Cells,
+        role: Role,
+        parse: impl FnOnce(&mut Self, &str) -> Result<T, Fault>,
+    ) -> Result<Option<T>, Problem> {
+        let Some(column) = self.layout.column(role) else { return Ok(None) };
+        let value = match cells.text(role) {
+            Some(text) => parse(self, &text).map(Some),
+            None if column.required => Err(Fault::missing()),
+            None => Ok(None),
+        };
+        value.map_err(|fault| fault.at(cells.place(role)))
+    }
+
+    fn time(&mut self, text: &str) -> Result<i64, Fault> {
+        let date = self.dates.micros(text);
+        let is_date = date.is_some();
+        let number = match date {
+            Some(_) => 0.0,
+            None => self.numbers.real(text).map_err(|fault| match fault {
+                Fault::Bad(_) => Fault::is_not(text, "a date or a number"),
+                ambiguous => ambiguous,
+            })?,
+        };
+        if *self.dated.get_or_insert(is_date) != is_date {
+            let kind = if is_date { "a number" } else { "a date" };
+            return Err(Fault::is_not(text, &format!("{kind}, as the times before it are")));
+        }
+        if let Some(micros) = date {
+            return micros;
+        }
+        let micros = number * self.time_unit(text, number)?.micros();
+        if micros.abs() > 1e17 {
+            return Err(Fault::is_not(
+                text,
+                "a time within 3,000 years of zero; check --time-unit",
+            ));
+        }
+        Ok(micros.round() as i64)
+    }
+
+    /// The unit of an arrival time. A format's own unit holds only while the values look like it.
+    fn time_unit(&self, text: &str, number: f64) -> Result<TimeUnit, Fault> {
+        if let Some(unit) = self.named_unit.or(self.column_unit) {
+            return Ok(unit);
+        }
+        let format = self.layout.format;
+        let unix_time = |per_second: f64| (1.4e9..2.2e9).contains(&(number / per_second));
+        let doubt = match self.layout.unit {
+            None if format == Format::Azure => {
+                "is a number, where Azure's traces have dates".into()
+            }
+            None => "could be in seconds, milliseconds or another unit".into(),
+            Some(TimeUnit::Millis) if number.fract() != 0.0 || unix_time(1.0) => {
+                format!("looks like seconds, but {format} counts whole milliseconds")
+            }
+            Some(TimeUnit::Seconds) if unix_time(1e3) => {
+                format!("looks like milliseconds, but {format} counts seconds")
+            }
+            Some(_) if unix_time(1e6) || unix_time(1e9) => format!("is too large for {format}"),
+            Some(unit) => return Ok(unit),
+        };
+        Err(Fault::Ambiguous(format!(
+            "{} {doubt}; pass --time-unit s, ms, us, ns or days",
+            excerpt(text)
+        )))
+    }
+
+    /// A length of time, in the unit of its column's name or else of the arrival times.
+    fn span(&mut self, role: Role, text: &str) -> Result<Duration, Fault> {
+        let own = self.layout.column(role).and_then(|column| unit_in_name(&column.name));
+        let unit = own.or(self.named_unit).or(self.column_unit).or(self.layout.unit);
+        let unit = unit.ok_or_else(|| {
+            Fault::Ambiguous(format!("{} has no unit; pass --time-unit s or ms", excerpt(text)))
+        })?;
+        span(self.numbers.real(text)? * unit.micros())
+            .ok_or_else(|| Fault::is_not(text, "a length of time"))
+    }
+}
+
+/// `micros` as a duration, unless it is negative or longer than any trace.
+pub(crate) fn span(micros: f64) -> Option<Duration> {
+    (0.0..=MAX_SPAN.as_micros() as f64)
+        .contains(&micros)
+        .then(|| Duration::from_micros(micros.round() as u64))
+}

@@ -1,0 +1,212 @@
+//! Reads a trace in any known format, detected by its content.
+//!
+//! Nothing is dropped or reinterpreted silently: what was passed over or assumed is listed in
+//! [`Origin::notes`], and what could mean two things is an error that names the flag to settle it.
+
+mod cells;
+mod collect;
+mod date;
+mod error;
+mod json;
+mod layout;
+pub(crate) mod number;
+mod object;
+mod options;
+mod records;
+mod scan;
+mod source;
+mod table;
+mod text;
+mod weka;
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+pub use error::{Place, Problem, ReadError};
+pub use options::{Columns, DateOrder, Decimal, Encode, ReadOptions, Role, TimeUnit};
+pub(crate) use scan::Row;
+use scan::Scan;
+
+use crate::{Invalid, MAX_TOKENS, Trace};
+
+/// How much of a file is searched for its header or its first record.
+const HEAD_BYTES: u64 = 256 << 10;
+const COMMENTS: &str = "comment lines, passed over";
+
+/// Where a trace comes from.
+#[derive(Debug, Clone, Copy)]
+pub enum Source<'a> {
+    /// A file, a folder of WEKA conversations, or `-` for standard input.
+    Path(&'a Path),
+    /// The content of a file.
+    Bytes(&'a [u8]),
+}
+
+/// The formats that are told apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// Our own JSONL.
+    Terrace,
+    /// Mooncake's JSONL.
+    Mooncake,
+    /// Azure's LLM inference traces of 2023 and 2024.
+    Azure,
+    /// BurstGPT's CSV.
+    BurstGpt,
+    /// Qwen Bailian's JSONL.
+    Bailian,
+    /// Vidur's CSV, with or without arrival times.
+    Vidur,
+    /// WEKA's agent conversations.
+    Weka,
+    /// ShareGPT's conversations.
+    ShareGpt,
+    /// The input file of OpenAI's batch API.
+    OpenAiBatch,
+    /// Any other rows, read by their column names.
+    Mapped,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::BurstGpt => f.write_str("BurstGPT"),
+            Self::Bailian => f.write_str("Qwen Bailian"),
+            Self::Weka => f.write_str("WEKA"),
+            Self::ShareGpt => f.write_str("ShareGPT"),
+            Self::OpenAiBatch => f.write_str("OpenAI batch"),
+            Self::Mapped => f.write_str("mapped columns"),
+            Self::Terrace | Self::Mooncake | Self::Azure | Self::Vidur => write!(f, "{self:?}"),
+        }
+    }
+}
+
+/// What was learned about a file by reading it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Origin {
+    /// Its format.
+    pub format: Format,
+    /// Whether it has arrival times.
+    pub timed: bool,
+    /// The tokens in a block, if it has block ids.
+    pub block_size: Option<u32>,
+    /// What was passed over, sorted or assumed. Show these to the user.
+    pub notes: Vec<String>,
+}
+
+/// Reads a whole trace, or with `limit` only that many of its earliest requests.
+pub fn read(
+    source: Source,
+    options: &ReadOptions,
+    limit: Option<usize>,
+) -> Result<(Trace, Origin), ReadError> {
+    let mut collector = collect::Collector::new(limit);
+    let mut origin = scan(source, options, &mut |row| collector.push(row))?;
+    let trace = collector.finish(&mut origin);
+    Ok((trace, origin))
+}
+
+/// Passes each row to `sink`, in the order of the file.
+pub(crate) fn scan(
+    source: Source,
+    options: &ReadOptions,
+    sink: &mut dyn FnMut(Row),
+) -> Result<Origin, ReadError> {
+    let name = match source {
+        Source::Path(path) if path == "-" => "stdin".into(),
+        Source::Path(path) => path.display().to_string(),
+        Source::Bytes(_) => "trace".into(),
+    };
+    let named = |problem| ReadError { file: name.clone(), problem };
+    check(options).map_err(|Invalid(reason)| named(Problem::Format(reason)))?;
+    let mut scan = Scan::new(options, sink);
+    match source {
+        Source::Path(path) if path == "-" => {
+            scan_file(std::io::stdin(), &mut scan).map_err(named)?
+        }
+        Source::Path(path) if path.is_dir() => {
+            for file in conversations_in(path, &mut scan).map_err(named)? {
+                let named = |problem| ReadError { file: file.display().to_string(), problem };
+                scan_conversation(&file, &mut scan).map_err(named)?;
+            }
+        }
+        Source::Path(path) => scan_path(path, &mut scan).map_err(named)?,
+        Source::Bytes(bytes) => scan_file(bytes, &mut scan).map_err(named)?,
+    }
+    scan.finish().map_err(named)
+}
+
+fn check(options: &ReadOptions) -> Result<(), Invalid> {
+    let counts =
+        [("--trace-block-size", options.block_size), ("--assume-output", options.assume_output)];
+    for (flag, count) in counts {
+        Invalid::unless_in(flag, count.unwrap_or(1), 1..=MAX_TOKENS)?;
+    }
+    Ok(())
+}
+
+fn scan_path(path: &Path, scan: &mut Scan) -> Result<(), Problem> {
+    scan_file(File::open(path)?, scan)
+}
+
+fn scan_file(bytes: impl Read, scan: &mut Scan) -> Result<(), Problem> {
+    let (head, text) = source::peek(source::text(bytes)?, HEAD_BYTES)?;
+    let mut lines = head.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+    let first = lines.find(|line| !line.is_empty() && !is_comment(line)).unwrap_or_default();
+    // A bracket may also open a title such as "[Export]".
+    let after_bracket = first.strip_prefix(b"[").map(|rest| rest.trim_ascii().first());
+    if first.starts_with(b"{") || matches!(after_bracket, Some(None | Some(b'{' | b']'))) {
+        json::read(text, scan)
+    } else {
+        table::read(&head, text, scan)
+    }
+}
+
+/// The JSON files of a folder, by name.
+fn conversations_in(folder: &Path, scan: &mut Scan) -> Result<Vec<PathBuf>, Problem> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        paths.push(entry?.path());
+    }
+    paths.sort();
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let (files, others): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| {
+        let name = name(path);
+        let plain = name.trim_end_matches(".gz").trim_end_matches(".zst");
+        plain.ends_with(".json") && !name.starts_with('.') && path.is_file()
+    });
+    if files.is_empty() {
+        return Err(Problem::Format(format!("no .json files here; {FOLDERS}")));
+    }
+    if let Some(first) = others.first() {
+        let (count, first) = (others.len(), first.file_name().unwrap_or_default());
+        scan.note(format!(
+            "entries that are not .json files, passed over: {count}, first {first:?}"
+        ));
+    }
+    Ok(files)
+}
+
+const FOLDERS: &str = "a folder is read as WEKA conversations, and `terrace trace convert A B` \
+                       merges other traces";
+
+fn scan_conversation(path: &Path, scan: &mut Scan) -> Result<(), Problem> {
+    let rows = scan.rows();
+    scan_path(path, scan)?;
+    match scan.origin().format {
+        _ if scan.rows() == rows => scan.note(format!("{} has no requests", path.display())),
+        Format::Weka => {}
+        other => return Err(Problem::Format(format!("its format is {other}, but {FOLDERS}"))),
+    }
+    Ok(())
+}
+
+/// Whether a line is a comment or the fence that a copy from Markdown brings along.
+fn is_comment(line: &[u8]) -> bool {
+    // A spreadsheet's errors, #N/A and #DIV/0!, are values.
+    let is_error = line == b"#N/A" || line.ends_with(b"!") && !line.contains(&b' ');
+    !is_error && [&b"#"[..], b"//", b"```"].iter().any(|mark| line.starts_with(mark))
+}

@@ -1,0 +1,139 @@
+//! A JSON object whose values stay as text until asked for, and that knows where each one is.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::error::{Fault, Place, Problem};
+use super::layout::same_name;
+use super::records::Record;
+
+pub(crate) struct Object<'a> {
+    record: &'a Record,
+    /// Its own text, a part of the record's.
+    json: &'a [u8],
+    fields: Fields<'a>,
+}
+
+impl<'a> Object<'a> {
+    /// Parses a whole record.
+    pub(crate) fn parse(record: &'a Record) -> Result<Self, Problem> {
+        let fields = serde_json::from_slice(&record.bytes).map_err(|error| {
+            let indent = if error.line() <= 1 { record.indent } else { 0 };
+            let line = record.line + error.line().saturating_sub(1) as u64;
+            let message = error.to_string();
+            let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+            let cause = if error.is_data() { "it is not an object" } else { cause };
+            let place = Place { line, column: (indent + error.column()).max(1), name: None };
+            Fault::Bad(format!("not a JSON record: {cause}")).at(place)
+        })?;
+        Ok(Self { record, json: &record.bytes, fields })
+    }
+
+    /// The line that the record starts on.
+    pub(crate) fn line(&self) -> u64 {
+        self.record.line
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.fields.0.iter().map(|(Key(key), _)| &**key)
+    }
+
+    /// The JSON under `name`, which may be a path like `usage.prompt_tokens`.
+    pub(crate) fn json(&self, name: &str) -> Option<&'a str> {
+        let find = |same: fn(&str, &str) -> bool| {
+            self.fields.0.iter().find(|(Key(key), _)| same(key, name)).map(|(_, json)| json.get())
+        };
+        find(|key, name| key == name).or_else(|| find(same_name)).or_else(|| {
+            let (outer, inner) = name.split_once('.')?;
+            self.nested(self.json(outer)?)?.json(inner)
+        })
+    }
+
+    /// The JSON under `name`, unless it is null.
+    pub(crate) fn value(&self, name: &str) -> Option<&'a str> {
+        self.json(name).filter(|&json| json != "null")
+    }
+
+    /// A string's content or any other value's JSON, unless it is null.
+    pub(crate) fn text(&self, name: &str) -> Option<Cow<'a, str>> {
+        let json = self.value(name)?;
+        let string = json.starts_with('"').then(|| serde_json::from_str(json).ok()).flatten();
+        Some(string.map_or(Cow::Borrowed(json), |Key(text)| text))
+    }
+
+    /// The value under `name` as `parse` reads it, if there is one.
+    pub(crate) fn optional<T>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, Fault>,
+    ) -> Result<Option<T>, Problem> {
+        let value = self.text(name).map(|text| parse(text.trim())).transpose();
+        value.map_err(|fault| fault.at(self.place(name)))
+    }
+
+    /// The value under `name` as `parse` reads it.
+    pub(crate) fn required<T>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, Fault>,
+    ) -> Result<T, Problem> {
+        self.optional(name, parse)?.ok_or_else(|| Fault::missing().at(self.place(name)))
+    }
+
+    /// The objects in the list under `name`.
+    pub(crate) fn list(&self, name: &str) -> Result<Vec<Self>, Problem> {
+        let json = self.value(name).ok_or_else(|| Fault::missing().at(self.place(name)))?;
+        let items: Option<Vec<&RawValue>> = serde_json::from_str(json).ok();
+        items
+            .and_then(|items| items.into_iter().map(|item| self.nested(item.get())).collect())
+            .ok_or_else(|| Fault::is_not(json, "a list of objects").at(self.place(name)))
+    }
+
+    fn nested(&self, json: &'a str) -> Option<Self> {
+        let fields = serde_json::from_str(json).ok()?;
+        Some(Self { record: self.record, json: json.as_bytes(), fields })
+    }
+
+    /// Where the value under `name` starts, or the object itself if it has none.
+    pub(crate) fn place(&self, name: &str) -> Place {
+        let json = self.json(name).map_or(self.json, str::as_bytes);
+        let offset = json.as_ptr().addr() - self.record.bytes.as_ptr().addr();
+        let before = &self.record.bytes[..offset];
+        let breaks = before.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        let column = match before.iter().rposition(|&byte| byte == b'\n') {
+            Some(line_end) => offset - line_end,
+            None => self.record.indent + offset + 1,
+        };
+        Place { line: self.record.line + breaks, column, name: Some(name.to_owned()) }
+    }
+}
+
+/// A string that is borrowed unless it has escapes.
+#[derive(serde::Deserialize)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+struct Fields<'a>(Vec<(Key<'a>, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Fields<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Fields(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Fields<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(field) = map.next_entry()? {
+            self.0.push(field);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,182 @@
+//! CSV files: finds the header and the separator, then reads row by row.
+
+use std::borrow::Cow;
+use std::io::{BufRead, Read};
+
+use csv::ByteRecord;
+
+use super::cells::{Cells, RowReader};
+use super::error::{Fault, Place, Problem};
+use super::layout::{Layout, same_name, unrecognised};
+use super::options::{ReadOptions, Role};
+use super::scan::Scan;
+use super::source::MAX_RECORD_BYTES;
+
+const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
+/// How far down the header may be.
+const HEADER_LINES: usize = 100;
+
+struct Header {
+    lines_above: usize,
+    separator: u8,
+    names: Vec<String>,
+    /// The position of each role's column.
+    positions: [Option<usize>; Role::COUNT],
+}
+
+/// Reads `text`, whose first bytes are `head`.
+pub(crate) fn read(head: &[u8], mut text: impl BufRead, scan: &mut Scan) -> Result<(), Problem> {
+    let (header, layout) = find_header(head, scan.options)?;
+    for (line, above) in (1..).zip(head.split(|&byte| byte == b'\n').take(header.lines_above)) {
+        if above.iter().any(u8::is_ascii_alphanumeric) {
+            scan.tally("lines above the header, passed over", line);
+        }
+    }
+    for _ in 0..=header.lines_above {
+        text.skip_until(b'\n')?;
+    }
+    let mut rows = RowReader::new(layout, header.separator, scan);
+    // With a line end after the last row too, a row's line follows from where the row ends.
+    let mut reader = reader(text.chain(&b"\n"[..]).take(MAX_RECORD_BYTES), header.separator);
+    let mut record = ByteRecord::new();
+    while reader.read_byte_record(&mut record).map_err(std::io::Error::from)? {
+        let breaks = record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+        let line = (header.lines_above as u64 + reader.position().line()).saturating_sub(breaks);
+        if reader.get_ref().limit() == 0 {
+            let mib = MAX_RECORD_BYTES >> 20;
+            return Err(Problem::Format(format!(
+                "the row near line {line} is over {mib} MiB long"
+            )));
+        }
+        reader.get_mut().set_limit(MAX_RECORD_BYTES);
+        if breaks > 0 {
+            scan.tally("rows that a quote carries over several lines", line);
+        }
+        let result = TableRow { header: &header, record: &record, line }.read(&mut rows, scan);
+        scan.tolerate(result)?;
+    }
+    Ok(())
+}
+
+fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
+    csv::ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text)
+}
+
+/// The first line that, split by one of the separators, has the columns of a layout.
+fn find_header(head: &[u8], options: &ReadOptions) -> Result<(Header, Layout), Problem> {
+    let mut widest: Vec<String> = Vec::new();
+    for (lines_above, line) in head.split(|&byte| byte == b'\n').take(HEADER_LINES).enumerate() {
+        for separator in SEPARATORS {
+            let Some(Ok(record)) = reader(line, separator).into_byte_records().next() else {
+                continue;
+            };
+            let names: Vec<String> = record.iter().map(|cell| clean(cell).into_owned()).collect();
+            let has = |name: &str| names.iter().any(|other| same_name(other, name));
+            if let Some(layout) = Layout::detect(options, has) {
+                let positions = positions(&layout, &names)?;
+                return Ok((Header { lines_above, separator, names, positions }, layout));
+            }
+            let filled = |names: &[String]| names.iter().filter(|name| !name.is_empty()).count();
+            if filled(&names) > filled(&widest) {
+                widest = names;
+            }
+        }
+    }
+    Err(if head.starts_with(b"version https://git-lfs") {
+        Problem::Format("this is a Git LFS pointer, not the trace; run `git lfs pull`".into())
+    } else if head.contains(&0) {
+        Problem::Format("this is not text; a trace is CSV, JSON or JSONL".into())
+    } else if widest.is_empty() {
+        Problem::Empty
+    } else {
+        unrecognised(options, &widest)
+    })
+}
+
+fn positions(layout: &Layout, names: &[String]) -> Result<[Option<usize>; Role::COUNT], Problem> {
+    let mut positions = [None; Role::COUNT];
+    for (position, column) in positions.iter_mut().zip(layout.columns()) {
+        let Some(column) = column else { continue };
+        let mut matches = (0..names.len()).filter(|&at| same_name(&names[at], &column.name));
+        *position = matches.next();
+        if matches.next().is_some() {
+            return Err(Problem::Format(format!("two columns are named {:?}", column.name)));
+        }
+    }
+    Ok(positions)
+}
+
+/// A cell without the space around it, or the quotes that a space before them hid from the parser.
+fn clean(cell: &[u8]) -> Cow<'_, str> {
+    let cell = cell.trim_ascii();
+    let bare = cell.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(cell);
+    match std::str::from_utf8(bare) {
+        Ok(text) => Cow::Borrowed(text.trim()),
+        Err(_) => String::from_utf8_lossy(bare),
+    }
+}
+
+struct TableRow<'a> {
+    header: &'a Header,
+    record: &'a ByteRecord,
+    line: u64,
+}
+
+impl TableRow<'_> {
+    fn read(&self, rows: &mut RowReader, scan: &mut Scan) -> Result<(), Problem> {
+        let is_filled = |cell: &[u8]| !cell.trim_ascii().is_empty();
+        let Some(last) = (0..self.record.len()).rfind(|&at| is_filled(&self.record[at])) else {
+            return Ok(());
+        };
+        let first = self.record[0].trim_ascii();
+        if first.starts_with(b"# ") || last == 0 && super::is_comment(first) {
+            scan.tally(super::COMMENTS, self.line);
+            return Ok(());
+        }
+        let width = self.header.names.len();
+        if last >= width {
+            let reason = format!("the row has {} cells, the header {width}", last + 1);
+            return Err(Fault::Bad(reason).at(self.place_of(width)));
+        }
+        if first.eq_ignore_ascii_case(b"total") {
+            return Err(Fault::Bad("a row of totals is not a request".into()).at(self.place_of(0)));
+        }
+        match rows.read(self, scan) {
+            Err(_) if self.repeats_header() => {
+                scan.tally("repeats of the header, passed over", self.line);
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    fn repeats_header(&self) -> bool {
+        let names = &self.header.names;
+        self.record.len() == names.len()
+            && self.record.iter().zip(names).all(|(cell, name)| same_name(&clean(cell), name))
+    }
+
+    fn place_of(&self, position: usize) -> Place {
+        let name = self.header.names.get(position).cloned();
+        Place { line: self.line, column: position + 1, name }
+    }
+}
+
+impl Cells for TableRow<'_> {
+    fn text(&self, role: Role) -> Option<Cow<'_, str>> {
+        let cell = self.record.get(self.header.positions[role as usize]?)?;
+        Some(clean(cell)).filter(|text| !text.is_empty())
+    }
+
+    fn place(&self, role: Role) -> Place {
+        self.place_of(self.header.positions[role as usize].unwrap_or(0))
+    }
+
+    fn line(&self) -> u64 {
+        self.line
+    }
+}
