@@ -1,6 +1,7 @@
 //! Why a trace could not be read, and where in the file.
 
 use std::fmt;
+use std::io::ErrorKind;
 
 /// A trace that could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -44,7 +45,12 @@ pub enum Problem {
 
 impl From<std::io::Error> for Problem {
     fn from(error: std::io::Error) -> Self {
-        Self::Io(error)
+        match error.kind() {
+            ErrorKind::UnexpectedEof => {
+                Self::Format(format!("the packed file is cut short: {error}"))
+            }
+            _ => Self::Io(error),
+        }
     }
 }
 

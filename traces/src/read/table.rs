@@ -39,7 +39,7 @@ pub(crate) fn read(head: &[u8], mut text: impl BufRead, scan: &mut Scan) -> Resu
     // With a line end after the last row too, a row's line follows from where the row ends.
     let mut reader = reader(text.chain(&b"\n"[..]).take(MAX_RECORD_BYTES), header.separator);
     let mut record = ByteRecord::new();
-    while reader.read_byte_record(&mut record).map_err(std::io::Error::from)? {
+    while reader.read_byte_record(&mut record).map_err(io_error)? {
         let breaks = record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
         let line = (header.lines_above as u64 + reader.position().line()).saturating_sub(breaks);
         if reader.get_ref().limit() == 0 {
@@ -56,6 +56,14 @@ pub(crate) fn read(head: &[u8], mut text: impl BufRead, scan: &mut Scan) -> Resu
         scan.tolerate(result)?;
     }
     Ok(())
+}
+
+/// Reading bytes with rows of any width, the parser has no errors but those of its input.
+fn io_error(error: csv::Error) -> std::io::Error {
+    match error.into_kind() {
+        csv::ErrorKind::Io(error) => error,
+        other => std::io::Error::other(format!("{other:?}")),
+    }
 }
 
 fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {

@@ -1,0 +1,202 @@
+//! Files as people save them give the clean result, or a message that names the cause and the cure.
+
+use std::io::Write;
+
+use terrace_traces::read::{DateOrder, Decimal, ReadOptions, TimeUnit};
+
+use crate::{assert_says, blocks, error, read, read_with, rows};
+
+const HEADER: &str = "arrived_at,num_prefill_tokens,num_decode_tokens\n";
+const CSV: &str = "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n4.3145,1396,109\n";
+const JSONL: &str = r#"{"timestamp": 0, "input_length": 374, "output_length": 44, "hash_ids": [1]}
+{"timestamp": 4314, "input_length": 1396, "output_length": 109, "hash_ids": [1, 2, 3]}
+"#;
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+    packed.write_all(bytes).unwrap();
+    packed.finish().unwrap()
+}
+
+#[test]
+fn packing_encoding_and_line_ends_make_no_difference() {
+    for clean in [CSV, JSONL] {
+        let utf16 = |mark: &str, order: fn(u16) -> [u8; 2]| -> Vec<u8> {
+            format!("{mark}{clean}").replace('\n', "\r\n").encode_utf16().flat_map(order).collect()
+        };
+        let (head, tail) = clean.as_bytes().split_at(60);
+        let variants = [
+            format!("\u{feff}{clean}").into_bytes(),
+            clean.replace('\n', "\r\n").into_bytes(),
+            clean.replace('\n', "\r").into_bytes(),
+            clean.replace('\n', "\n\n  \n").into_bytes(),
+            clean.trim_end().into(),
+            utf16("\u{feff}", u16::to_le_bytes),
+            utf16("\u{feff}", u16::to_be_bytes),
+            utf16("", u16::to_le_bytes),
+            [gzip(head), gzip(tail)].concat(),
+            gzip(&utf16("\u{feff}", u16::to_le_bytes)),
+            zstd::encode_all(clean.as_bytes(), 0).unwrap(),
+        ];
+        for (number, variant) in variants.iter().enumerate() {
+            assert_eq!(read(variant), read(clean), "variant {number}");
+        }
+    }
+}
+
+#[test]
+fn tables_are_read_as_spreadsheets_write_them() {
+    for variant in [
+        "arrived_at;num_prefill_tokens;num_decode_tokens\n0,0;374;44\n4,3145;1.396;109\n;;\n",
+        "arrived_at\tnum_prefill_tokens\tnum_decode_tokens\n0.0\t374\t44\n4.3145\t1,396\t109\n",
+        " Arrived At ,NUM PREFILL TOKENS,NumDecodeTokens\n0, 374 ,44.0\n4.3145E+00, \"1396\",109\n",
+        "sep=,\nMay, week 2\n,,\narrived_at,num_prefill_tokens,num_decode_tokens\n0,374,44\n4.3145,\"1,396\",109",
+        "note,num_decode_tokens,num_prefill_tokens,arrived_at,\n\"a,\nb\",109,1396,4.3145,\nx,44,374,0,\n",
+        &format!("```csv\n{CSV}```\n"),
+        &format!("{HEADER}0,374,44\n{HEADER}4.3145,1396,109\n"),
+    ] {
+        assert_eq!(read(variant).0, read(CSV).0, "{variant}");
+    }
+}
+
+#[test]
+fn json_is_read_in_any_arrangement() {
+    let records: Vec<serde_json::Value> = JSONL.lines().map(|line| line.parse().unwrap()).collect();
+    for variant in [
+        serde_json::to_string(&records).unwrap(),
+        serde_json::to_string_pretty(&records).unwrap(),
+        records.iter().map(|record| format!("{record:#}\n")).collect(),
+        format!("// exported\n{}", JSONL.replace("1396", "\"1396\"").replace("[1,", "[\"1\",")),
+        JSONL.replace("input_length", "Input Length").replace("[1]", "[1.0]"),
+        "timestamp,input_length,output_length,hash_ids\n0,374,44,[1]\n4314,1396,109,\"[1, 2, 3]\""
+            .into(),
+    ] {
+        assert_eq!(read(&variant).0, read(JSONL).0, "{variant}");
+    }
+}
+
+#[test]
+fn what_is_passed_over_or_reordered_is_said() {
+    let (_, origin) = read(format!("Report\n\n{HEADER}5,1,1\n# checked\n3,1,1\n"));
+    assert_eq!(
+        origin.notes,
+        [
+            "lines above the header, passed over: 1, the first at line 1",
+            "comment lines, passed over: 1, the first at line 5",
+            "rows out of time order, now sorted: 1, the first at line 6",
+        ]
+    );
+}
+
+#[test]
+fn a_bad_row_is_reported_with_its_line_and_column() {
+    for (row, said) in [
+        ("5,n/a,1", "line 6, column 2 (num_prefill_tokens): \"n/a\" is not a number"),
+        ("5,1,-3", "line 6, column 3 (num_decode_tokens): \"-3\" is not a count"),
+        ("5,1", "line 6, column 3 (num_decode_tokens): the value is missing"),
+        ("5,5,374,44", "line 6, column 4: the row has 4 cells, the header 3"),
+        ("#N/A,1,1", "line 6, column 1 (arrived_at): \"#N/A\" is not a date or a number"),
+        ("Total,1770,153", "line 6, column 1 (arrived_at): a row of totals"),
+        ("5,99999999,1", "limit of 16777216 tokens"),
+        ("1e10,1,1", "over 100 years"),
+    ] {
+        for line_end in ["\n", "\r\n"] {
+            assert_says(&error(format!("Title\n{CSV}\n{row}").replace('\n', line_end)), &[said]);
+        }
+    }
+    assert_says(&error(JSONL.replace("109", "null")), &["line 2, column 60 (output_length)"]);
+    assert_says(&error(JSONL.replace("109,", "109")), &["line 2, column 64: not a JSON record"]);
+    assert_says(&error(&JSONL[..100]), &["line 2, column 24: not a JSON record"]);
+    assert_says(&error(format!("[{}", JSONL.replacen('\n', ",", 1))), &["before its array"]);
+}
+
+#[test]
+fn bad_rows_are_skipped_only_on_request_and_then_counted() {
+    let options = ReadOptions { skip_bad_rows: true, ..ReadOptions::default() };
+    let (trace, origin) = read_with(format!("{CSV}x,1,1\n9,1,y\n"), &options).unwrap();
+    assert_eq!(trace, read(CSV).0);
+    assert_says(&origin.notes[0], &["left out: 2", "line 4, column 1"]);
+    for broken in ["{\"timestamp\": 0, \"inp", "{\"timestamp\": 0"] {
+        let (trace, origin) = read_with(format!("{broken}\n{JSONL}"), &options).unwrap();
+        assert_eq!(trace, read(JSONL).0);
+        assert_says(&origin.notes[0], &["left out: 1", "line 1"]);
+    }
+}
+
+#[test]
+fn an_ambiguous_file_names_the_flag_that_settles_it() {
+    let usual = ReadOptions::default;
+    let seconds = || ReadOptions { time_unit: Some(TimeUnit::Seconds), ..usual() };
+    let azure = "TIMESTAMP,ContextTokens,GeneratedTokens\n";
+    let cases = [
+        (JSONL.replace("4314", "4.5"), "--time-unit", seconds(), 4.5),
+        (
+            JSONL.replace(": 0,", ": 1700000000,").replace("4314", "1700000002"),
+            "--time-unit",
+            seconds(),
+            2.0,
+        ),
+        (JSONL.replace("hash_ids", "other"), "--time-unit", seconds(), 4314.0),
+        (
+            format!("{HEADER}1700000000000,1,1\n1700000000500,1,1\n"),
+            "--time-unit",
+            ReadOptions { time_unit: Some(TimeUnit::Millis), ..usual() },
+            0.5,
+        ),
+        (
+            format!("{azure}45246.5,1,1\n45246.75,1,1\n"),
+            "--time-unit",
+            ReadOptions { time_unit: Some(TimeUnit::Days), ..usual() },
+            21_600.0,
+        ),
+        (
+            format!("{azure}01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1\n"),
+            "--date-order",
+            ReadOptions { date_order: Some(DateOrder::DayFirst), ..usual() },
+            86_400.0,
+        ),
+        (
+            format!("{HEADER}0,1,1\n\"1,500\",1,1\n"),
+            "--decimal",
+            ReadOptions { decimal: Some(Decimal::Comma), ..usual() },
+            1.5,
+        ),
+    ];
+    for (file, flag, settled, duration_s) in cases {
+        assert_says(&error(&file), &[flag]);
+        let skipping = ReadOptions { skip_bad_rows: true, ..usual() };
+        assert_says(&read_with(&file, &skipping).unwrap_err(), &[flag]);
+        assert_eq!(read_with(&file, &settled).unwrap().0.duration().as_secs_f64(), duration_s);
+    }
+}
+
+#[test]
+fn a_file_that_only_resembles_mooncake_is_questioned() {
+    let small_blocks =
+        r#"{"timestamp": 0, "input_length": 40, "output_length": 1, "hash_ids": [1, 2, 3]}"#;
+    assert_says(&error(small_blocks), &["--trace-block-size (16 would fit"]);
+    let options = ReadOptions { block_size: Some(16), ..ReadOptions::default() };
+    assert_eq!(blocks(&read_with(small_blocks, &options).unwrap().0), [[0, 1, 2]]);
+
+    let (trace, origin) = read(JSONL.replace("4314", "4"));
+    assert_eq!(rows(&trace)[1].0, 4000);
+    assert_says(&origin.notes[0], &["--time-unit s"]);
+}
+
+#[test]
+fn a_file_that_is_no_trace_says_what_it_is() {
+    let packed = gzip(CSV.repeat(20).as_bytes());
+    for (file, said) in [
+        (&b""[..], "no requests"),
+        (HEADER.as_bytes(), "no requests"),
+        (b"[]", "no requests"),
+        (b"PK\x03\x04", "workbook"),
+        (b"\x7fELF\x02\x01\x01\0\0", "not text"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"TIMESTAMP,ContextTokens\n", "resemble Azure's, but \"GeneratedTokens\" is missing"),
+        (b"num_prefill_tokens,num_decode_tokens,Num Decode Tokens\n", "two columns are named"),
+        (&packed[..packed.len() - 12], "cut short"),
+    ] {
+        assert_says(&error(file), &[said]);
+    }
+}
