@@ -1,0 +1,135 @@
+//! Request bodies, built ahead of their time so that a long prompt is not sent late.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use serde_json::{Map, Value, json};
+use terrace_traces::Invalid;
+
+use crate::client::Endpoint;
+use crate::load::Workload;
+use crate::prompt::Prompts;
+
+/// How many bytes of bodies wait at most.
+const AHEAD_BYTES: usize = 128 << 20;
+
+/// The JSON around a prompt and its `max_tokens`.
+#[derive(Clone)]
+pub(super) struct Template {
+    before_prompt: String,
+    after_prompt: &'static str,
+}
+
+impl Template {
+    /// `extra` adds fields or replaces ours, and removes those that it sets to null.
+    pub(super) fn new(
+        endpoint: Endpoint,
+        model: Option<&str>,
+        extra: &Map<String, Value>,
+    ) -> Result<Self, Invalid> {
+        let ours = ["prompt", "messages", "max_tokens", "stream", "n"];
+        if let Some(key) = ours.into_iter().find(|&key| extra.contains_key(key)) {
+            return Err(Invalid(format!(
+                "--extra-body cannot set {key:?}, on which the run relies"
+            )));
+        }
+        let mut fields = Map::new();
+        fields.insert("model".into(), json!(model));
+        fields.insert("stream".into(), json!(true));
+        fields.insert("stream_options".into(), json!({"include_usage": true}));
+        fields.insert("ignore_eos".into(), json!(true));
+        fields.extend(extra.clone());
+        fields.retain(|_, value| !value.is_null());
+        let mut before_prompt = Value::Object(fields).to_string();
+        before_prompt.pop();
+        let (opening, after_prompt) = match endpoint {
+            Endpoint::Completions => (r#","prompt":"#, ""),
+            Endpoint::Chat => (r#","messages":[{"role":"user","content":"#, "}]"),
+        };
+        Ok(Self { before_prompt: before_prompt + opening, after_prompt })
+    }
+}
+
+/// The bodies of one run.
+pub(super) struct Bodies {
+    pub(super) workload: Arc<Workload>,
+    template: Template,
+    prompts: Prompts,
+    shelf: Mutex<Shelf>,
+    has_room: Condvar,
+}
+
+#[derive(Default)]
+struct Shelf {
+    ready: HashMap<usize, Vec<u8>>,
+    bytes: usize,
+    /// The first request whose body has not been started.
+    next: usize,
+    is_taken: Vec<bool>,
+    is_closed: bool,
+}
+
+impl Bodies {
+    pub(super) fn new(workload: Arc<Workload>, template: Template, prompts: Prompts) -> Self {
+        let is_taken = vec![false; workload.trace().requests().len()];
+        let shelf = Mutex::new(Shelf { is_taken, ..Shelf::default() });
+        Self { workload, template, prompts, shelf, has_room: Condvar::new() }
+    }
+
+    /// Builds the body of the request at `position`.
+    pub(super) fn build(&self, position: usize) -> Vec<u8> {
+        let request = &self.workload.trace().requests()[position];
+        let mut body = self.template.before_prompt.clone().into_bytes();
+        body.reserve(7 * request.input_tokens as usize + 32);
+        self.prompts.write(position, request, &mut body);
+        let after = self.template.after_prompt;
+        write!(body, r#"{after},"max_tokens":{}}}"#, request.output_tokens).expect("a Vec grows");
+        body
+    }
+
+    /// The body of the request at `position`, if it is ready. If not, it is the caller's to build.
+    pub(super) fn take(&self, position: usize) -> Option<Vec<u8>> {
+        let mut shelf = self.lock();
+        shelf.is_taken[position] = true;
+        let body = shelf.ready.remove(&position)?;
+        shelf.bytes -= body.capacity();
+        self.has_room.notify_one();
+        Some(body)
+    }
+
+    /// Builds bodies in the trace's order until the shelf is full. False if none is left to build.
+    pub(super) fn fill(&self) -> bool {
+        let mut shelf = self.lock();
+        while shelf.bytes < AHEAD_BYTES {
+            let next = (shelf.next..shelf.is_taken.len()).find(|&at| !shelf.is_taken[at]);
+            let Some(position) = next.filter(|_| !shelf.is_closed) else { return false };
+            shelf.next = position + 1;
+            drop(shelf);
+            let body = self.build(position);
+            shelf = self.lock();
+            if !shelf.is_taken[position] {
+                shelf.bytes += body.capacity();
+                shelf.ready.insert(position, body);
+            }
+        }
+        !shelf.is_closed
+    }
+
+    /// Fills the shelf whenever it has room, until all is built or it is closed.
+    pub(super) fn keep_filled(&self) {
+        while self.fill() {
+            let is_full = |shelf: &mut Shelf| shelf.bytes >= AHEAD_BYTES && !shelf.is_closed;
+            drop(self.has_room.wait_while(self.lock(), is_full));
+        }
+    }
+
+    pub(super) fn close(&self) {
+        self.lock().is_closed = true;
+        self.has_room.notify_one();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Shelf> {
+        self.shelf.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,267 @@
+//! Replays a workload against a server on the wall clock.
+
+mod bodies;
+mod dispatch;
+
+use std::num::NonZeroU32;
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+use terrace_traces::{Invalid, Trace};
+use tokio::sync::watch;
+
+use crate::client::{Client, Connection, Served, SetupError};
+use crate::expected::ExpectedHits;
+use crate::load::{Load, Workload};
+use crate::prompt::{Counter, Lexicon, PromptFormat, Prompts, Tokenizer};
+use crate::report::{Outcome, Report, Tally, Targets};
+use crate::sweep::{Step, Sweep};
+use bodies::{Bodies, Template};
+use dispatch::{Dispatcher, Event, Gathered};
+
+const DEFAULT_TIMEOUT_S: f64 = 600.0;
+const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).expect("it is not zero");
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+/// What to ask of the server, and how to judge its answers.
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// The server.
+    pub connection: Connection,
+    /// The model to ask for. By default the first that the server lists.
+    pub model: Option<String>,
+    /// How prompts are sent to completions. By default as ids wherever those are known.
+    pub prompt_format: Option<PromptFormat>,
+    /// More fields for every request. Null removes one of ours.
+    pub extra_body: Map<String, Value>,
+    /// How many seconds a request may take. By default 600.
+    pub timeout_s: Option<f64>,
+    /// The size of the server's cache blocks. By default what its metrics say, or else 16.
+    pub server_block_size: Option<NonZeroU32>,
+    /// Makes the prompts the same in every run with this seed. By default no two runs share any.
+    pub prompt_seed: Option<u64>,
+    /// The latency targets.
+    pub targets: Targets,
+}
+
+/// How far a run has come.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// The requests of the workload.
+    pub total: u64,
+    /// Those that have ended, well or not.
+    pub ended: u64,
+    /// Those that have failed.
+    pub failed: u64,
+    /// Those that wait for their answer.
+    pub in_flight: u64,
+}
+
+impl Progress {
+    fn end(&mut self, failed: bool) {
+        self.in_flight -= 1;
+        self.ended += 1;
+        self.failed += u64::from(failed);
+    }
+}
+
+/// Follows a run as it goes. The unit type follows nothing.
+pub trait Observer {
+    /// Something is known before the first request that will also be among the report's warnings.
+    fn warning(&mut self, _warning: &str) {}
+    /// Called ten times a second.
+    fn progress(&mut self, _progress: Progress) {}
+    /// A run of a sweep has ended.
+    fn step(&mut self, _step: &Step) {}
+}
+
+impl Observer for () {}
+
+/// A run that has ended.
+#[derive(Debug, Clone)]
+pub struct Run {
+    /// Its figures.
+    pub report: Report,
+    /// Each request that was sent, in the order of the trace.
+    pub outcomes: Vec<Outcome>,
+}
+
+/// A server that has answered, and what is known about it.
+pub struct Replay {
+    client: Arc<Client>,
+    served: Served,
+    template: Template,
+    lexicon: Arc<Lexicon>,
+    block_size: NonZeroU32,
+    timeout: Duration,
+    prompt_seed: Option<u64>,
+    targets: Targets,
+}
+
+impl Replay {
+    /// Checks that the server is there and finds out how to make prompts for it: from `tokenizer`,
+    /// or else from the server's `/tokenize`. It also raises the process's limit on open files.
+    pub async fn connect(
+        settings: &Settings,
+        tokenizer: Option<&dyn Tokenizer>,
+    ) -> Result<Self, SetupError> {
+        let timeout_s = settings.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S);
+        let timeout =
+            Duration::from_secs_f64(Invalid::unless_in("--timeout", timeout_s, 0.001..=1e6)?);
+        let targets = settings.targets.checked()?;
+        // Each request in flight has a socket. If the limit stays, running out is a reported failure.
+        rlimit::increase_nofile_limit(1 << 20).ok();
+
+        let client = Client::new(&settings.connection)?;
+        let served = client.served(settings.model.as_deref()).await?;
+        let model = served.model.as_deref();
+        let template = Template::new(client.endpoint(), model, &settings.extra_body)?;
+        let counter = tokenizer.map_or(Counter::Server { client: &client, model }, Counter::Local);
+        let lexicon = Lexicon::discover(counter, client.endpoint(), settings.prompt_format).await?;
+        let block_size = match settings.server_block_size {
+            Some(size) => size,
+            None => client.block_size().await.unwrap_or(DEFAULT_BLOCK_SIZE),
+        };
+        Ok(Self {
+            client: Arc::new(client),
+            served,
+            template,
+            lexicon: Arc::new(lexicon),
+            block_size,
+            timeout,
+            prompt_seed: settings.prompt_seed,
+            targets,
+        })
+    }
+
+    /// Runs `workload` to its end, or until `stop` completes. Either way there is a report.
+    pub async fn run(
+        &self,
+        workload: Workload,
+        stop: impl Future<Output = ()>,
+        observer: &mut impl Observer,
+    ) -> Run {
+        let mut warnings = self.warnings_about(&workload);
+        warnings.iter().for_each(|warning| observer.warning(warning));
+        let workload = Arc::new(workload);
+        let (Gathered { mut outcomes, interrupted, was_capped }, mut tally) =
+            self.dispatch(Arc::clone(&workload), stop, observer).await;
+
+        let requests = workload.trace().requests();
+        let mut hits = ExpectedHits::new(workload.trace(), self.block_size, self.lexicon.frame);
+        outcomes.sort_unstable_by_key(|outcome| (outcome.sent, outcome.request));
+        for outcome in &mut outcomes {
+            if outcome.failure.is_none() {
+                outcome.expected_cached_tokens = hits.send(&requests[outcome.request]);
+            }
+            tally.record(outcome);
+        }
+        outcomes.sort_unstable_by_key(|outcome| outcome.request);
+
+        let mut report = tally.finish();
+        warnings.append(&mut report.warnings);
+        if was_capped {
+            let cap = workload.max_in_flight;
+            warnings.push(format!("requests waited in the client for the cap of {cap} in flight"));
+        }
+        let unsent = (requests.len() - outcomes.len()) as u64;
+        Run { report: Report { interrupted, unsent, warnings, ..report }, outcomes }
+    }
+
+    /// Runs `trace` at the rates that `sweep` asks for, until it has its answer or `stop` completes.
+    pub async fn sweep(
+        &self,
+        sweep: &mut Sweep,
+        (trace, load): (&Trace, &Load),
+        stop: impl Future<Output = ()>,
+        observer: &mut impl Observer,
+    ) -> Result<(), Invalid> {
+        let mut stop = pin!(stop);
+        while let Some(rate) = sweep.next_rate() {
+            let workload = Load { rate: Some(rate), ..load.clone() }.workload(trace.clone())?;
+            let run = self.run(workload, &mut stop, observer).await;
+            observer.step(sweep.record(rate, run.report));
+        }
+        Ok(())
+    }
+
+    async fn dispatch(
+        &self,
+        workload: Arc<Workload>,
+        stop: impl Future<Output = ()>,
+        observer: &mut impl Observer,
+    ) -> (Gathered, Tally) {
+        let total = workload.trace().requests().len() as u64;
+        let seed = self.prompt_seed.unwrap_or_else(rand::random);
+        let prompts = Prompts::new(Arc::clone(&self.lexicon), workload.trace(), seed);
+        let (events, inbox) = mpsc::channel();
+        let (progress, latest) = watch::channel(Progress { total, ..Progress::default() });
+        let dispatcher = Arc::new(Dispatcher {
+            client: Arc::clone(&self.client),
+            bodies: Bodies::new(workload, self.template.clone(), prompts),
+            timeout: self.timeout,
+            runtime: tokio::runtime::Handle::current(),
+            events: events.clone(),
+            progress,
+            stopped: watch::Sender::new(false),
+        });
+        let mut tally = Tally::new(self.targets);
+        let mut clock =
+            tokio::task::spawn_blocking(move || (dispatcher.run(&inbox, &mut tally), tally));
+
+        let events = EndsOnDrop(events);
+        let (mut stop, mut stopping) = (pin!(stop), false);
+        let mut ticks = tokio::time::interval(PROGRESS_EVERY);
+        loop {
+            tokio::select! {
+                ended = &mut clock => {
+                    let (mut gathered, tally) = ended.expect("the clock's thread does not panic");
+                    gathered.interrupted |= stopping;
+                    return (gathered, tally);
+                }
+                () = &mut stop, if !stopping => {
+                    stopping = true;
+                    events.0.send(Event::Stop).ok();
+                }
+                _ = ticks.tick() => {
+                    let progress = *latest.borrow();
+                    observer.progress(progress);
+                }
+            }
+        }
+    }
+
+    fn warnings_about(&self, workload: &Workload) -> Vec<String> {
+        let mut warnings = workload.warnings().to_vec();
+        if self.served.model.is_none() {
+            warnings.push("the server lists no model, so requests name none; pass --model".into());
+        }
+        if !self.lexicon.is_checked {
+            let guess =
+                "the server cannot count tokens for us, so each word is taken for one token";
+            warnings.push(format!("{guess}; pass --tokenizer for exact prompt lengths"));
+        }
+        let context = self.served.max_model_len.unwrap_or(u64::MAX);
+        let requests = workload.trace().requests().iter();
+        let too_long = requests.filter(|r| u64::from(r.input_tokens + r.output_tokens) > context);
+        if let count @ 1.. = too_long.count() {
+            warnings.push(format!(
+                "{count} requests are longer than the server's context of {context} tokens; pass \
+                 --shrink-to {context}"
+            ));
+        }
+        warnings
+    }
+}
+
+/// Ends the clock's thread if the future that waits for it is dropped.
+struct EndsOnDrop(mpsc::Sender<Event>);
+
+impl Drop for EndsOnDrop {
+    fn drop(&mut self) {
+        // After a whole run the thread is gone already.
+        self.0.send(Event::Dropped).ok();
+    }
+}

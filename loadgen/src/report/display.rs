@@ -1,0 +1,76 @@
+//! A report as a table for the terminal. Its warnings are left to the caller.
+
+use std::fmt::{self, Formatter};
+
+use super::{HitTokens, Latency, Report, Targets};
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { completed, failed, unsent, duration_s, .. } = self;
+        write!(f, "Requests    {completed} completed, {failed} failed, in {duration_s:.2} s")?;
+        if self.interrupted {
+            write!(f, "; interrupted with {unsent} unsent")?;
+        }
+        writeln!(f, "\nTokens      {} input, {} output", self.input_tokens, self.output_tokens)?;
+        writeln!(
+            f,
+            "Per second  {:.2} requests, {:.1} input tokens, {:.1} output tokens",
+            self.requests_per_s, self.input_tokens_per_s, self.output_tokens_per_s
+        )?;
+        self.write_goodput(f)?;
+        self.write_hits(f)?;
+        write!(f, "\nMilliseconds      mean        p50        p90        p99        max")?;
+        for (name, latency) in [
+            ("TTFT", self.ttft_ms),
+            ("TPOT", self.tpot_ms),
+            ("ITL", self.itl_ms),
+            ("End to end", self.e2e_ms),
+            ("Send lag", self.send_lag_ms),
+        ] {
+            if let Some(Latency { mean, p50, p90, p99, max }) = latency {
+                write!(f, "\n{name:<11}{mean:>11.2}{p50:>11.2}{p90:>11.2}{p99:>11.2}{max:>11.2}")?;
+            }
+        }
+        if !self.errors.is_empty() {
+            write!(f, "\n\nErrors")?;
+        }
+        for (kind, count) in &self.errors {
+            let example = self.error_examples.get(kind).map_or("", String::as_str);
+            write!(f, "\n  {kind:<13}{count:>7}  {example}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Report {
+    fn write_goodput(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Targets { ttft_ms, tpot_ms, e2e_ms } = self.targets;
+        let named = [("TTFT", ttft_ms), ("TPOT", tpot_ms), ("end to end", e2e_ms)].into_iter();
+        let limits: Vec<_> =
+            named.filter_map(|(name, ms)| Some(format!("{name} {} ms", ms?))).collect();
+        if limits.is_empty() {
+            return Ok(());
+        }
+        writeln!(
+            f,
+            "Goodput     {:.2} requests a second within {}",
+            self.goodput_rps,
+            limits.join(", ")
+        )
+    }
+
+    fn write_hits(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let share = |tokens: u64| {
+            format!(
+                "{tokens} tokens ({:.1}%)",
+                100.0 * tokens as f64 / self.input_tokens.max(1) as f64
+            )
+        };
+        let reported = self.cached_tokens.map_or("not".into(), share);
+        let expected = share(self.expected_cached_tokens);
+        writeln!(f, "Cache hits  {reported} reported, {expected} expected from the trace")?;
+        self.hit_tokens.map_or(Ok(()), |HitTokens { device, host, remote, disk }| {
+            writeln!(f, "            device {device}, host {host}, remote {remote}, disk {disk}")
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! The report of a run, real or simulated. A [`Tally`] makes it from [`Outcome`]s.
+//!
+//! The latencies follow vLLM's definitions. Token counts and latencies cover completed requests.
+
+mod display;
+mod latency;
+mod outcome;
+mod rows;
+mod tally;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use latency::Latency;
+pub use outcome::{Failure, FailureKind, Outcome, Targets};
+pub use rows::{RowFormat, write_rows};
+pub use tally::Tally;
+
+/// The version of the report and of the rows. Keys may be added without changing it.
+pub const VERSION: u32 = 1;
+
+/// What a run measured. A latency with no samples is `None`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// The [`VERSION`] that wrote it.
+    pub version: u32,
+    /// The requests that were sent: `completed` plus `failed`.
+    pub requests: u64,
+    /// Those whose answer came whole.
+    pub completed: u64,
+    /// Those whose answer did not.
+    pub failed: u64,
+    /// Whether the run was stopped before its end.
+    pub interrupted: bool,
+    /// The requests that were therefore never sent.
+    pub unsent: u64,
+    /// The time from the start to the last end of a request.
+    pub duration_s: f64,
+    /// Prompt tokens as the server counted them, or else as the trace has them.
+    pub input_tokens: u64,
+    /// Answer tokens.
+    pub output_tokens: u64,
+    /// Prompt tokens that the server found in its cache, unless it never said.
+    pub cached_tokens: Option<u64>,
+    /// Prompt tokens that the trace predicts to be found in a cache without limit.
+    pub expected_cached_tokens: u64,
+    /// The cached tokens by where they were found, if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hit_tokens: Option<HitTokens>,
+    /// How far the server's count of prompt tokens was from the trace's.
+    pub prompt_drift: Drift,
+    /// Completed requests a second.
+    pub requests_per_s: f64,
+    /// Prompt tokens a second.
+    pub input_tokens_per_s: f64,
+    /// Answer tokens a second.
+    pub output_tokens_per_s: f64,
+    /// The latency targets.
+    pub targets: Targets,
+    /// Requests a second that completed within every target.
+    pub goodput_rps: f64,
+    /// The share of `requests` that did so with their wait in the client counted too.
+    pub on_target_share: f64,
+    /// From sending to the first chunk with content, reasoning or a tool call.
+    pub ttft_ms: Option<Latency>,
+    /// For each request, the time from the first token to the end over its tokens after the first.
+    pub tpot_ms: Option<Latency>,
+    /// Each gap between chunks.
+    pub itl_ms: Option<Latency>,
+    /// From sending to the end.
+    pub e2e_ms: Option<Latency>,
+    /// How long after it was due each request was sent, failed ones included.
+    pub send_lag_ms: Option<Latency>,
+    /// The failed requests by [`FailureKind`].
+    pub errors: BTreeMap<String, u64>,
+    /// The first message of each kind.
+    pub error_examples: BTreeMap<String, String>,
+    /// What a reader must know before trusting the figures.
+    pub warnings: Vec<String>,
+}
+
+/// Cached prompt tokens by the tier that held them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HitTokens {
+    /// The accelerator's own memory.
+    pub device: u64,
+    /// The host's memory.
+    pub host: u64,
+    /// Memory lent by another worker.
+    pub remote: u64,
+    /// The disk.
+    pub disk: u64,
+}
+
+/// Differences between the server's count of prompt tokens and the trace's.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drift {
+    /// The requests for which they differ.
+    pub requests: u64,
+    /// The server's total less the trace's.
+    pub tokens: i64,
+    /// The largest difference in one request.
+    pub largest: u32,
+}

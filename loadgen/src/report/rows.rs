@@ -1,0 +1,93 @@
+//! One row for each request, as CSV or JSONL.
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use super::outcome::millis;
+use super::{Outcome, VERSION};
+
+/// The kinds of file that rows are written to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RowFormat {
+    /// A header and a line for each request.
+    Csv,
+    /// An object on each line.
+    Jsonl,
+}
+
+impl RowFormat {
+    /// CSV for a name that ends in `.csv`, JSONL for any other.
+    pub fn of(path: &Path) -> Self {
+        let is_csv =
+            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
+        if is_csv { Self::Csv } else { Self::Jsonl }
+    }
+}
+
+#[derive(serde::Serialize)]
+struct Row {
+    version: u32,
+    request: usize,
+    due_s: f64,
+    sent_s: f64,
+    send_lag_ms: f64,
+    ttft_ms: Option<f64>,
+    tpot_ms: Option<f64>,
+    e2e_ms: f64,
+    trace_input_tokens: u32,
+    trace_output_tokens: u32,
+    input_tokens: Option<u32>,
+    output_tokens: u32,
+    cached_tokens: Option<u32>,
+    expected_cached_tokens: u32,
+    error: Option<String>,
+    message: Option<String>,
+}
+
+impl Row {
+    fn new(outcome: &Outcome) -> Self {
+        let failure = outcome.failure.as_ref();
+        Self {
+            version: VERSION,
+            request: outcome.request,
+            due_s: outcome.due.as_nanos() as f64 / 1e9,
+            sent_s: outcome.sent.as_nanos() as f64 / 1e9,
+            send_lag_ms: millis(outcome.send_lag()),
+            ttft_ms: outcome.ttft().map(millis),
+            tpot_ms: outcome.tpot().map(millis),
+            e2e_ms: millis(outcome.e2e()),
+            trace_input_tokens: outcome.trace_input_tokens,
+            trace_output_tokens: outcome.trace_output_tokens,
+            input_tokens: outcome.input_tokens,
+            output_tokens: outcome.output_tokens,
+            cached_tokens: outcome.cached_tokens,
+            expected_cached_tokens: outcome.expected_cached_tokens,
+            error: failure.map(|failure| failure.kind.to_string()),
+            message: failure.map(|failure| failure.message.clone()),
+        }
+    }
+}
+
+/// Writes a row for each of `outcomes`.
+pub fn write_rows(outcomes: &[Outcome], format: RowFormat, out: impl Write) -> io::Result<()> {
+    let rows = outcomes.iter().map(Row::new);
+    if format == RowFormat::Csv {
+        let mut out = csv::Writer::from_writer(out);
+        for mut row in rows {
+            // A spreadsheet would run a server's message that starts like a formula.
+            if let Some(formula) =
+                row.message.as_mut().filter(|m| m.starts_with(['=', '+', '-', '@']))
+            {
+                formula.insert(0, '\'');
+            }
+            out.serialize(row)?;
+        }
+        return out.flush();
+    }
+    let mut out = BufWriter::new(out);
+    for row in rows {
+        serde_json::to_writer(&mut out, &row)?;
+        out.write_all(b"\n")?;
+    }
+    out.flush()
+}
