@@ -1,0 +1,106 @@
+//! The flags that describe a load and its latency targets, for a real run or a simulated one.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::bail;
+use terrace_loadgen::load::Load;
+use terrace_loadgen::report::Targets;
+use terrace_traces::Trace;
+
+use crate::read_args::ReadArgs;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Load")]
+pub(crate) struct LoadArgs {
+    /// A trace file, a folder of WEKA conversations, or - for stdin
+    #[arg(help_heading = None)]
+    pub(crate) trace: Option<PathBuf>,
+    /// Follow the trace's clock this many times as fast [default: 1]
+    #[arg(long, value_name = "X", requires = "trace")]
+    speed: Option<f64>,
+    /// Take only the trace's earliest requests
+    #[arg(long, value_name = "N", requires = "trace")]
+    limit: Option<NonZeroUsize>,
+    /// In place of a trace: the tokens in each prompt
+    #[arg(long, value_name = "TOKENS", conflicts_with = "trace")]
+    isl: Option<u32>,
+    /// In place of a trace: the tokens in each answer
+    #[arg(long, value_name = "TOKENS", conflicts_with = "trace")]
+    osl: Option<u32>,
+    /// In place of a trace: the number of requests
+    #[arg(long, value_name = "N", conflicts_with = "trace")]
+    requests: Option<usize>,
+    /// Send this many requests a second, whatever the trace's clock says
+    #[arg(long, value_name = "R")]
+    rate: Option<f64>,
+    /// The gamma shape of the gaps at --rate: 1 is Poisson, less is burstier, inf is even [default: 1]
+    #[arg(long, value_name = "SHAPE")]
+    burstiness: Option<f64>,
+    /// Keep this many conversations going. With --rate or --speed: cap the requests in flight
+    #[arg(long, value_name = "N")]
+    concurrency: Option<usize>,
+    /// Send each turn at its own time, without waiting for the answer before it
+    #[arg(long)]
+    ignore_turns: bool,
+    /// Cut the pauses between turns to this many seconds
+    #[arg(long, value_name = "SECONDS")]
+    max_think: Option<f64>,
+    /// Cut answers to this many tokens
+    #[arg(long, value_name = "TOKENS")]
+    max_output: Option<u32>,
+    /// Scale all lengths down to fit this context, keeping who shares what
+    #[arg(long, value_name = "TOKENS")]
+    shrink_to: Option<u32>,
+    /// Seeds the arrivals at --rate
+    #[arg(long, default_value_t = 0)]
+    pub(crate) seed: u64,
+    #[command(flatten)]
+    pub(crate) read: ReadArgs,
+}
+
+impl LoadArgs {
+    /// The requests to offer.
+    pub(crate) fn requests(&self) -> anyhow::Result<Trace> {
+        match (&self.trace, self.requests, self.isl, self.osl) {
+            (Some(path), ..) => self.read.read(path, self.limit.map(NonZeroUsize::get)),
+            (None, Some(requests), Some(isl), Some(osl)) => Ok(Trace::uniform(requests, isl, osl)?),
+            _ => bail!("give a trace, or all of --isl, --osl and --requests"),
+        }
+    }
+
+    /// How to offer them.
+    pub(crate) fn load(&self) -> Load {
+        Load {
+            speed: self.speed,
+            rate: self.rate,
+            burstiness: self.burstiness,
+            concurrency: self.concurrency,
+            ignore_turns: self.ignore_turns,
+            max_think_s: self.max_think,
+            max_output: self.max_output,
+            shrink_to: self.shrink_to,
+            seed: self.seed,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Latency targets")]
+pub(crate) struct TargetArgs {
+    /// A good request has its first token within this time
+    #[arg(long, value_name = "MS")]
+    ttft_ms: Option<f64>,
+    /// A good request takes no longer than this for each further token
+    #[arg(long, value_name = "MS")]
+    tpot_ms: Option<f64>,
+    /// A good request ends within this time
+    #[arg(long, value_name = "MS")]
+    e2e_ms: Option<f64>,
+}
+
+impl TargetArgs {
+    pub(crate) fn targets(&self) -> Targets {
+        Targets { ttft_ms: self.ttft_ms, tpot_ms: self.tpot_ms, e2e_ms: self.e2e_ms }
+    }
+}

@@ -1,0 +1,77 @@
+//! The flags that say which server to load, and what to send it.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use serde_json::{Map, Value};
+use terrace_loadgen::client::{Connection, Endpoint};
+use terrace_loadgen::prompt::PromptFormat;
+use terrace_loadgen::replay::Settings;
+use terrace_loadgen::report::Targets;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub(super) struct ServerArgs {
+    /// The server's address, such as http://127.0.0.1:8000
+    #[arg(long)]
+    url: String,
+    /// The route to load [default: the one that --url ends with, or completions]
+    #[arg(long, value_name = "completions|chat")]
+    endpoint: Option<Endpoint>,
+    /// The model to ask for [default: the first that the server lists]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Sent as a bearer token [default: $TERRACE_API_KEY]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Another header for every request. May be repeated
+    #[arg(long, value_name = "NAME: VALUE")]
+    header: Vec<String>,
+    /// Trust the certificates in this PEM file in place of the system's
+    #[arg(long, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+    /// Accept any certificate
+    #[arg(long)]
+    insecure: bool,
+    /// Give up a request after this long [default: 600]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<f64>,
+    /// How completions get their prompt [default: ids where the tokens are known]
+    #[arg(long, value_name = "ids|text")]
+    prompt_format: Option<PromptFormat>,
+    /// A JSON object of more fields for every request. A null removes one: {"ignore_eos":null}
+    #[arg(long, value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Map<_, _>>(json))]
+    extra_body: Option<Map<String, Value>>,
+    /// The size of the server's cache blocks, for the expected hits [default: from /metrics, or 16]
+    #[arg(long, value_name = "TOKENS")]
+    server_block_size: Option<NonZeroU32>,
+    /// Send the same prompts as other runs with this flag and this --seed, so as to hit their cache
+    #[arg(long)]
+    reuse_cache: bool,
+}
+
+impl ServerArgs {
+    pub(super) fn settings(self, targets: Targets, seed: u64) -> anyhow::Result<Settings> {
+        let read = |path: PathBuf| {
+            std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        Ok(Settings {
+            connection: Connection {
+                url: self.url,
+                endpoint: self.endpoint,
+                api_key: self.api_key.or_else(|| std::env::var("TERRACE_API_KEY").ok()),
+                headers: self.header,
+                ca_certificates: self.ca_cert.map(read).transpose()?,
+                insecure: self.insecure,
+            },
+            model: self.model,
+            prompt_format: self.prompt_format,
+            extra_body: self.extra_body.unwrap_or_default(),
+            timeout_s: self.timeout,
+            server_block_size: self.server_block_size,
+            prompt_seed: self.reuse_cache.then_some(seed),
+            targets,
+        })
+    }
+}

@@ -1,0 +1,34 @@
+//! `terrace trace`: describe, convert, make up and download traces.
+
+mod convert;
+mod destination;
+mod fetch;
+mod stats;
+mod synth;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Rates, burstiness, lengths and prefix reuse of a trace
+    Stats(stats::Args),
+    /// Slice, rescale or merge traces, and write them in our format or Mooncake's
+    Convert(convert::Args),
+    /// Make up a chat, RAG or agent workload
+    Synth(synth::Args),
+    /// Download a public trace from its makers
+    Fetch(fetch::Args),
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    match args.command {
+        Command::Stats(args) => stats::run(args).await,
+        Command::Convert(args) => convert::run(args).await,
+        Command::Synth(args) => synth::run(args),
+        Command::Fetch(args) => fetch::run(args).await,
+    }
+}

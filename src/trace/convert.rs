@@ -1,0 +1,78 @@
+//! `terrace trace convert`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use terrace_traces::{Edits, Trace};
+
+use super::destination::Destination;
+use crate::read_args::ReadArgs;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Trace files, folders of WEKA conversations, or - for stdin. Several are merged
+    #[arg(required = true)]
+    traces: Vec<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    edits: EditArgs,
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Changes, in the order that they are made")]
+struct EditArgs {
+    /// Leave out requests with no prompt or no answer
+    #[arg(long)]
+    drop_empty: bool,
+    /// Leave out what arrives before this time
+    #[arg(long, value_name = "SECONDS")]
+    from: Option<f64>,
+    /// Leave out what arrives at or after this time
+    #[arg(long, value_name = "SECONDS")]
+    to: Option<f64>,
+    /// Keep only the earliest requests
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+    /// Make this many times the conversations. New ones share nothing with the old
+    #[arg(long, value_name = "X")]
+    scale: Option<f64>,
+    /// Replace the arrival times by this many requests a second
+    #[arg(long, value_name = "R")]
+    rate: Option<f64>,
+    /// The gamma shape of the gaps at --rate: 1 is Poisson, less is burstier, inf is even [default: 1]
+    #[arg(long, value_name = "SHAPE", requires = "rate")]
+    burstiness: Option<f64>,
+    /// Make everything this many times as fast
+    #[arg(long, value_name = "X")]
+    speed: Option<f64>,
+    /// Cut answers to this many tokens
+    #[arg(long, value_name = "TOKENS")]
+    max_output: Option<u32>,
+    /// Scale all lengths down to fit this context, keeping who shares what
+    #[arg(long, value_name = "TOKENS")]
+    shrink_to: Option<u32>,
+    /// Seeds --scale and --rate
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+pub(super) async fn run(Args { traces, destination, edits, read }: Args) -> anyhow::Result<()> {
+    let edits = Edits {
+        drop_empty: edits.drop_empty,
+        from_s: edits.from,
+        to_s: edits.to,
+        limit: edits.limit.map(NonZeroUsize::get),
+        scale: edits.scale,
+        rate: edits.rate,
+        burstiness: edits.burstiness,
+        speed: edits.speed,
+        max_output: edits.max_output,
+        shrink_to: edits.shrink_to,
+        seed: edits.seed,
+    };
+    let traces = traces.iter().map(|path| read.read(path, edits.requests_needed()));
+    destination.write(edits.apply(Trace::merge(traces.collect::<Result<_, _>>()?)?)?)
+}
