@@ -24,8 +24,16 @@ enum Reader {
     Batch,
 }
 
-pub(crate) fn read(text: impl BufRead, scan: &mut Scan) -> Result<(), Problem> {
-    let mut records = Records::new(text);
+/// Whether JSON records could start on `line`. A bracket may also open a title such as "[Export]".
+pub(crate) fn could_start(line: &[u8]) -> bool {
+    let line = line.trim_ascii();
+    let inside = line.strip_prefix(b"[").map(<[u8]>::trim_ascii);
+    line.starts_with(b"{") || matches!(inside, Some([] | [b']'] | [b'{', ..]))
+}
+
+/// Reads `text`, which starts on line `first_line` of its file.
+pub(crate) fn read(text: impl BufRead, first_line: u64, scan: &mut Scan) -> Result<(), Problem> {
+    let mut records = Records::new(text, first_line);
     let mut record = Record::default();
     let mut reader = None;
     loop {

@@ -21,7 +21,7 @@ mod weka;
 
 use std::fmt;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
 pub use error::{Place, Problem, ReadError};
@@ -33,6 +33,7 @@ use crate::{Invalid, MAX_TOKENS, Trace};
 
 /// How much of a file is searched for its header or its first record.
 const HEAD_BYTES: u64 = 256 << 10;
+const HEAD_LINES: usize = 100;
 const COMMENTS: &str = "comment lines, passed over";
 
 /// Where a trace comes from.
@@ -153,15 +154,31 @@ fn scan_path(path: &Path, scan: &mut Scan) -> Result<(), Problem> {
 }
 
 fn scan_file(bytes: impl Read, scan: &mut Scan) -> Result<(), Problem> {
-    let (head, text) = source::peek(source::text(bytes)?, HEAD_BYTES)?;
-    let mut lines = head.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-    let first = lines.find(|line| !line.is_empty() && !is_comment(line)).unwrap_or_default();
-    // A bracket may also open a title such as "[Export]".
-    let after_bracket = first.strip_prefix(b"[").map(|rest| rest.trim_ascii().first());
-    if first.starts_with(b"{") || matches!(after_bracket, Some(None | Some(b'{' | b']'))) {
-        json::read(text, scan)
-    } else {
-        table::read(&head, text, scan)
+    let (head, mut text) = source::peek(source::text(bytes)?, HEAD_BYTES)?;
+    let lines: Vec<&[u8]> = head.split(|&byte| byte == b'\n').take(HEAD_LINES).collect();
+    let mut pass_over = |count: usize, scan: &mut Scan| {
+        for (number, line) in (1..).zip(&lines[..count]) {
+            if line.iter().any(u8::is_ascii_alphanumeric) {
+                scan.tally("lines above the data, passed over", number);
+            }
+            text.skip_until(b'\n')?;
+        }
+        Ok::<_, Problem>(())
+    };
+    let first_json = lines.iter().position(|line| json::could_start(line));
+    match (
+        table::Header::find(&lines[..first_json.unwrap_or(lines.len())], scan.options),
+        first_json,
+    ) {
+        (Ok(header), _) => {
+            pass_over(header.lines_above, scan)?;
+            table::read(header, text, scan)
+        }
+        (Err(_), Some(lines_above)) => {
+            pass_over(lines_above, scan)?;
+            json::read(text, lines_above as u64 + 1, scan)
+        }
+        (Err(problem), None) => Err(problem),
     }
 }
 

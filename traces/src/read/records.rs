@@ -35,8 +35,8 @@ pub(crate) struct Records<R> {
 }
 
 impl<R: BufRead> Records<R> {
-    pub(crate) fn new(text: R) -> Self {
-        Self { text, shape: Shape::Unknown, line: 1, indent: 0 }
+    pub(crate) fn new(text: R, line: u64) -> Self {
+        Self { text, shape: Shape::Unknown, line, indent: 0 }
     }
 
     /// Fills `record` with the next record, or with a line that is none. False at the end.

@@ -13,29 +13,21 @@ use super::scan::Scan;
 use super::source::MAX_RECORD_BYTES;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
-/// How far down the header may be.
-const HEADER_LINES: usize = 100;
 
-struct Header {
-    lines_above: usize,
+/// The line that names a table's columns.
+pub(crate) struct Header {
+    pub(crate) lines_above: usize,
+    layout: Layout,
     separator: u8,
     names: Vec<String>,
     /// The position of each role's column.
     positions: [Option<usize>; Role::COUNT],
 }
 
-/// Reads `text`, whose first bytes are `head`.
-pub(crate) fn read(head: &[u8], mut text: impl BufRead, scan: &mut Scan) -> Result<(), Problem> {
-    let (header, layout) = find_header(head, scan.options)?;
-    for (line, above) in (1..).zip(head.split(|&byte| byte == b'\n').take(header.lines_above)) {
-        if above.iter().any(u8::is_ascii_alphanumeric) {
-            scan.tally("lines above the header, passed over", line);
-        }
-    }
-    for _ in 0..=header.lines_above {
-        text.skip_until(b'\n')?;
-    }
-    let mut rows = RowReader::new(layout, header.separator, scan);
+/// Reads `text`, which starts with the line of `header`.
+pub(crate) fn read(header: Header, mut text: impl BufRead, scan: &mut Scan) -> Result<(), Problem> {
+    text.skip_until(b'\n')?;
+    let mut rows = RowReader::new(header.layout.clone(), header.separator, scan);
     // With a line end after the last row too, a row's line follows from where the row ends.
     let mut reader = reader(text.chain(&b"\n"[..]).take(MAX_RECORD_BYTES), header.separator);
     let mut record = ByteRecord::new();
@@ -74,35 +66,39 @@ fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
         .from_reader(text)
 }
 
-/// The first line that, split by one of the separators, has the columns of a layout.
-fn find_header(head: &[u8], options: &ReadOptions) -> Result<(Header, Layout), Problem> {
-    let mut widest: Vec<String> = Vec::new();
-    for (lines_above, line) in head.split(|&byte| byte == b'\n').take(HEADER_LINES).enumerate() {
-        for separator in SEPARATORS {
-            let Some(Ok(record)) = reader(line, separator).into_byte_records().next() else {
-                continue;
-            };
-            let names: Vec<String> = record.iter().map(|cell| clean(cell).into_owned()).collect();
-            let has = |name: &str| names.iter().any(|other| same_name(other, name));
-            if let Some(layout) = Layout::detect(options, has) {
-                let positions = positions(&layout, &names)?;
-                return Ok((Header { lines_above, separator, names, positions }, layout));
-            }
-            let filled = |names: &[String]| names.iter().filter(|name| !name.is_empty()).count();
-            if filled(&names) > filled(&widest) {
-                widest = names;
+impl Header {
+    /// The first of `lines` that, split by one of the separators, has the columns of a layout.
+    pub(crate) fn find(lines: &[&[u8]], options: &ReadOptions) -> Result<Self, Problem> {
+        let mut widest: Vec<String> = Vec::new();
+        for (lines_above, &line) in lines.iter().enumerate() {
+            for separator in SEPARATORS {
+                let Some(Ok(record)) = reader(line, separator).into_byte_records().next() else {
+                    continue;
+                };
+                let names: Vec<String> =
+                    record.iter().map(|cell| clean(cell).into_owned()).collect();
+                let has = |name: &str| names.iter().any(|other| same_name(other, name));
+                if let Some(layout) = Layout::detect(options, has) {
+                    let positions = positions(&layout, &names)?;
+                    return Ok(Self { lines_above, layout, separator, names, positions });
+                }
+                let filled =
+                    |names: &[String]| names.iter().filter(|name| !name.is_empty()).count();
+                if filled(&names) > filled(&widest) {
+                    widest = names;
+                }
             }
         }
+        Err(if lines.first().is_some_and(|line| line.starts_with(b"version https://git-lfs")) {
+            Problem::Format("this is a Git LFS pointer, not the trace; run `git lfs pull`".into())
+        } else if lines.iter().any(|line| line.contains(&0)) {
+            Problem::Format("this is not text; a trace is CSV, JSON or JSONL".into())
+        } else if widest.is_empty() {
+            Problem::Empty
+        } else {
+            unrecognised(options, &widest)
+        })
     }
-    Err(if head.starts_with(b"version https://git-lfs") {
-        Problem::Format("this is a Git LFS pointer, not the trace; run `git lfs pull`".into())
-    } else if head.contains(&0) {
-        Problem::Format("this is not text; a trace is CSV, JSON or JSONL".into())
-    } else if widest.is_empty() {
-        Problem::Empty
-    } else {
-        unrecognised(options, &widest)
-    })
 }
 
 fn positions(layout: &Layout, names: &[String]) -> Result<[Option<usize>; Role::COUNT], Problem> {

@@ -74,6 +74,9 @@ impl Edits {
                 "no request is left after --limit, --scale or --drop-empty".into(),
             ));
         }
+        if trace.duration() > MAX_SPAN {
+            return Err(Invalid("after --scale or --rate the trace lasts over 100 years".into()));
+        }
         Ok(trace)
     }
 }

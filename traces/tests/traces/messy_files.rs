@@ -66,7 +66,10 @@ fn json_is_read_in_any_arrangement() {
         serde_json::to_string(&records).unwrap(),
         serde_json::to_string_pretty(&records).unwrap(),
         records.iter().map(|record| format!("{record:#}\n")).collect(),
-        format!("// exported\n{}", JSONL.replace("1396", "\"1396\"").replace("[1,", "[\"1\",")),
+        format!(
+            "Export, May\n// exported\n{}",
+            JSONL.replace("1396", "\"1396\"").replace("[1,", "[\"1\",")
+        ),
         JSONL.replace("input_length", "Input Length").replace("[1]", "[1.0]"),
         "timestamp,input_length,output_length,hash_ids\n0,374,44,[1]\n4314,1396,109,\"[1, 2, 3]\""
             .into(),
@@ -81,7 +84,7 @@ fn what_is_passed_over_or_reordered_is_said() {
     assert_eq!(
         origin.notes,
         [
-            "lines above the header, passed over: 1, the first at line 1",
+            "lines above the data, passed over: 1, the first at line 1",
             "comment lines, passed over: 1, the first at line 5",
             "rows out of time order, now sorted: 1, the first at line 6",
         ]
