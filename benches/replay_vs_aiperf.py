@@ -1,0 +1,152 @@
+#!/usr/bin/env python3
+"""Measures `terrace replay` beside aiperf, on scripted servers and in one run.
+
+    cargo build --release --bins --examples
+    benches/replay_vs_aiperf.py --aiperf PATH/TO/aiperf
+
+It exits with status 1 if a target is missed.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# Only aiperf needs a tokenizer: the scripted server counts words.
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A closed loop of streamed chat requests."""
+
+    concurrency: int
+    output_tokens: int
+    input_tokens: int = 128
+
+
+@dataclass(frozen=True)
+class Tools:
+    build: Path
+    aiperf_path: str
+
+    @contextmanager
+    def mock(self, first_ms: int, gap_ms: int) -> Iterator[str]:
+        """Runs a scripted server, which ends when its stdin is closed, and gives its address."""
+        command = [str(self.build / "examples/mock_server"), str(first_ms), str(gap_ms)]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as server:
+            assert server.stdout is not None
+            yield server.stdout.readline().strip()
+
+    def terrace(self, url: str, flags: str) -> Json:
+        command = [str(self.build / "terrace"), "replay", "--url", url, "--json"]
+        report: Json = json.loads(run([*command, "--endpoint", "chat", *flags.split()]))
+        if report["failed"]:
+            sys.exit(f"terrace had failures: {report['error_examples']}")
+        return report
+
+    def terrace_loop(self, url: str, shape: Shape, requests: int) -> Json:
+        return self.terrace(
+            url,
+            f"--isl {shape.input_tokens} --osl {shape.output_tokens} "
+            f"--concurrency {shape.concurrency} --requests {requests}",
+        )
+
+    def aiperf_loop(self, url: str, shape: Shape, requests: int) -> Json:
+        flags = (
+            f"profile -m mock --tokenizer {TOKENIZER} --url {url} --streaming --endpoint-type chat "
+            "--extra-inputs ignore_eos:true --use-server-token-count --ui none "
+            "--no-gpu-telemetry --no-server-metrics "
+            f"--isl {shape.input_tokens} --osl {shape.output_tokens} "
+            f"--concurrency {shape.concurrency} --request-count {requests}"
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            run([self.aiperf_path, *flags.split(), "--artifact-dir", folder])
+            report: Json = json.loads(
+                Path(folder, "profile_export_aiperf.json").read_text()
+            )
+        if report["request_count"]["avg"] != requests:
+            sys.exit(f"aiperf had failures: {report['error_summary']}")
+        return report
+
+
+def run(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def verdict(line: str, met: bool) -> bool:
+    print(f"{'met   ' if met else 'MISSED'} {line}", flush=True)
+    return met
+
+
+def request_rate(tools: Tools) -> bool:
+    """Each tool's own figure, which leaves out its start-up. Both run for several seconds."""
+    shape = Shape(concurrency=32, output_tokens=16)
+    with tools.mock(0, 0) as url:
+        theirs = tools.aiperf_loop(url, shape, 3000)["request_throughput"]["avg"]
+        ours = tools.terrace_loop(url, shape, 100_000)["requests_per_s"]
+    return verdict(
+        f"requests a second: terrace {ours:.0f}, aiperf {theirs:.0f}, "
+        f"{ours / theirs:.1f}x (target: 10x)",
+        ours >= 10 * theirs,
+    )
+
+
+def send_lag(tools: Tools) -> bool:
+    with tools.mock(0, 0) as url:
+        report = tools.terrace(url, "--isl 128 --osl 16 --rate 1000 --requests 20000")
+    lag = report["send_lag_ms"]
+    return verdict(
+        f"send lag at {report['requests_per_s']:.0f} requests a second: p50 {lag['p50']:.3f} ms, "
+        f"p99 {lag['p99']:.3f} ms, max {lag['max']:.3f} ms (target: p99 under 2 ms)",
+        lag["p99"] < 2,
+    )
+
+
+def agreement(tools: Tools) -> bool:
+    shape = Shape(concurrency=4, output_tokens=32)
+    with tools.mock(200, 10) as url:
+        theirs = tools.aiperf_loop(url, shape, 100)
+        ours = tools.terrace_loop(url, shape, 100)
+    results = []
+    # What aiperf calls inter-token latency is our TPOT.
+    for name, scripted, our_ms, their_ms in [
+        ("TTFT", 200, ours["ttft_ms"]["mean"], theirs["time_to_first_token"]["avg"]),
+        ("TPOT", 10, ours["tpot_ms"]["mean"], theirs["inter_token_latency"]["avg"]),
+    ]:
+        apart = abs(our_ms / their_ms - 1)
+        line = (
+            f"mean {name}, scripted as {scripted} ms: terrace {our_ms:.2f}, "
+            f"aiperf {their_ms:.2f}, {apart:.1%} apart (target: 5%)"
+        )
+        results.append(verdict(line, apart <= 0.05))
+    return all(results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--aiperf", default="aiperf", help="the aiperf command")
+    parser.add_argument("--build", type=Path, default=Path("target/release"))
+    args = parser.parse_args()
+    tools = Tools(args.build, args.aiperf)
+    results = [measure(tools) for measure in (request_rate, send_lag, agreement)]
+    sys.exit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()
