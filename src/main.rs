@@ -3,7 +3,12 @@
 mod bench;
 mod engine_args;
 mod eval;
+mod load_args;
+mod output;
+mod read_args;
+mod replay;
 mod serve;
+mod trace;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -18,6 +23,8 @@ enum Command {
     Serve(serve::Args),
     Bench(bench::Args),
     Eval(eval::Args),
+    Trace(trace::Args),
+    Replay(replay::Args),
 }
 
 #[tokio::main]
@@ -31,6 +38,8 @@ async fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Eval(args) => eval::run(args).await,
+        Command::Trace(args) => trace::run(args).await,
+        Command::Replay(args) => replay::run(args).await,
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
