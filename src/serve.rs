@@ -1,10 +1,11 @@
 //! `terrace serve`
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use terrace_hub::{Parts, locate};
-use terrace_server::{Engine, EngineOptions, Server, Tokenizer};
+use terrace_server::{Engine, EngineOptions, Recording, Server, Tokenizer};
 use tokio::net::TcpListener;
 
 use crate::engine_args::{EngineArgs, count};
@@ -27,6 +28,9 @@ pub(crate) struct Args {
     /// Take the tokenizer and chat template from another model
     #[arg(long, value_name = "MODEL")]
     tokenizer: Option<String>,
+    /// Write the traffic as a trace of lengths, times and salted block ids, with no text
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
     /// Requests that may wait; further ones get a 429
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().max_queued, value_parser = count(0..=1 << 20))]
     max_queued_requests: usize,
@@ -41,6 +45,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         listener.with_context(|| format!("cannot listen on {}:{}", args.host, args.port))
     };
     drop(listen().await?);
+    let recording = args.record.as_deref().map(|path| {
+        Recording::create(path, args.engine.options().block_size)
+            .with_context(|| format!("cannot record to {}", path.display()))
+    });
+    let recording = recording.transpose()?;
 
     let folder = args.engine.locate(&args.model, args.tokenizer.is_none()).await?;
     terrace_shape::Shape::from_folder(&folder)?;
@@ -54,6 +63,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     options.max_queued = args.max_queued_requests;
     let name = args.served_model_name.as_ref().unwrap_or(&args.model);
     let server = Server::new(name.clone(), Engine::load(&folder, &options)?, tokenizer)?;
+    if let Some(recording) = recording {
+        server.record(recording);
+    }
 
     let listener = listen().await?;
     announce(name, listener.local_addr()?);

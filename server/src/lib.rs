@@ -8,6 +8,7 @@ mod bench;
 mod engine;
 mod eval;
 mod metrics;
+mod record;
 mod text;
 mod worker;
 
@@ -15,4 +16,5 @@ pub use api::{MAX_BODY_BYTES, Server};
 pub use bench::{BenchPlan, BenchReport, bench};
 pub use engine::{BackendKind, Engine, EngineOptions, load_model};
 pub use eval::{EvalPlan, EvalReport, eval};
+pub use record::Recording;
 pub use text::{Tokenizer, TokenizerError};

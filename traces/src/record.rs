@@ -2,8 +2,8 @@
 //!
 //! The salt is random and never stored, so nobody can test a guessed prompt against the file.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::fs::{File, TryLockError};
+use std::io::{self, ErrorKind, Write};
 use std::num::NonZeroU32;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
@@ -16,16 +16,22 @@ use crate::write::{Header, Line, TurnKeys, json_line, seconds};
 const ID_MASK: u64 = (1 << 53) - 1;
 
 /// Appends one line for each request, with one write, so a crash cuts the last line at worst.
-#[derive(Debug)]
 pub struct Recorder {
     /// `None` once a write has failed: lines after a partial one could not be read.
-    file: Mutex<Option<File>>,
+    sink: Mutex<Option<Sink>>,
     salt: [u8; 32],
     block_size: NonZeroU32,
     started: Instant,
 }
 
-/// What is kept of a request while its answer is being made.
+struct Sink {
+    file: File,
+    /// Goes out with the first line, so a server that fails to start leaves a file that the next
+    /// one accepts.
+    header: Vec<u8>,
+}
+
+/// What is kept of a prompt.
 #[derive(Debug, Clone)]
 pub struct Arrival {
     at: Duration,
@@ -34,23 +40,35 @@ pub struct Arrival {
 }
 
 impl Recorder {
-    /// Starts a recording. It refuses a file that exists, which may be an earlier recording.
+    /// Starts a recording in a file that is new or empty, and that no other recorder has.
     pub fn create(path: &Path, block_size: NonZeroU32) -> io::Result<Self> {
-        let recorder = Self {
-            file: Mutex::new(Some(File::create_new(path)?)),
+        let taken = |reason| Err(io::Error::new(ErrorKind::AlreadyExists, reason));
+        let file = File::options().append(true).create(true).open(path)?;
+        // Where a file system has no locks, the check for content is the only one.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return taken("another server records to it");
+        }
+        if file.metadata()?.len() > 0 {
+            return taken("the file is not empty; move it away or choose another name");
+        }
+        let mut header = Vec::new();
+        json_line(&mut header, &Header::new(true, Some(block_size.get())))?;
+        Ok(Self {
+            sink: Mutex::new(Some(Sink { file, header })),
             salt: rand::random(),
             block_size,
             started: Instant::now(),
-        };
-        recorder.append(&Header::new(true, Some(block_size.get())))?;
-        Ok(recorder)
+        })
     }
 
     /// Notes a prompt that arrived `at`. Prompts with different `cache_salt` share no block.
     pub fn arrive(&self, at: Instant, prompt: &[u32], cache_salt: Option<&str>) -> Arrival {
-        let mut chain = blake3::keyed_hash(&self.salt, cache_salt.unwrap_or_default().as_bytes());
+        let mut chain = blake3::keyed_hash(&self.salt, &[u8::from(cache_salt.is_some())]);
+        chain = blake3::keyed_hash(chain.as_bytes(), cache_salt.unwrap_or_default().as_bytes());
+        let mut bytes = Vec::new();
         let blocks = prompt.chunks(self.block_size.get() as usize).map(|block| {
-            let bytes: Vec<u8> = block.iter().flat_map(|token| token.to_le_bytes()).collect();
+            bytes.clear();
+            bytes.extend(block.iter().flat_map(|token| token.to_le_bytes()));
             chain = blake3::keyed_hash(chain.as_bytes(), &bytes);
             first_word(chain) & ID_MASK
         });
@@ -64,20 +82,18 @@ impl Recorder {
     /// Writes a request whose answer has ended. The first error ends the recording, and later calls
     /// do nothing.
     pub fn finish(&self, arrival: &Arrival, output_tokens: u32) -> io::Result<()> {
-        self.append(&Line {
+        let mut bytes = Vec::new();
+        let line = Line {
             arrival_s: Some(seconds(arrival.at)),
             input_tokens: arrival.input_tokens,
             output_tokens,
             turn: TurnKeys::default(),
             blocks: &arrival.blocks,
-        })
-    }
-
-    fn append(&self, value: &impl serde::Serialize) -> io::Result<()> {
-        let mut line = Vec::new();
-        json_line(&mut line, value)?;
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        let written = file.as_mut().map_or(Ok(()), |file| file.write_all(&line));
-        written.inspect_err(|_| *file = None)
+        };
+        json_line(&mut bytes, &line)?;
+        let mut sink = self.sink.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(Sink { file, header }) = &mut *sink else { return Ok(()) };
+        bytes.splice(..0, header.drain(..));
+        file.write_all(&bytes).inspect_err(|_| *sink = None)
     }
 }

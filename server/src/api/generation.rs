@@ -93,6 +93,7 @@ impl Order {
 pub(super) struct Generation {
     pub(super) app: Arc<App>,
     pub(super) order: Order,
+    arrived: Instant,
     ticket: Ticket,
     choices: Vec<Choice>,
     unfinished: usize,
@@ -116,7 +117,7 @@ impl Generation {
             }
         })?;
         let choices = (0..count).map(|_| Choice::default()).collect();
-        Ok(Self { app, order, ticket, choices, unfinished: count, cached_tokens: 0 })
+        Ok(Self { app, order, arrived, ticket, choices, unfinished: count, cached_tokens: 0 })
     }
 
     pub(super) fn choices(&self) -> usize {
@@ -179,5 +180,17 @@ impl Generation {
             }
         }
         delta
+    }
+}
+
+/// Every way for a request to end comes through here, and before the last bytes of its reply.
+impl Drop for Generation {
+    fn drop(&mut self) {
+        let Some(recording) = self.app.recording.get() else { return };
+        let Order { prompts, params, .. } = &self.order;
+        for (prompt, choices) in prompts.iter().zip(self.choices.chunks(params.n)) {
+            let answers = choices.iter().map(|choice| choice.tokens);
+            recording.add(self.arrived, &prompt.tokens, params.cache_salt.as_deref(), answers);
+        }
     }
 }

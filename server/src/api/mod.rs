@@ -13,7 +13,7 @@ mod status;
 mod tokens;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::Router;
@@ -28,7 +28,7 @@ pub use self::body::MAX_BODY_BYTES;
 use self::error::ApiError;
 use crate::metrics::Metrics;
 use crate::worker::Worker;
-use crate::{Engine, Tokenizer};
+use crate::{Engine, Recording, Tokenizer};
 
 /// How often histograms fold in their samples, which would pile up if nothing scraped them.
 const METRICS_UPKEEP: Duration = Duration::from_secs(5);
@@ -43,6 +43,7 @@ struct App {
     eos_tokens: Vec<TokenId>,
     worker: Worker,
     metrics: Arc<Metrics>,
+    recording: OnceLock<Recording>,
 }
 
 /// A running engine behind the OpenAI API.
@@ -66,7 +67,13 @@ impl Server {
             eos_tokens,
             worker,
             metrics,
+            recording: OnceLock::new(),
         })))
+    }
+
+    /// Adds each request to `recording` as it ends. A server keeps the first one that it is given.
+    pub fn record(&self, recording: Recording) {
+        self.0.recording.get_or_init(|| recording);
     }
 
     /// Answers requests until the future is dropped.

@@ -36,8 +36,28 @@ fn a_recording_has_the_lengths_times_and_sharing_under_its_own_salt() {
     let last_ids =
         |file: &[u8]| String::from_utf8_lossy(file).rsplit('[').next().unwrap().to_owned();
     assert_ne!(last_ids(&file), last_ids(&record(&other)));
-    assert!(Recorder::create(&one, 2.try_into().unwrap()).is_err());
-    assert_eq!(std::fs::read(&one).unwrap(), file);
+}
+
+#[test]
+fn a_file_with_content_or_with_a_recorder_is_refused_and_an_empty_one_is_taken() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("trace");
+    let create = || Recorder::create(&path, 2.try_into().unwrap());
+    let unused = create().unwrap();
+    assert_says(&create().err().unwrap().to_string(), &["another server"]);
+    drop(unused);
+    let file = record(&path);
+    assert_says(&create().err().unwrap().to_string(), &["not empty"]);
+    assert_eq!(std::fs::read(&path).unwrap(), file);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_is_reported_once() {
+    let recorder = Recorder::create(Path::new("/dev/full"), 2.try_into().unwrap()).unwrap();
+    let arrival = recorder.arrive(Instant::now(), &[1], None);
+    assert_eq!(recorder.finish(&arrival, 1).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+    assert!(recorder.finish(&arrival, 1).is_ok());
 }
 
 #[test]
