@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use terrace_loadgen::replay::{Observer, Progress};
+use terrace_loadgen::report::Failure;
 use terrace_loadgen::sweep::Step;
 
 pub(super) struct Console {
@@ -28,6 +29,10 @@ impl Observer for Console {
         if self.warned.insert(warning.to_owned()) {
             self.bar.suspend(|| eprintln!("warning: {warning}"));
         }
+    }
+
+    fn failure(&mut self, Failure { kind, message }: &Failure) {
+        self.warning(&format!("a request failed with {kind}: {message}"));
     }
 
     fn progress(&mut self, Progress { total, ended, failed, in_flight }: Progress) {

@@ -43,6 +43,9 @@ pub(super) struct ServerArgs {
     /// A JSON object of more fields for every request. A null removes one: {"ignore_eos":null}
     #[arg(long, value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Map<_, _>>(json))]
     extra_body: Option<Map<String, Value>>,
+    /// Send max_completion_tokens, for a server that refuses max_tokens
+    #[arg(long)]
+    use_max_completion_tokens: bool,
     /// The size of the server's cache blocks, for the expected hits [default: from /metrics, or 16]
     #[arg(long, value_name = "TOKENS")]
     server_block_size: Option<NonZeroU32>,
@@ -68,6 +71,7 @@ impl ServerArgs {
             model: self.model,
             prompt_format: self.prompt_format,
             extra_body: self.extra_body.unwrap_or_default(),
+            max_completion_tokens: self.use_max_completion_tokens,
             timeout_s: self.timeout,
             server_block_size: self.server_block_size,
             prompt_seed: self.reuse_cache.then_some(seed),

@@ -17,6 +17,8 @@ pub struct Served {
     pub model: Option<String>,
     /// Its context, if the server states it.
     pub max_model_len: Option<u64>,
+    /// The server's first model, if it lists some and the user's is none of them.
+    pub listed_instead: Option<String>,
 }
 
 impl Client {
@@ -40,6 +42,10 @@ impl Client {
         Ok(Served {
             model: model.or_else(|| card?["id"].as_str()).map(str::to_owned),
             max_model_len: card.and_then(|card| card["max_model_len"].as_u64()),
+            listed_instead: list["data"][0]["id"]
+                .as_str()
+                .filter(|_| card.is_none())
+                .map(str::to_owned),
         })
     }
 

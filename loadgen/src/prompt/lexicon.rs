@@ -1,6 +1,6 @@
 //! Finds words or ids that are one token each, and the frame that the server puts around them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde_json::json;
 
@@ -53,19 +53,22 @@ impl Lexicon {
                 (0..tokenizer.vocab_size()).filter(|&id| tokenizer.is_ordinary(id)),
             );
         }
+        let unchecked = || Self { is_checked: false, ..Self::of_words(english()) };
+        if as_ids {
+            let ids = counter.ids().await.unwrap_or_default();
+            return Self::of_ids(ids.into_iter()).or_else(|_| match format {
+                None => Ok(unchecked()),
+                Some(_) => Err(invalid(
+                    "--prompt-format ids needs --tokenizer: the server's /tokenize is no help"
+                        .into(),
+                )),
+            });
+        }
         let words = match (counter.words().await, &counter) {
             (Ok(words), _) => words,
             (Err(error), Counter::Local(_)) => return Err(SetupError::Tokenizer(error)),
-            (Err(_), _) if format == Some(PromptFormat::Ids) => {
-                let reason =
-                    "--prompt-format ids needs --tokenizer: the server's /tokenize is no help";
-                return Err(invalid(reason.into()));
-            }
-            (Err(_), _) => return Ok(Self { is_checked: false, ..Self::of_words(english()) }),
+            (Err(_), _) => return Ok(unchecked()),
         };
-        if as_ids {
-            return Self::of_ids(words.iter().map(|&(_, id)| id));
-        }
         let framed = counter.frame(endpoint, &words[..4]).await;
         let lexicon = Self::of_words(words.into_iter().map(|(word, _)| word));
         match (framed, counter) {
@@ -122,7 +125,19 @@ fn english() -> impl Iterator<Item = String> {
     ENGLISH.split_whitespace().map(|word| format!(" {word}"))
 }
 
+/// The first words of Terrace's synthetic tokenizer.
+fn synthetic() -> impl Iterator<Item = String> {
+    (256..512).map(|id| format!(" t{id}"))
+}
+
 impl Counter<'_> {
+    /// Ordinary tokens: those of a text that any tokenizer has many different ones for.
+    async fn ids(&self) -> Result<BTreeSet<u32>, String> {
+        let printable = String::from_iter(' '..='~');
+        let text: String = english().chain(synthetic()).chain([printable]).collect();
+        Ok(self.encode(&text, None).await?.into_iter().collect())
+    }
+
     /// Words with their leading space that are one token each, and those tokens.
     async fn words(&self) -> Result<Vec<(String, u32)>, String> {
         let mut words = match self {
@@ -130,9 +145,7 @@ impl Counter<'_> {
             Self::Server { .. } => self.whole_words(english(), WORDS_PER_REQUEST).await?,
         };
         if words.is_empty() {
-            // The words of Terrace's synthetic tokenizer.
-            let synthetic = (256..512).map(|id| format!(" t{id}"));
-            words = self.whole_words(synthetic, WORDS_PER_REQUEST).await?;
+            words = self.whole_words(synthetic(), WORDS_PER_REQUEST).await?;
         }
         if words.len() < FEWEST_ENTRIES {
             return Err("too few of its tokens are whole words; send ids to completions".into());

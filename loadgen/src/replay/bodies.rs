@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use serde_json::{Map, Value, json};
 use terrace_traces::Invalid;
 
+use super::Settings;
 use crate::client::Endpoint;
 use crate::load::Workload;
 use crate::prompt::Prompts;
@@ -14,21 +15,22 @@ use crate::prompt::Prompts;
 /// How many bytes of bodies wait at most.
 const AHEAD_BYTES: usize = 128 << 20;
 
-/// The JSON around a prompt and its `max_tokens`.
+/// The JSON around a prompt, up to the length of its answer.
 #[derive(Clone)]
 pub(super) struct Template {
     before_prompt: String,
-    after_prompt: &'static str,
+    after_prompt: String,
 }
 
 impl Template {
-    /// `extra` adds fields or replaces ours, and removes those that it sets to null.
+    /// The extra body adds fields or replaces ours, and removes those that it sets to null.
     pub(super) fn new(
         endpoint: Endpoint,
         model: Option<&str>,
-        extra: &Map<String, Value>,
+        settings: &Settings,
     ) -> Result<Self, Invalid> {
-        let ours = ["prompt", "messages", "max_tokens", "stream", "n"];
+        let extra = &settings.extra_body;
+        let ours = ["prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "n"];
         if let Some(key) = ours.into_iter().find(|&key| extra.contains_key(key)) {
             return Err(Invalid(format!(
                 "--extra-body cannot set {key:?}, on which the run relies"
@@ -43,10 +45,13 @@ impl Template {
         fields.retain(|_, value| !value.is_null());
         let mut before_prompt = Value::Object(fields).to_string();
         before_prompt.pop();
-        let (opening, after_prompt) = match endpoint {
+        let (opening, closing) = match endpoint {
             Endpoint::Completions => (r#","prompt":"#, ""),
             Endpoint::Chat => (r#","messages":[{"role":"user","content":"#, "}]"),
         };
+        let limit =
+            if settings.max_completion_tokens { "max_completion_tokens" } else { "max_tokens" };
+        let after_prompt = format!(r#"{closing},"{limit}":"#);
         Ok(Self { before_prompt: before_prompt + opening, after_prompt })
     }
 }
@@ -83,8 +88,8 @@ impl Bodies {
         let mut body = self.template.before_prompt.clone().into_bytes();
         body.reserve(7 * request.input_tokens as usize + 32);
         self.prompts.write(position, request, &mut body);
-        let after = self.template.after_prompt;
-        write!(body, r#"{after},"max_tokens":{}}}"#, request.output_tokens).expect("a Vec grows");
+        let after = &self.template.after_prompt;
+        write!(body, "{after}{}}}", request.output_tokens).expect("a Vec grows");
         body
     }
 

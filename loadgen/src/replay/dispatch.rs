@@ -37,6 +37,8 @@ pub(super) struct Dispatcher {
     pub(super) runtime: Handle,
     pub(super) events: Sender<Event>,
     pub(super) progress: watch::Sender<Progress>,
+    /// The first failure of each kind so far.
+    pub(super) failures: watch::Sender<Vec<Failure>>,
     /// Set once the requests in flight are to be given up.
     pub(super) stopped: watch::Sender<bool>,
 }
@@ -76,6 +78,7 @@ impl Dispatcher {
                     let failed = outcome.failure.is_some();
                     gaps.into_iter().filter(|_| !failed).for_each(|gap| tally.record_gaps(gap, 1));
                     self.progress.send_modify(|progress| progress.end(failed));
+                    outcome.failure.iter().for_each(|failure| self.note_if_new(failure));
                     run.outcomes.push(*outcome);
                 }
                 Some(Event::Stop) => {
@@ -102,6 +105,13 @@ impl Dispatcher {
                 Some(due) => events.recv_timeout(due.saturating_sub(start.elapsed())).ok(),
                 None => events.recv().ok(),
             };
+        }
+    }
+
+    fn note_if_new(&self, failure: &Failure) {
+        let is_new = self.failures.borrow().iter().all(|known| known.kind != failure.kind);
+        if is_new {
+            self.failures.send_modify(|failures| failures.push(failure.clone()));
         }
     }
 

@@ -16,7 +16,7 @@ use crate::client::{Client, Connection, Served, SetupError};
 use crate::expected::ExpectedHits;
 use crate::load::{Load, Workload};
 use crate::prompt::{Counter, Lexicon, PromptFormat, Prompts, Tokenizer};
-use crate::report::{Outcome, Report, Tally, Targets};
+use crate::report::{Failure, Outcome, Report, Tally, Targets};
 use crate::sweep::{Step, Sweep};
 use bodies::{Bodies, Template};
 use dispatch::{Dispatcher, Event, Gathered};
@@ -36,6 +36,8 @@ pub struct Settings {
     pub prompt_format: Option<PromptFormat>,
     /// More fields for every request. Null removes one of ours.
     pub extra_body: Map<String, Value>,
+    /// Send the answer's length as `max_completion_tokens`, in place of `max_tokens`.
+    pub max_completion_tokens: bool,
     /// How many seconds a request may take. By default 600.
     pub timeout_s: Option<f64>,
     /// The size of the server's cache blocks. By default what its metrics say, or else 16.
@@ -71,6 +73,8 @@ impl Progress {
 pub trait Observer {
     /// Something is known before the first request that will also be among the report's warnings.
     fn warning(&mut self, _warning: &str) {}
+    /// A request has failed in a way that none before it did. The report counts them all.
+    fn failure(&mut self, _failure: &Failure) {}
     /// Called ten times a second.
     fn progress(&mut self, _progress: Progress) {}
     /// A run of a sweep has ended.
@@ -117,7 +121,7 @@ impl Replay {
         let client = Client::new(&settings.connection)?;
         let served = client.served(settings.model.as_deref()).await?;
         let model = served.model.as_deref();
-        let template = Template::new(client.endpoint(), model, &settings.extra_body)?;
+        let template = Template::new(client.endpoint(), model, settings)?;
         let counter = tokenizer.map_or(Counter::Server { client: &client, model }, Counter::Local);
         let lexicon = Lexicon::discover(counter, client.endpoint(), settings.prompt_format).await?;
         let block_size = match settings.server_block_size {
@@ -198,6 +202,7 @@ impl Replay {
         let prompts = Prompts::new(Arc::clone(&self.lexicon), workload.trace(), seed);
         let (events, inbox) = mpsc::channel();
         let (progress, latest) = watch::channel(Progress { total, ..Progress::default() });
+        let (failures, known_failures) = watch::channel(Vec::new());
         let dispatcher = Arc::new(Dispatcher {
             client: Arc::clone(&self.client),
             bodies: Bodies::new(workload, self.template.clone(), prompts),
@@ -205,6 +210,7 @@ impl Replay {
             runtime: tokio::runtime::Handle::current(),
             events: events.clone(),
             progress,
+            failures,
             stopped: watch::Sender::new(false),
         });
         let mut tally = Tally::new(self.targets);
@@ -213,6 +219,7 @@ impl Replay {
 
         let events = EndsOnDrop(events);
         let (mut stop, mut stopping) = (pin!(stop), false);
+        let mut told_failures = 0;
         let mut ticks = tokio::time::interval(PROGRESS_EVERY);
         loop {
             tokio::select! {
@@ -226,6 +233,9 @@ impl Replay {
                     events.0.send(Event::Stop).ok();
                 }
                 _ = ticks.tick() => {
+                    let new = known_failures.borrow()[told_failures..].to_vec();
+                    told_failures += new.len();
+                    new.iter().filter(|_| !stopping).for_each(|failure| observer.failure(failure));
                     let progress = *latest.borrow();
                     observer.progress(progress);
                 }
@@ -237,6 +247,9 @@ impl Replay {
         let mut warnings = workload.warnings().to_vec();
         if self.served.model.is_none() {
             warnings.push("the server lists no model, so requests name none; pass --model".into());
+        }
+        if let Some(listed) = &self.served.listed_instead {
+            warnings.push(format!("--model is not among the server's models, such as {listed:?}"));
         }
         if !self.lexicon.is_checked {
             let guess =

@@ -116,7 +116,8 @@ impl Tally {
         if drift.requests > 0 {
             warnings.push(format!(
                 "prompt lengths drift from the trace's in {} of {completed} requests, by up to {} \
-                 tokens and {:+} in all; pass the server's --tokenizer",
+                 tokens and {:+} in all; either --tokenizer is not the server's, or prompts are \
+                 shorter than the chat template",
                 drift.requests, drift.largest, drift.tokens
             ));
         }

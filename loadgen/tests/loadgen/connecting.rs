@@ -93,6 +93,13 @@ async fn a_request_has_the_servers_model_and_the_users_fields() {
     });
     assert_eq!(body, expected);
 
+    server.settings.model = Some("other".into());
+    server.settings.max_completion_tokens = true;
+    assert_warns(&server.ask(7).await, "not among the server's models, such as \"m\"");
+    let body = server.take_seen().remove(0).body;
+    assert_eq!((&body["model"], &body["max_completion_tokens"]), (&json!("other"), &json!(7)));
+    assert_eq!(body.get("max_tokens"), None);
+
     server.settings.extra_body.insert("stream".into(), false.into());
     assert!(completed(&server.settings).await.unwrap_err().contains("--extra-body"));
 }

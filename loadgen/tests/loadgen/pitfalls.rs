@@ -80,11 +80,12 @@ async fn tokens_are_counted_from_usage_and_not_from_chunks() {
 
 #[tokio::test]
 async fn the_wait_for_the_first_token_is_no_part_of_the_gaps() {
-    let report = Server::new(|request| Reply::answer(request, 500, 10)).ask(41).await;
+    let report = Server::new(|request| Reply::answer(request, 500, 10)).ask(101).await;
     let (ttft, itl) = (report.ttft_ms.unwrap(), report.itl_ms.unwrap());
     assert!(ttft.mean >= 500.0);
-    assert!((itl.mean * 40.0 + ttft.mean - report.e2e_ms.unwrap().mean).abs() < 1e-3);
-    assert!((5.0..20.0).contains(&itl.p50), "{itl:?}");
+    assert!((itl.mean * 100.0 + ttft.mean - report.e2e_ms.unwrap().mean).abs() < 1e-3);
+    // With the wait among them, the gaps would average 14.85 ms.
+    assert!((5.0..14.5).contains(&itl.mean), "{itl:?}");
 }
 
 #[tokio::test]

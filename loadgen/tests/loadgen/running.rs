@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use terrace_loadgen::load::Load;
 use terrace_loadgen::replay::{Observer, Progress, Replay};
-use terrace_loadgen::report::Targets;
+use terrace_loadgen::report::{Failure, FailureKind, Targets};
 use terrace_loadgen::sweep::Sweep;
 use terrace_traces::Trace;
 use tokio::sync::oneshot;
@@ -72,6 +72,32 @@ async fn an_interrupted_run_reports_what_was_sent() {
     let report = replay.run(workload, stop, &mut StopsAtThird(Some(trigger))).await.report;
     assert_eq!((report.interrupted, report.completed, report.unsent), (true, 2, 7));
     assert_eq!(json!(report.errors), json!({"interrupted": 1}));
+}
+
+/// Keeps the failures that it is told of, and fires at the second.
+struct StopsAtSecondKind(Vec<FailureKind>, Option<oneshot::Sender<()>>);
+
+impl Observer for StopsAtSecondKind {
+    fn failure(&mut self, failure: &Failure) {
+        self.0.push(failure.kind);
+        self.1.take_if(|_| self.0.len() == 2);
+    }
+}
+
+#[tokio::test]
+async fn each_kind_of_failure_is_told_once_and_while_the_run_goes_on() {
+    let server = Server::new(|request| match request.max_tokens() {
+        1 => Reply::plain(404, "no such model"),
+        2 => Reply::plain(503, "busy"),
+        _ => Reply::answer(request, 600_000, 0),
+    });
+    let replay = Replay::connect(&server.settings, None).await.unwrap();
+    let requests = trace("num_prefill_tokens,num_decode_tokens\n8,1\n8,1\n8,2\n8,3\n");
+    let (trigger, stop) = oneshot::channel();
+    let mut observer = StopsAtSecondKind(Vec::new(), Some(trigger));
+    let stop = async { stop.await.unwrap_or(()) };
+    replay.run(users(1).workload(requests).unwrap(), stop, &mut observer).await;
+    assert_eq!(observer.0, [FailureKind::Http(404), FailureKind::Http(503)]);
 }
 
 #[tokio::test]
