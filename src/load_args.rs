@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::bail;
 use terrace_loadgen::load::Load;
 use terrace_loadgen::report::Targets;
-use terrace_traces::Trace;
+use terrace_traces::{Edits, Trace};
 
 use crate::read_args::ReadArgs;
 
@@ -61,9 +61,12 @@ pub(crate) struct LoadArgs {
 
 impl LoadArgs {
     /// The requests to offer.
-    pub(crate) fn requests(&self) -> anyhow::Result<Trace> {
+    pub(crate) async fn requests(&self) -> anyhow::Result<Trace> {
         match (&self.trace, self.requests, self.isl, self.osl) {
-            (Some(path), ..) => self.read.read(path, self.limit.map(NonZeroUsize::get)),
+            (Some(path), ..) => {
+                let limit = self.limit.map(NonZeroUsize::get);
+                self.read.read(path, &Edits { limit, ..Edits::default() }).await
+            }
             (None, Some(requests), Some(isl), Some(osl)) => Ok(Trace::uniform(requests, isl, osl)?),
             _ => bail!("give a trace, or all of --isl, --osl and --requests"),
         }

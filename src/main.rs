@@ -8,6 +8,7 @@ mod output;
 mod read_args;
 mod replay;
 mod serve;
+mod tokenizer;
 mod trace;
 
 use std::io::IsTerminal;

@@ -1,11 +1,17 @@
 //! The flags that say how to read a trace file, shared by every command that takes one.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use terrace_traces::Trace;
-use terrace_traces::read::{self, Columns, DateOrder, Decimal, ReadOptions, Source, TimeUnit};
+use terrace_loadgen::prompt::Tokenizer;
+use terrace_traces::read::{
+    self, Columns, DateOrder, Decimal, Encode, ReadOptions, Source, TimeUnit,
+};
+use terrace_traces::{Edits, Trace};
+use tokio::sync::OnceCell;
 
 use crate::output;
+use crate::tokenizer::ModelTokenizer;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading a trace")]
@@ -26,6 +32,12 @@ pub(crate) struct ReadArgs {
     /// The tokens that each block id of the file stands for
     #[arg(long, value_name = "TOKENS")]
     trace_block_size: Option<u32>,
+    /// The model, a hub id or a folder, whose tokenizer counts a trace's text and makes a replay's
+    /// prompts
+    #[arg(long, value_name = "MODEL")]
+    tokenizer: Option<String>,
+    #[arg(skip)]
+    loaded_tokenizer: OnceCell<ModelTokenizer>,
     /// The answer length of batch requests that set no max_tokens [default: 256]
     #[arg(long, value_name = "TOKENS")]
     assume_output: Option<u32>,
@@ -35,8 +47,18 @@ pub(crate) struct ReadArgs {
 }
 
 impl ReadArgs {
-    pub(crate) fn options(&self) -> ReadOptions<'static> {
-        ReadOptions {
+    /// The tokenizer that was named, loaded on first use.
+    pub(crate) async fn tokenizer(&self) -> anyhow::Result<Option<&dyn Tokenizer>> {
+        let Some(model) = &self.tokenizer else { return Ok(None) };
+        Ok(Some(self.loaded_tokenizer.get_or_try_init(|| ModelTokenizer::load(model)).await?))
+    }
+
+    pub(crate) async fn options(&self) -> anyhow::Result<ReadOptions<'_>> {
+        let encode = self
+            .tokenizer()
+            .await?
+            .map(|tokenizer| -> Encode { Arc::new(|text| tokenizer.encode(text, false)) });
+        Ok(ReadOptions {
             columns: self.columns.clone().unwrap_or_default(),
             time_unit: self.time_unit,
             date_order: self.date_order,
@@ -44,13 +66,15 @@ impl ReadArgs {
             block_size: self.trace_block_size,
             assume_output: self.assume_output,
             skip_bad_rows: self.skip_bad_rows,
-            encode: None,
-        }
+            until: None,
+            encode,
+        })
     }
 
-    /// Reads the trace at `path`, or its `limit` earliest requests, and prints the reader's notes.
-    pub(crate) fn read(&self, path: &Path, limit: Option<usize>) -> anyhow::Result<Trace> {
-        let (trace, origin) = read::read(Source::Path(path), &self.options(), limit)?;
+    /// Reads as much of the trace at `path` as `edits` need, and prints the reader's notes.
+    pub(crate) async fn read(&self, path: &Path, edits: &Edits) -> anyhow::Result<Trace> {
+        let options = ReadOptions { until: edits.time_needed(), ..self.options().await? };
+        let (trace, origin) = read::read(Source::Path(path), &options, edits.requests_needed())?;
         let named = origin.notes.iter().map(|note| format!("{}: {note}", path.display()));
         output::notes(&named.collect::<Vec<_>>());
         Ok(trace)

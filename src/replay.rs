@@ -53,7 +53,8 @@ async fn once(
     rows: Option<&Path>,
     json: bool,
 ) -> anyhow::Result<()> {
-    let workload = args.load().workload(args.requests()?)?;
+    let workload = args.load().workload(args.requests().await?)?;
+    let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
     let cannot_write = |path: &Path| format!("cannot write {}", path.display());
     let mut rows_file = None;
     if let Some(path) = rows {
@@ -62,7 +63,6 @@ async fn once(
         ensure!(!is_trace, "--rows would overwrite the trace");
         rows_file = Some((path, Replacement::create(path).with_context(|| cannot_write(path))?));
     }
-    let replay = Replay::connect(settings, None).await?;
     let mut console = Console::new()?;
     let Run { report, outcomes } = replay.run(workload, interrupt(), &mut console).await;
     console.remove_bar();
@@ -83,8 +83,8 @@ async fn sweep(
 ) -> anyhow::Result<()> {
     let load: Load = args.load();
     let mut sweep = Sweep::new(load.rate.unwrap_or(1.0), percentile, &settings.targets)?;
-    let trace = args.requests()?;
-    let replay = Replay::connect(settings, None).await?;
+    let trace = args.requests().await?;
+    let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
     let mut console = Console::new()?;
     replay.sweep(&mut sweep, (&trace, &load), interrupt(), &mut console).await?;
     console.remove_bar();

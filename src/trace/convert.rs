@@ -73,6 +73,9 @@ pub(super) async fn run(Args { traces, destination, edits, read }: Args) -> anyh
         shrink_to: edits.shrink_to,
         seed: edits.seed,
     };
-    let traces = traces.iter().map(|path| read.read(path, edits.requests_needed()));
-    destination.write(edits.apply(Trace::merge(traces.collect::<Result<_, _>>()?)?)?)
+    let mut parts = Vec::new();
+    for path in &traces {
+        parts.push(read.read(path, &edits).await?);
+    }
+    destination.write(edits.apply(Trace::merge(parts)?)?)
 }

@@ -23,7 +23,8 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<()> {
-    let stats = Stats::read(Source::Path(&args.trace), &args.read.options(), args.cache_tokens)?;
+    let options = args.read.options().await?;
+    let stats = Stats::read(Source::Path(&args.trace), &options, args.cache_tokens)?;
     output::notes(&stats.notes);
     output::print(&stats, args.json)
 }

@@ -12,14 +12,23 @@ use crate::{Follows, Request, Trace};
 pub(crate) struct Collector {
     rows: Vec<Row>,
     limit: usize,
+    /// How many microseconds after the earliest row the others may lie.
+    span: i64,
+    /// The latest time that is kept. An earlier row can only lower it.
+    horizon: i64,
 }
 
 impl Collector {
-    pub(crate) fn new(limit: Option<usize>) -> Self {
-        Self { rows: Vec::new(), limit: limit.unwrap_or(usize::MAX) }
+    pub(crate) fn new(limit: Option<usize>, until: Option<Duration>) -> Self {
+        let span = until.and_then(|until| until.as_micros().try_into().ok()).unwrap_or(i64::MAX);
+        Self { rows: Vec::new(), limit: limit.unwrap_or(usize::MAX), span, horizon: i64::MAX }
     }
 
     pub(crate) fn push(&mut self, row: Row) {
+        self.horizon = self.horizon.min(row.micros.saturating_add(self.span));
+        if row.micros > self.horizon {
+            return;
+        }
         self.rows.push(row);
         if self.rows.len() / 2 >= self.limit {
             self.keep_earliest();
@@ -30,7 +39,8 @@ impl Collector {
         if !self.rows.is_sorted_by_key(|row| row.micros) {
             self.rows.sort_by_key(|row| row.micros);
         }
-        self.rows.truncate(self.limit);
+        let in_time = self.rows.partition_point(|row| row.micros <= self.horizon);
+        self.rows.truncate(self.limit.min(in_time));
     }
 
     pub(crate) fn finish(mut self, origin: &mut Origin) -> Trace {

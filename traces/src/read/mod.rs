@@ -104,7 +104,7 @@ pub fn read(
     options: &ReadOptions,
     limit: Option<usize>,
 ) -> Result<(Trace, Origin), ReadError> {
-    let mut collector = collect::Collector::new(limit);
+    let mut collector = collect::Collector::new(limit, options.until);
     let mut origin = scan(source, options, &mut |row| collector.push(row))?;
     let trace = collector.finish(&mut origin);
     Ok((trace, origin))

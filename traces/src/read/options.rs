@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use crate::Invalid;
 
 /// Turns text into token ids, adding no special tokens.
-pub type Encode<'a> = &'a dyn Fn(&str) -> Result<Vec<u32>, String>;
+pub type Encode<'a> = Arc<dyn Fn(&str) -> Result<Vec<u32>, String> + 'a>;
 
 /// How to read a trace. The default reads every known format.
 #[derive(Clone, Default)]
@@ -25,6 +27,9 @@ pub struct ReadOptions<'a> {
     pub assume_output: Option<u32>,
     /// Leave out bad rows, and count them, instead of stopping at the first.
     pub skip_bad_rows: bool,
+    /// Keep only what arrives up to this long after the earliest request. Later rows are still
+    /// checked.
+    pub until: Option<Duration>,
     /// Counts the tokens of formats that hold text. Without it they are estimated.
     pub encode: Option<Encode<'a>>,
 }

@@ -130,7 +130,7 @@ impl Prompt {
             // Scraped text has halves of surrogate pairs, which are no string.
             Err(_) => json.to_owned(),
         };
-        let ids = match scan.options.encode {
+        let ids = match &scan.options.encode {
             Some(encode) => encode(&text).map_err(|error| located(Fault::Bad(error)))?,
             None => text.as_bytes().chunks(BYTES_PER_TOKEN).map(pack).collect(),
         };

@@ -41,6 +41,11 @@ impl Edits {
         self.limit.filter(|_| !self.drop_empty && self.from_s.is_none())
     }
 
+    /// How much of a file's time is enough to make these changes, if not all.
+    pub fn time_needed(&self) -> Option<Duration> {
+        Duration::try_from_secs_f64(self.to_s.filter(|_| !self.drop_empty)?).ok()
+    }
+
     /// The changed trace, which is never empty.
     pub fn apply(&self, mut trace: Trace) -> Result<Trace, Invalid> {
         if self.drop_empty {
@@ -93,11 +98,12 @@ impl Trace {
         self.need_times("--from and --to")?;
         let from = Invalid::unless_seconds("--from", from_s)?;
         let to = to_s.map_or(Ok(Duration::MAX), |to_s| Invalid::unless_seconds("--to", to_s))?;
-        let lasts = self.duration().as_secs_f64();
+        let arrivals = self.requests.iter().map(|request| request.arrival);
+        let last_s = arrivals.filter(|&at| at < to).max().unwrap_or_default().as_secs_f64();
         let slice = self.filter(|_, request| (from..to).contains(&request.arrival));
         if slice.requests.is_empty() {
             return Err(Invalid(format!(
-                "no request arrives between --from and --to; the trace lasts {lasts} s"
+                "no request arrives between --from and --to; the last one before does at {last_s} s"
             )));
         }
         Ok(slice)

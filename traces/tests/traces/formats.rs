@@ -1,5 +1,7 @@
 //! Each format is recognised by its content and means what its makers say.
 
+use std::sync::Arc;
+
 use serde_json::json;
 use terrace_traces::read::{self, Format, ReadOptions, Source, TimeUnit};
 use terrace_traces::stats::Stats;
@@ -111,7 +113,7 @@ fn each_sharegpt_answer_is_a_turn_after_its_history() {
         [say("human", "a", 20), say("gpt", "b", 10), say("human", "c", 5), say("gpt", "d", 3)];
     let second = [say("human", "a", 17), say("gpt", "e", 2), say("human", "f", 9)];
     let file = json!([{"id": "x", "conversations": first}, {"id": "y", "conversations": second}]);
-    let options = ReadOptions { encode: Some(&bytes), ..ReadOptions::default() };
+    let options = ReadOptions { encode: Some(Arc::new(bytes)), ..ReadOptions::default() };
     let (trace, origin) = read_with(file.to_string(), &options).unwrap();
     assert_eq!(origin.format, Format::ShareGpt);
     assert_eq!(rows(&trace), [(0, 20, 10), (0, 35, 3), (0, 17, 2)]);
@@ -140,7 +142,7 @@ fn a_batch_has_chats_and_completions() {
         line(chat, json!({"messages": [system, {"role": "user", "content": parts}]})),
         line("/v1/completions", json!({"prompt": [1, 2, 3], "max_completion_tokens": 9})),
     ];
-    let options = ReadOptions { encode: Some(&bytes), ..ReadOptions::default() };
+    let options = ReadOptions { encode: Some(Arc::new(bytes)), ..ReadOptions::default() };
     let (trace, origin) = read_with(lines.join("\n"), &options).unwrap();
     assert_eq!(origin.format, Format::OpenAiBatch);
     assert_eq!(rows(&trace), [(0, 18, 7), (0, 21, 256), (0, 3, 9)]);

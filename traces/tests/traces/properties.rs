@@ -162,6 +162,23 @@ proptest! {
     }
 
     #[test]
+    fn a_slice_is_the_same_from_the_rows_that_it_needs_as_from_all(
+        times in vec(0..20_u32, 1..30),
+        from_s in prop::option::of(0.0..10.0),
+        to_s in prop::option::of((1..20_u32).prop_map(f64::from)),
+        limit in prop::option::of(1..10_usize),
+        drop_empty: bool,
+    ) {
+        let rows = times.iter().enumerate().map(|(row, time)| format!("{time},{row},1\n"));
+        let file = format!("arrived_at,num_prefill_tokens,num_decode_tokens\n{}", rows.collect::<String>());
+        let edits = Edits { drop_empty, from_s, to_s, limit, ..Edits::default() };
+        let options = ReadOptions { until: edits.time_needed(), ..ReadOptions::default() };
+        let source = Source::Bytes(file.as_bytes());
+        let (needed, _) = terrace_traces::read::read(source, &options, edits.requests_needed())?;
+        prop_assert_eq!(edits.apply(needed).ok(), edits.apply(read(&file).0).ok());
+    }
+
+    #[test]
     fn the_hit_curve_is_that_of_a_simulated_cache(trace in trace(), slots in 0..40_usize) {
         if let Some((reuse, size)) = Reuse::of(&trace).zip(trace.block_size()) {
             let input: u32 = trace.requests().iter().map(|request| request.input_tokens).sum();
