@@ -78,6 +78,7 @@ impl RowReader {
             }
             None => Vec::new(),
         };
+        self.numbers.assumption.take().into_iter().for_each(|note| scan.note(note));
         let row = Row { micros, input, output, blocks, turn };
         scan.push(row, cells.line()).map_err(|fault| fault.at(cells.place(Role::Time)))
     }
@@ -103,7 +104,12 @@ impl RowReader {
         let number = match date {
             Some(_) => 0.0,
             None => self.numbers.real(text).map_err(|fault| match fault {
-                Fault::Bad(_) => Fault::is_not(text, "a date or a number"),
+                Fault::Bad(_) if text.contains(':') && !text.contains([' ', '-', '/']) => {
+                    Fault::is_not(text, "a whole date; a spreadsheet saves only what a cell shows")
+                }
+                Fault::Bad(_) => {
+                    Fault::is_not(text, "a date or a number, such as 2023-11-16 18:15:46.5 or 12.5")
+                }
                 ambiguous => ambiguous,
             })?,
         };

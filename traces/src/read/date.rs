@@ -91,7 +91,7 @@ fn parse(text: &str) -> Option<(Day, Time, Option<i32>)> {
     let clock = |pieces: &Pieces| {
         (pieces.time().unwrap_or_default(), pieces.to_numeric_offset().map(|zone| zone.seconds()))
     };
-    if text.as_bytes().get(4) == Some(&b'-')
+    if matches!(text.as_bytes(), [_, _, _, _, b'-', ..] | [_, _, _, _, _, _, _, _, b'T', ..])
         && let Ok(pieces) = Pieces::parse(text)
     {
         let (time, offset) = clock(&pieces);
@@ -101,10 +101,23 @@ fn parse(text: &str) -> Option<(Day, Time, Option<i32>)> {
     if text.parse::<f64>().is_ok() {
         return None;
     }
-    let text = text.to_ascii_lowercase();
+    let text = year_before_time(text.to_ascii_lowercase());
     let (day, rest) = split_day(&text)?;
     let (time, offset) = clock(&Pieces::parse(&iso_with_time(rest)?).ok()?);
     Some((day, time, offset))
+}
+
+/// Moves a year that comes last, as C and Unix tools write it, in front of the time of day.
+fn year_before_time(text: String) -> String {
+    let mut words: Vec<&str> = text.split_whitespace().collect();
+    let is_year = |word: &&str| word.len() == 4 && word.bytes().all(|byte| byte.is_ascii_digit());
+    match words.iter().position(|word| word.contains(':')) {
+        Some(time) if words.last().is_some_and(is_year) => {
+            words[time..].rotate_right(1);
+            words.join(" ")
+        }
+        _ => text,
+    }
 }
 
 /// The date at the start of lower-case `text`, and what follows it.
@@ -178,6 +191,8 @@ mod tests {
             "11/16/23 6:15:46.5 PM",
             "16.11.2023 18:15:46,5",
             "16 Nov 2023 18:15:46.5",
+            "20231116T181546.5",
+            "Thu Nov 16 18:15:46.5 2023",
             "Thursday, November 16, 2023, 6:15:46.5 pm",
         ] {
             assert_eq!(gap_s("2023-11-15 18:15:46", text), Ok(86_400.5), "{text}");
@@ -190,6 +205,7 @@ mod tests {
             "2024-05-12 05:30:01+05:30",
             "2024-05-11T20:00:01-0400",
             "2024-05-12 00:00:01 UTC",
+            "Sun May 12 00:00:01 UTC 2024",
             "12/May/2024:02:00:01 +0200",
         ] {
             assert_eq!(gap_s("2024-05-12T00:00:00Z", text), Ok(1.0), "{text}");

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 
 /// A trace that could not be read.
 #[derive(Debug, thiserror::Error)]
-#[error("{file}: {problem}")]
+#[error("{file}: {problem}{}", problem.way_out())]
 pub struct ReadError {
     /// The file, or `stdin`.
     pub file: String,
@@ -41,6 +41,16 @@ pub enum Problem {
         /// The two readings, and the flag that settles it.
         reason: String,
     },
+}
+
+impl Problem {
+    fn way_out(&self) -> &'static str {
+        if matches!(self, Self::BadRow { .. }) {
+            " (--skip-bad-rows leaves out bad rows)"
+        } else {
+            ""
+        }
+    }
 }
 
 impl From<std::io::Error> for Problem {

@@ -10,6 +10,8 @@ pub(crate) struct Numbers {
     mark: Option<Decimal>,
     /// The mark that goes with the file's separator.
     usual: Option<Decimal>,
+    /// What the user should hear of a mark that neither a number nor the separator showed.
+    pub(crate) assumption: Option<String>,
 }
 
 impl Numbers {
@@ -19,7 +21,7 @@ impl Numbers {
             b';' => Some(Decimal::Comma),
             _ => None,
         };
-        Self { mark: named, usual }
+        Self { mark: named, usual, assumption: None }
     }
 
     /// A number that may have a fraction.
@@ -29,7 +31,15 @@ impl Numbers {
             true => self.usual.filter(|&usual| usual == Decimal::Comma),
             false => Some(Decimal::Point),
         };
-        self.parse(text, guess)
+        let is_open = self.mark.is_none() && guess != self.usual;
+        let value = self.parse(text, guess)?;
+        if is_open && read_as(text, Decimal::Comma).is_some_and(|other| other != value) {
+            self.assumption = Some(format!(
+                "{} is read as {value}; if its point groups thousands, pass --decimal comma",
+                excerpt(text)
+            ));
+        }
+        Ok(value)
     }
 
     /// A count of tokens.
@@ -39,7 +49,14 @@ impl Numbers {
             Err(_) => self.parse(text, self.usual.filter(|&usual| usual == Decimal::Point))?,
         };
         if count < 0.0 || count.fract() != 0.0 {
-            return Err(Fault::is_not(text, "a count of tokens"));
+            let is_whole =
+                |&mark: &Decimal| read_as(text, mark).is_some_and(|n| n > 0.0 && n.fract() == 0.0);
+            let cure = [Decimal::Point, Decimal::Comma].into_iter().find(is_whole);
+            let cure = cure.map(|mark| format!("; it is one with --decimal {mark}"));
+            return Err(Fault::is_not(
+                text,
+                &format!("a count of tokens{}", cure.unwrap_or_default()),
+            ));
         }
         if count > f64::from(MAX_TOKENS) {
             return Err(Fault::is_not(text, &format!("within the limit of {MAX_TOKENS} tokens")));
@@ -122,6 +139,10 @@ pub(crate) fn names(list: &str) -> Result<Vec<u64>, Fault> {
         .filter(|item| !item.is_empty())
         .map(|item| {
             item.parse().or_else(|_| match item.trim_matches(['"', '\'']) {
+                bare if bare.contains("E+") => Err(Fault::is_not(
+                    item,
+                    "a block id: a spreadsheet has rounded it, so different ids may now be equal",
+                )),
                 bare if no_name(bare) => Err(Fault::is_not(item, "a block id")),
                 bare => Ok(name(bare)),
             })

@@ -41,10 +41,11 @@ impl<'a> Object<'a> {
         self.fields.0.iter().map(|(Key(key), _)| &**key)
     }
 
-    /// The JSON under `name`, which may be a path like `usage.prompt_tokens`.
+    /// The JSON under `name`, which may be a path like `usage.prompt_tokens`. Of two equal keys
+    /// the last counts, as it does for other readers of JSON.
     pub(crate) fn json(&self, name: &str) -> Option<&'a str> {
         let find = |same: fn(&str, &str) -> bool| {
-            self.fields.0.iter().find(|(Key(key), _)| same(key, name)).map(|(_, json)| json.get())
+            self.fields.0.iter().rfind(|(Key(key), _)| same(key, name)).map(|(_, json)| json.get())
         };
         find(|key, name| key == name).or_else(|| find(same_name)).or_else(|| {
             let (outer, inner) = name.split_once('.')?;

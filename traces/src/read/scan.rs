@@ -146,6 +146,10 @@ impl<'a> Scan<'a> {
             return Ok(());
         }
         let is_ours = self.origin.format == Format::Terrace;
+        if ids == 0 && !is_ours {
+            self.tally("rows with an empty list of block ids, which share nothing", line);
+            return Ok(());
+        }
         let is_short = size.is_some_and(|size| ids < (input / size) as usize);
         if is_short && (is_ours || self.options.block_size.is_some()) {
             if !is_ours {
@@ -161,7 +165,7 @@ impl<'a> Scan<'a> {
         let hint = guess.map(|size| format!(" ({size} would fit this row)")).unwrap_or_default();
         let reason = format!("{doubt}; pass the right size as --trace-block-size{hint}");
         // Until one row has fitted, it is the size that is in doubt and not the row.
-        Err(if self.rows == 0 { Fault::Ambiguous(reason) } else { Fault::Bad(reason) })
+        Err(if self.blocks.is_empty() { Fault::Ambiguous(reason) } else { Fault::Bad(reason) })
     }
 
     /// Passes on a row, unless its time is absurdly far from the others.

@@ -33,7 +33,9 @@ pub(crate) fn read(header: Header, mut text: impl BufRead, scan: &mut Scan) -> R
     let mut record = ByteRecord::new();
     while reader.read_byte_record(&mut record).map_err(io_error)? {
         let breaks = record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
-        let line = (header.lines_above as u64 + reader.position().line()).saturating_sub(breaks);
+        // A row whose quote is never closed has no line end, and only its start says where it is.
+        let start = record.position().map_or(1, csv::Position::line) + 1;
+        let line = header.lines_above as u64 + start.max(reader.position().line() - breaks);
         if reader.get_ref().limit() == 0 {
             let mib = MAX_RECORD_BYTES >> 20;
             return Err(Problem::Format(format!(
@@ -41,10 +43,12 @@ pub(crate) fn read(header: Header, mut text: impl BufRead, scan: &mut Scan) -> R
             )));
         }
         reader.get_mut().set_limit(MAX_RECORD_BYTES);
+        let row = TableRow { header: &header, record: &record, line };
         if breaks > 0 {
+            row.check_quotes()?;
             scan.tally("rows that a quote carries over several lines", line);
         }
-        let result = TableRow { header: &header, record: &record, line }.read(&mut rows, scan);
+        let result = row.read(&mut rows, scan);
         scan.tolerate(result)?;
     }
     Ok(())
@@ -155,6 +159,27 @@ impl TableRow<'_> {
                 Ok(())
             }
             result => result,
+        }
+    }
+
+    /// Refuses a cell whose further lines are rows of the table, as a stray quote makes them. It is
+    /// no bad row to be skipped, since the good ones in it would be lost too.
+    fn check_quotes(&self) -> Result<(), Problem> {
+        let Header { separator, names, positions, .. } = self.header;
+        let is_row = |line: &[u8]| {
+            let cells: Vec<&[u8]> = line.split(|byte| byte == separator).collect();
+            let is_count = |role: Role| {
+                positions[role as usize].is_some_and(|at| clean(cells[at]).parse::<u32>().is_ok())
+            };
+            cells.len() == names.len() && is_count(Role::Input) && is_count(Role::Output)
+        };
+        let holds_rows = |cell: &[u8]| cell.split(|&byte| byte == b'\n').skip(1).any(is_row);
+        match self.record.iter().position(holds_rows) {
+            Some(cell) => Err(Problem::Format(format!(
+                "{}: a quote opens here and takes in the rows after it; close or remove it",
+                self.place_of(cell)
+            ))),
+            None => Ok(()),
         }
     }
 

@@ -100,6 +100,8 @@ fn a_bad_row_is_reported_with_its_line_and_column() {
         ("5,5,374,44", "line 6, column 4: the row has 4 cells, the header 3"),
         ("#N/A,1,1", "line 6, column 1 (arrived_at): \"#N/A\" is not a date or a number"),
         ("Total,1770,153", "line 6, column 1 (arrived_at): a row of totals"),
+        ("15:46.7,1,1", "line 6, column 1 (arrived_at): \"15:46.7\" is not a whole date"),
+        ("5,1.127,1", "not a count of tokens; it is one with --decimal comma"),
         ("5,99999999,1", "limit of 16777216 tokens"),
         ("1e10,1,1", "over 100 years"),
     ] {
@@ -109,8 +111,40 @@ fn a_bad_row_is_reported_with_its_line_and_column() {
     }
     assert_says(&error(JSONL.replace("109", "null")), &["line 2, column 60 (output_length)"]);
     assert_says(&error(JSONL.replace("109,", "109")), &["line 2, column 64: not a JSON record"]);
-    assert_says(&error(&JSONL[..100]), &["line 2, column 24: not a JSON record"]);
+    assert_says(
+        &error(&JSONL[..100]),
+        &["line 2, column 24: not a JSON record", "--skip-bad-rows"],
+    );
     assert_says(&error(format!("[{}", JSONL.replacen('\n', ",", 1))), &["before its array"]);
+}
+
+#[test]
+fn a_stray_quote_never_swallows_rows() {
+    let skipping = ReadOptions { skip_bad_rows: true, ..ReadOptions::default() };
+    for last in ["c", "c\""] {
+        let file = format!("{},note\n0,1,1,a\n1,2,2,\"b\n2,3,3,x\n3,4,4,{last}\n", HEADER.trim());
+        assert_says(
+            &read_with(file, &skipping).unwrap_err(),
+            &["line 3, column 4 (note): a quote"],
+        );
+    }
+}
+
+#[test]
+fn a_point_that_may_group_thousands_is_noted_where_the_separator_does_not_settle_it() {
+    let notes = |rows: &str| read(format!("{HEADER}{rows}").replace(',', ";")).1.notes;
+    assert_says(&notes("0,1,1\n1.500,1,1\n").concat(), &["read as 1.5", "--decimal comma"]);
+    assert_eq!(notes("0.25,1,1\n1.500,1,1\n"), [""; 0]);
+    assert_eq!(read(format!("{HEADER}0,1,1\n1.500,1,1\n")).1.notes, [""; 0]);
+}
+
+#[test]
+fn block_ids_may_be_absent_but_not_rounded() {
+    let (trace, origin) = read(JSONL.replace("[1, 2, 3]", "[]"));
+    assert_eq!(blocks(&trace), [vec![0], vec![]]);
+    assert_says(&origin.notes[0], &["empty list", "line 2"]);
+    let rounded = "timestamp,input_length,output_length,hash_ids\n0,5,1,1.23457E+18\n";
+    assert_says(&error(rounded), &["column 4 (hash_ids)", "rounded"]);
 }
 
 #[test]
