@@ -89,6 +89,7 @@ async fn sweep(
     replay.sweep(&mut sweep, (&trace, &load), interrupt(), &mut console).await?;
     console.remove_bar();
     output::print(&sweep, json)?;
+    sweep.warnings.iter().for_each(|warning| console.warning(warning));
     let reports = sweep.steps.iter().map(|step| &step.report);
     reports.max_by_key(|report| (report.interrupted, report.completed)).map_or(Ok(()), verdict)
 }

@@ -14,6 +14,8 @@ const PRECISION: f64 = 1.05;
 const MOST_DOUBLINGS: usize = 14;
 /// Each halving doubles the length of a run, so a start that is far too high ends the search.
 const MOST_HALVINGS: usize = 3;
+/// A run shows a steady state only if requests arrive for this many times their mean latency.
+const STEADY_LATENCIES: f64 = 10.0;
 
 /// One run of a sweep.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -24,6 +26,22 @@ pub struct Step {
     pub met: bool,
     /// What was measured.
     pub report: Report,
+}
+
+impl Step {
+    /// Says so if the run was one burst, which fits in a server's queue at any rate.
+    fn too_short(&self) -> Option<String> {
+        let Report { requests, requests_per_s, e2e_ms, send_lag_ms, .. } = self.report;
+        let latency_s = (send_lag_ms.unwrap_or_default().mean + e2e_ms?.mean) / 1e3;
+        let needed = (STEADY_LATENCIES * self.rate * latency_s).ceil() as u64;
+        (requests < needed).then(|| {
+            format!(
+                "{requests} requests are too few to show that the server sustains {:.2} a second: \
+                 it completed {requests_per_s:.2} a second; sweep with {needed} requests or more",
+                self.rate
+            )
+        })
+    }
 }
 
 /// A search in progress, or its result.
@@ -43,6 +61,8 @@ pub struct Sweep {
     pub interrupted: bool,
     /// The runs, in the order that they were made.
     pub steps: Vec<Step>,
+    /// What a reader must know before trusting `max_rate_rps`.
+    pub warnings: Vec<String>,
 }
 
 impl Sweep {
@@ -59,6 +79,7 @@ impl Sweep {
             start_rate_rps: Invalid::unless_in("--rate", start_rate, 1e-4..=6e4)?,
             interrupted: false,
             steps: Vec::new(),
+            warnings: Vec::new(),
         })
     }
 
@@ -78,12 +99,14 @@ impl Sweep {
     pub fn record(&mut self, rate: f64, report: Report) -> &Step {
         self.interrupted = report.interrupted;
         let met = !self.interrupted && report.on_target_share >= self.percentile / 100.0;
+        let step = Step { rate, met, report };
         if met {
             self.max_rate_rps = Some(rate);
+            self.warnings = step.too_short().into_iter().collect();
         } else if !self.interrupted {
             self.failed_rate_rps = Some(rate);
         }
-        self.steps.push_mut(Step { rate, met, report })
+        self.steps.push_mut(step)
     }
 }
 

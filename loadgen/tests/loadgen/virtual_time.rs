@@ -180,22 +180,28 @@ fn rows_carry_their_version_and_keep_a_servers_words_as_text() {
 fn a_sweep_finds_the_capacity_of_a_queue_from_below_and_from_above() {
     // One request at a time and 20 ms for each: 50 a second.
     let targets = Targets { e2e_ms: Some(40.0), ..Targets::default() };
-    let search = |start| {
+    let search = |start, requests| {
         let mut sweep = Sweep::new(start, 90.0, &targets).unwrap();
         while let Some(rate) = sweep.next_rate() {
             let load = Load { rate: Some(rate), burstiness: Some(f64::INFINITY), ..users(1) };
             sweep.record(
                 rate,
-                report(&simulate(Trace::uniform(500, 1, 1).unwrap(), &load, ms(20)), targets),
+                report(&simulate(Trace::uniform(requests, 1, 1).unwrap(), &load, ms(20)), targets),
             );
         }
         sweep
     };
     for start in [1.0, 300.0] {
-        let found = search(start).max_rate_rps.unwrap();
+        let sweep = search(start, 500);
+        let found = sweep.max_rate_rps.unwrap();
+        assert_eq!(sweep.warnings, [""; 0]);
         assert!((50.0 / 1.05..50.2).contains(&found), "{found}");
     }
-    let hopeless = search(10_000.0);
+    // Two requests meet the target at any rate, which says nothing of the server.
+    let burst = search(1.0, 2);
+    assert!(burst.max_rate_rps.unwrap() > 1000.0);
+    assert!(burst.warnings[0].contains("2 requests are too few"), "{:?}", burst.warnings);
+    let hopeless = search(10_000.0, 500);
     assert_eq!((hopeless.max_rate_rps, hopeless.failed_rate_rps), (None, Some(1250.0)));
     assert!(Sweep::new(1.0, 90.0, &Targets::default()).is_err());
 }
