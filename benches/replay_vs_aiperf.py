@@ -1,14 +1,16 @@
 #!/usr/bin/env python3
-"""Measures `terrace replay` beside aiperf, on scripted servers and in one run.
+"""Measures `terrace replay` beside aiperf on scripted servers, and runs aiperf on `terrace serve`.
 
     cargo build --release --bins --examples
     benches/replay_vs_aiperf.py --aiperf PATH/TO/aiperf
 
-It exits with status 1 if a target is missed.
+It exits with status 1 if a target is missed. To read a trace, aiperf needs the whole model in the
+Hugging Face cache: `hf download HuggingFaceTB/SmolLM2-135M-Instruct`.
 """
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,8 +20,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# Only aiperf needs a tokenizer: the scripted server counts words.
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What `terrace serve` runs, and whose tokenizer aiperf uses. The scripted server counts words.
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLE = Path(__file__).parent.parent / "traces/samples/chat.jsonl"
 
 Json = dict[str, Any]
 
@@ -48,6 +51,20 @@ class Tools:
             assert server.stdout is not None
             yield server.stdout.readline().strip()
 
+    @contextmanager
+    def serve(self) -> Iterator[str]:
+        """Runs `terrace serve` under the scripted server's model name, and gives its address."""
+        flags = f"serve {MODEL} --port 0 --served-model-name mock".split()
+        with subprocess.Popen(
+            [self.build / "terrace", *flags], stdout=subprocess.PIPE, text=True
+        ) as server:
+            assert server.stdout is not None
+            try:
+                address = re.search(r"http://\S+", server.stdout.readline())
+                yield address[0] if address else sys.exit("terrace serve did not start")
+            finally:
+                server.terminate()
+
     def terrace(self, url: str, flags: str) -> Json:
         command = [str(self.build / "terrace"), "replay", "--url", url, "--json"]
         report: Json = json.loads(run([*command, "--endpoint", "chat", *flags.split()]))
@@ -63,19 +80,23 @@ class Tools:
         )
 
     def aiperf_loop(self, url: str, shape: Shape, requests: int) -> Json:
-        flags = (
-            f"profile -m mock --tokenizer {TOKENIZER} --url {url} --streaming --endpoint-type chat "
-            "--extra-inputs ignore_eos:true --use-server-token-count --ui none "
-            "--no-gpu-telemetry --no-server-metrics "
-            f"--isl {shape.input_tokens} --osl {shape.output_tokens} "
+        load = (
+            f"--endpoint-type chat --isl {shape.input_tokens} --osl {shape.output_tokens} "
             f"--concurrency {shape.concurrency} --request-count {requests}"
         )
+        return self.aiperf(url, load.split(), requests)
+
+    def aiperf(self, url: str, load: list[str], requests: int) -> Json:
+        """aiperf's report, unless fewer than `requests` succeed."""
+        flags = (
+            f"profile -m mock --tokenizer {MODEL} --url {url} --streaming "
+            "--extra-inputs ignore_eos:true --use-server-token-count --ui none "
+            "--no-gpu-telemetry --no-server-metrics"
+        )
         with tempfile.TemporaryDirectory() as folder:
-            run([self.aiperf_path, *flags.split(), "--artifact-dir", folder])
-            report: Json = json.loads(
-                Path(folder, "profile_export_aiperf.json").read_text()
-            )
-        if report["request_count"]["avg"] != requests:
+            run([self.aiperf_path, *flags.split(), *load, "--artifact-dir", folder])
+            report: Json = json.loads(Path(folder, "profile_export_aiperf.json").read_text())
+        if report.get("error_summary") or report["request_count"]["avg"] != requests:
             sys.exit(f"aiperf had failures: {report['error_summary']}")
         return report
 
@@ -136,15 +157,40 @@ def agreement(tools: Tools) -> bool:
     return all(results)
 
 
+def against_serve(tools: Tools) -> bool:
+    """A closed loop of chats, and completions on the clock of a trace in Mooncake's format."""
+    requests, shape = 20, Shape(concurrency=4, output_tokens=16)
+    with tools.serve() as url, tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.jsonl")
+        edits = f"--limit {requests} --format mooncake".split()
+        convert = [str(tools.build / "terrace"), "trace", "convert", str(SAMPLE)]
+        trace.write_text(run([*convert, *edits]))
+        rows = [json.loads(line) for line in trace.read_text().splitlines()]
+        load = "--endpoint-type completions --custom-dataset-type mooncake_trace --fixed-schedule"
+        reports = [
+            tools.aiperf_loop(url, shape, requests),
+            tools.aiperf(url, [*load.split(), "--input-file", str(trace)], requests),
+        ]
+    asked = requests * shape.output_tokens + sum(row["output_length"] for row in rows)
+    got = round(sum(requests * report["output_sequence_length"]["avg"] for report in reports))
+    return verdict(
+        f"aiperf on terrace serve: {requests} chats and {requests} completions without errors, "
+        f"{got} tokens of the {asked} asked for",
+        got == asked,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--aiperf", default="aiperf", help="the aiperf command")
     parser.add_argument("--build", type=Path, default=Path("target/release"))
+    measures = {m.__name__: m for m in (request_rate, send_lag, agreement, against_serve)}
+    parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     args = parser.parse_args()
     tools = Tools(args.build, args.aiperf)
-    results = [measure(tools) for measure in (request_rate, send_lag, agreement)]
+    results = [measures[name](tools) for name in args.only]
     sys.exit(0 if all(results) else 1)
 
 
