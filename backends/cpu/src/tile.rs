@@ -6,7 +6,8 @@
 
 use crate::simd::{LANES, Simd};
 
-/// The most rows in a tile: their sums fill twelve of AVX2's sixteen registers.
+/// The most rows in a tile: their sums fill twelve of AVX2's sixteen registers, or with four
+/// panels 24 of AVX-512's 32.
 pub(crate) const TILE_ROWS: usize = 6;
 
 /// How far ahead of itself a tile asks for its panels.
@@ -99,6 +100,11 @@ impl Product<'_> {
             // Fewer rows take more panels, to keep enough independent sums in flight.
             match (tile + 1) * self.rows / tiles - first {
                 1 => self.strip::<S, W, 1, 4>(simd, first, bytes),
+                2 if S::WIDE => self.strip::<S, W, 2, 4>(simd, first, bytes),
+                3 if S::WIDE => self.strip::<S, W, 3, 4>(simd, first, bytes),
+                4 if S::WIDE => self.strip::<S, W, 4, 4>(simd, first, bytes),
+                5 if S::WIDE => self.strip::<S, W, 5, 4>(simd, first, bytes),
+                _ if S::WIDE => self.strip::<S, W, 6, 4>(simd, first, bytes),
                 2 => self.strip::<S, W, 2, 2>(simd, first, bytes),
                 3 => self.strip::<S, W, 3, 1>(simd, first, bytes),
                 4 => self.strip::<S, W, 4, 1>(simd, first, bytes),

@@ -69,7 +69,7 @@ proptest! {
         let inputs: Vec<_> = sequences.iter().map(|(a, b)| random((a + b) * shape.qkv_width())).collect();
         let expected: Vec<_> = inputs.iter().map(|qkv| reference(&shape, qkv)).collect();
 
-        for isa in [Isa::PORTABLE, Isa::detect()] {
+        for isa in Isa::supported() {
             let mut cache = KvCache::new(Layout::new(&shape, block_size), 150).unwrap();
             for second_step in [false, true] {
                 let (mut chunks, mut qkv, mut wanted) = (Vec::new(), Vec::new(), Vec::<f32>::new());

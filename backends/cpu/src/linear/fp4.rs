@@ -3,12 +3,13 @@
 //! Inputs are rounded to bytes with a scale for each 16, in step with the weights' blocks. That adds
 //! under a tenth of the error that the weights already have, and more than doubles the speed.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use terrace_model::NVFP4_BLOCK;
 
 use super::packed::{FP4_BLOCK_BYTES, FP4_CODE_BYTES};
-use super::{Inputs, Packed};
+use super::{Inputs, Packed, TASK_PANELS};
 use crate::simd::{ByteBlock, FP4_OFFSET, Line, Simd};
 use crate::threads::Threads;
 
@@ -34,7 +35,7 @@ pub(super) fn round_inputs<S: Simd>(
                 for row in 0..rows {
                     let blocks = &blocks[(run * task_rows + row) * per_row..][..per_row];
                     for (index, block) in blocks.iter().enumerate() {
-                        out[index * rows + row] = round(block);
+                        out[index * rows + row] = round(simd, block);
                     }
                 }
             },
@@ -49,7 +50,7 @@ pub(super) fn rows_of(rounded: &[ByteBlock], cols: usize, rows: Range<usize>) ->
 }
 
 #[inline(always)]
-fn round(block: &[f32; NVFP4_BLOCK]) -> ByteBlock {
+fn round<S: Simd>(simd: S, block: &[f32; NVFP4_BLOCK]) -> ByteBlock {
     // Adding this leaves the nearest whole number in the low bits.
     const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     let peak = f32::from_bits(block.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
@@ -60,7 +61,7 @@ fn round(block: &[f32; NVFP4_BLOCK]) -> ByteBlock {
         *out = (value * inverse + ROUNDER).to_bits() as i8;
         sum += i16::from(*out);
     }
-    ByteBlock { values, correction: [-FP4_OFFSET * sum, 0], scale }
+    ByteBlock { values, correction: simd.correction(-FP4_OFFSET * sum), scale }
 }
 
 pub(super) fn multiply<S: Simd>(
@@ -70,24 +71,54 @@ pub(super) fn multiply<S: Simd>(
     panels: Range<usize>,
     sums: &mut [Line],
 ) {
+    if S::WIDE && panels.len() == TASK_PANELS {
+        return strip::<S, TASK_PANELS>(simd, inputs, part, panels.start, sums);
+    }
+    for (panel, sums) in panels.zip(sums.chunks_exact_mut(inputs.rows)) {
+        strip::<S, 1>(simd, inputs, part, panel, sums);
+    }
+}
+
+/// All rows against `P` panels, whose unpacked blocks stay in registers while the rows pass.
+fn strip<S: Simd, const P: usize>(
+    simd: S,
+    inputs: &Inputs,
+    part: &Packed,
+    first: usize,
+    sums: &mut [Line],
+) {
+    let (rows, blocks) = (inputs.rows, part.cols / NVFP4_BLOCK);
+    let panels: [_; P] =
+        from_fn(|p| &part.panel(first + p).as_chunks::<FP4_BLOCK_BYTES>().0[..blocks]);
+    let mut sums = sums.chunks_exact_mut(rows);
+    let mut sums: [_; P] = from_fn(|_| sums.next().expect("each panel has sums"));
     simd.enable(
         #[inline(always)]
         || {
-            for (panel, sums) in panels.zip(sums.chunks_exact_mut(inputs.rows)) {
-                let blocks = part.panel(panel).as_chunks::<FP4_BLOCK_BYTES>().0;
-                for (block, rows) in blocks.iter().zip(inputs.rounded.chunks_exact(inputs.rows)) {
-                    for line in [0, 64, 128] {
-                        simd.prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + line));
-                    }
-                    let weights = simd.load_fp4(&block.as_chunks::<FP4_CODE_BYTES>().0[0]);
-                    let scales = simd.load_scales(&block[FP4_CODE_BYTES..].as_chunks().0[0]);
-                    for (sum, row) in sums.iter_mut().zip(rows) {
-                        let scales = simd.mul(scales, simd.splat(row.scale));
-                        let dots = simd.dot_fp4(&weights, row);
-                        sum.0 = simd.store(simd.mul_add(dots, scales, simd.load(&sum.0)));
+            let mut sums = sums.each_mut().map(|sums| &mut sums[..rows]);
+            for (index, inputs) in inputs.rounded.chunks_exact(rows).take(blocks).enumerate() {
+                let mut unpacked = [unpack(simd, &panels[0][index]); P];
+                for (unpacked, panel) in unpacked.iter_mut().zip(panels).skip(1) {
+                    *unpacked = unpack(simd, &panel[index]);
+                }
+                for (row, &input) in (0..rows).zip(inputs) {
+                    for (sums, (weights, scales)) in sums.iter_mut().zip(&unpacked) {
+                        let scales = simd.mul(*scales, simd.splat(input.scale));
+                        let (dots, sum) = (simd.dot_fp4(weights, &input), &mut sums[row].0);
+                        *sum = simd.store(simd.mul_add(dots, scales, simd.load(sum)));
                     }
                 }
             }
         },
     );
+}
+
+/// The weights and scales of one block of a panel.
+#[inline(always)]
+fn unpack<S: Simd>(simd: S, block: &[u8; FP4_BLOCK_BYTES]) -> (S::Fp4, S::Floats) {
+    for line in [0, 64, 128] {
+        simd.prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + line));
+    }
+    let weights = simd.load_fp4(&block.as_chunks::<FP4_CODE_BYTES>().0[0]);
+    (weights, simd.load_scales(&block[FP4_CODE_BYTES..].as_chunks().0[0]))
 }

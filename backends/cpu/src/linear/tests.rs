@@ -80,7 +80,7 @@ proptest! {
         let matrices = formats.map(|format| random_matrix(rng, outputs, cols, 1.0, format));
         let x = random_inputs(rng, rows * cols);
         let expected = reference(&x, &matrices, finish);
-        for isa in [Isa::PORTABLE, Isa::detect()] {
+        for isa in Isa::supported() {
             let mut out = vec![if finish == Finish::Add { 1.0 } else { f32::NAN }; expected.len()];
             run(isa, &x, &matrices, finish, &mut out);
             prop_assert!(relative_error(&out, &expected) < 1e-5, "{isa:?}");
@@ -106,7 +106,7 @@ fn the_largest_nvfp4_products_do_not_overflow() {
     for (weight, input) in [(1.0_f32, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0)] {
         let weights = [weight; 16];
         let matrix = Matrix::plain(1, 16, Format::F32, bytemuck::cast_slice(&weights));
-        for isa in [Isa::PORTABLE, Isa::detect()] {
+        for isa in Isa::supported() {
             let mut out = [0.0];
             run(isa, &[input; 16], &[matrix.convert(Format::Nvfp4)], Finish::Store, &mut out);
             assert!((out[0] - 16.0 * weight * input).abs() < 1e-4, "{isa:?} gave {out:?}");

@@ -27,6 +27,21 @@ macro_rules! avx2 {
 }
 
 impl Avx2 {
+    #[inline(always)]
+    pub(super) fn fp8_as_f16(self, pairs: &[u8; 32], second: bool) -> __m256i {
+        let pairs: __m256i = cast(*pairs);
+        avx2! {
+            let on_top = if second { pairs } else { _mm256_slli_epi16::<8>(pairs) };
+            // The sign stays put, and the exponent moves under f16's fifth exponent bit.
+            _mm256_and_si256(_mm256_srai_epi16::<1>(on_top), _mm256_set1_epi16(0xbf80_u16.cast_signed()))
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn scales_as_f16(self, codes: &[u8; 16]) -> __m256i {
+        avx2!(_mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(*codes))))
+    }
+
     /// Sixteen `f16` values.
     #[inline(always)]
     fn widen(self, halves: __m256i) -> [__m256; 2] {
@@ -116,17 +131,12 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn load_fp8(self, pairs: &[u8; 32], second: bool) -> Self::Floats {
-        let pairs: __m256i = cast(*pairs);
-        self.widen(avx2! {
-            let on_top = if second { pairs } else { _mm256_slli_epi16::<8>(pairs) };
-            // The sign stays put, and the exponent moves under f16's fifth exponent bit.
-            _mm256_and_si256(_mm256_srai_epi16::<1>(on_top), _mm256_set1_epi16(0xbf80_u16.cast_signed()))
-        })
+        self.widen(self.fp8_as_f16(pairs, second))
     }
 
     #[inline(always)]
     fn load_scales(self, codes: &[u8; 16]) -> Self::Floats {
-        self.widen(avx2!(_mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(*codes)))))
+        self.widen(self.scales_as_f16(codes))
     }
 
     #[inline(always)]
@@ -150,7 +160,7 @@ impl Simd for Avx2 {
         let quads: [i32; 4] = cast(inputs.values);
         avx2! {
             // Each lane has two 16-bit sums, and neither passes 16 * 12 * 127 in the end.
-            let mut sums = [_mm256_set1_epi32(cast(inputs.correction)); 2];
+            let mut sums = [_mm256_set1_epi32(inputs.correction); 2];
             for (weights, &quad) in weights.iter().zip(&quads) {
                 let quad = _mm256_set1_epi32(quad);
                 sums[0] = _mm256_add_epi16(sums[0], _mm256_maddubs_epi16(weights[0], quad));

@@ -2,10 +2,14 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx512::Avx512;
 pub(crate) use portable::Portable;
 
 /// Floats in a vector, and so outputs in a panel of weights.
@@ -30,8 +34,8 @@ pub(crate) struct Line(pub(crate) [f32; LANES]);
 #[repr(C)]
 pub(crate) struct ByteBlock {
     pub(crate) values: [i8; 16],
-    /// `-FP4_OFFSET` times the sum of the values, as the first of a pair; the second is 0.
-    pub(crate) correction: [i16; 2],
+    /// `-FP4_OFFSET` times the sum of the values, as [`Simd::correction`] gives it.
+    pub(crate) correction: i32,
     pub(crate) scale: f32,
 }
 
@@ -39,6 +43,8 @@ pub(crate) struct ByteBlock {
 ///
 /// The methods are fast only where they are inlined into a closure given to [`enable`](Self::enable).
 pub(crate) trait Simd: Copy + Sync {
+    /// Whether it has 32 registers that each hold a whole vector, and so room for wider tiles.
+    const WIDE: bool = false;
     /// [`LANES`] floats.
     type Floats: Copy;
     /// One NVFP4 block of each of [`LANES`] outputs, unpacked.
@@ -66,6 +72,11 @@ pub(crate) trait Simd: Copy + Sync {
     fn load_scales(self, codes: &[u8; 16]) -> Self::Floats;
     /// Byte `64 h + 4 lane + i` holds weight `8 h + i` in its low nibble and `8 h + 4 + i` in its high.
     fn load_fp4(self, codes: &[u8; 128]) -> Self::Fp4;
+    /// What `dot_fp4` starts its sums from: by default the first of two 16-bit halves.
+    #[inline(always)]
+    fn correction(self, value: i16) -> i32 {
+        value.cast_unsigned().into()
+    }
     /// Twice the dot product of each lane's weights with the block's values.
     fn dot_fp4(self, weights: &Self::Fp4, inputs: &ByteBlock) -> Self::Floats;
 }
@@ -79,6 +90,8 @@ pub(crate) enum Choice {
     Portable(Portable),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
 }
 
 impl Isa {
@@ -87,11 +100,19 @@ impl Isa {
 
     /// The best that this machine supports.
     pub fn detect() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = Avx2::detect() {
-            return Self(Choice::Avx2(avx2));
-        }
-        Self::PORTABLE
+        Self::supported().last().unwrap_or(Self::PORTABLE)
+    }
+
+    /// All that this machine supports, the best last.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        let choices = [
+            Some(Choice::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Choice::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Choice::Avx512),
+        ];
+        choices.into_iter().flatten().map(Self)
     }
 
     /// Its name.
@@ -100,6 +121,8 @@ impl Isa {
             Choice::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
             Choice::Avx2(_) => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx512(_) => "AVX-512",
         }
     }
 }
@@ -111,6 +134,8 @@ macro_rules! dispatch {
             $crate::simd::Choice::Portable($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Choice::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Choice::Avx512($simd) => $body,
         }
     };
 }

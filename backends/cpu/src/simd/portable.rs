@@ -101,7 +101,7 @@ impl Simd for Portable {
     #[inline(always)]
     fn dot_fp4(self, weights: &Self::Fp4, inputs: &ByteBlock) -> Self::Floats {
         // The total fits 16 bits, so what wraps on the way cancels.
-        let mut sums = [inputs.correction[0]; LANES];
+        let mut sums = [inputs.correction as i16; LANES];
         for (weights, &value) in weights.iter().zip(&inputs.values) {
             sums = from_fn(|lane| sums[lane].wrapping_add(weights[lane] * i16::from(value)));
         }
