@@ -1,12 +1,24 @@
-//! KV blocks, their names and the prefix cache.
+//! KV blocks, their names, and the tiers that hold them.
 //!
-//! This crate only keeps the books: it has no tensors, threads or clock, and the same calls in the
-//! same order give the same answers.
+//! The [`Cache`] only keeps the books: it has no tensors, threads or clock, and the same calls in
+//! the same order give the same answers. It asks for [`Transfer`]s, and a driver moves the bytes.
 
+mod cache;
+mod cost;
+mod lenders;
 mod name;
+mod policy;
 mod pool;
 mod size;
+mod stats;
+mod tier;
+mod transfer;
 
+pub use cache::{Admission, Cache, HoldId, JobId, Landed, Origin, Prefetching, RankTiers};
 pub use name::{BlockName, Namer, Namespace, TokenId};
-pub use pool::{BlockId, BlockPool, Occupancy};
+pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};
+pub use pool::{BlockId, Occupancy};
 pub use size::{Bytes, Size, SizeError};
+pub use stats::{CacheStats, TierStats, Traffic};
+pub use tier::{PerTier, Tier};
+pub use transfer::{BlockCopy, PeerId, Place, Purpose, RankId, Transfer, TransferId};

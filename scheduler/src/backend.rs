@@ -1,6 +1,6 @@
 //! Whatever runs batches, and the loop that keeps it fed.
 
-use crate::{Batch, ChunkOutput, Scheduler};
+use crate::{Batch, ChunkOutput, RankId, Scheduler};
 
 /// Why a backend could not start or run a step.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +26,8 @@ pub trait Backend {
     fn collect(&mut self) -> Result<Vec<ChunkOutput>, BackendError>;
 }
 
-/// Fills the backend's pipeline and completes its oldest step. Returns `false` if there was no work.
+/// Drives a scheduler that has one rank and no tier but the device, on the caller's thread: fills
+/// the backend's pipeline and completes its oldest step. Returns `false` if there was no work.
 ///
 /// `observe` is called whenever the scheduler may have news, before any wait.
 pub fn turn(
@@ -34,16 +35,17 @@ pub fn turn(
     backend: &mut dyn Backend,
     mut observe: impl FnMut(&mut Scheduler),
 ) -> Result<bool, BackendError> {
-    while scheduler.steps_in_flight() < backend.depth() {
-        let batch = scheduler.schedule();
+    let rank = RankId(0);
+    while scheduler.steps_in_flight(rank) < backend.depth() {
+        let batch = scheduler.schedule(rank);
         observe(scheduler);
         let Some(batch) = batch else { break };
         backend.submit(&batch)?;
     }
-    if scheduler.steps_in_flight() == 0 {
+    if scheduler.steps_in_flight(rank) == 0 {
         return Ok(false);
     }
-    scheduler.complete(backend.collect()?);
+    scheduler.complete(rank, backend.collect()?);
     observe(scheduler);
     Ok(true)
 }

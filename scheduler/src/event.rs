@@ -1,14 +1,41 @@
-//! What the scheduler reports about a request.
+//! What the scheduler reports about requests, and what it asks its driver to do.
 
-use crate::Pick;
+use terrace_kvcache::{PeerId, PerTier, Transfer};
+
+use crate::{HintId, Pick};
+
+/// Work for the driver, other than batches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// Copy blocks, and report the end with [`transfer_done`](crate::Scheduler::transfer_done).
+    Copy(Transfer),
+    /// Tell a peer that it need not keep the blocks of a [`Leg::Decode`](crate::Leg::Decode).
+    EndLease {
+        /// The peer.
+        peer: PeerId,
+        /// Its number for the lease.
+        lease: u64,
+    },
+    /// A hint has been carried out as far as it can be.
+    HintDone {
+        /// The hint.
+        id: HintId,
+        /// The blocks that it holds on the device.
+        held: usize,
+    },
+}
 
 /// One step in a request's life. `Finished` comes exactly once, and last.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// It left the queue for the first time.
+    /// Its prompt began to be computed, on whichever rank does that.
     Started {
-        /// Prompt tokens found in the prefix cache.
+        /// Prompt tokens found in the cache.
         cached_tokens: usize,
+        /// The same by the tier that had them when the request arrived.
+        hit_tokens: PerTier<usize>,
+        /// Further prompt tokens that came from a peer.
+        pulled_tokens: usize,
     },
     /// The logprobs of further prompt tokens, from the second one on.
     Scored(Vec<Pick>),

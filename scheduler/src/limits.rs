@@ -1,6 +1,6 @@
 //! The bounds that a scheduler keeps, and the requests that they rule out.
 
-/// The sizes of one worker. All must be at least 1.
+/// The sizes of one rank. All must be at least 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Tokens in a block.
@@ -13,7 +13,7 @@ pub struct Limits {
     pub max_num_seqs: usize,
     /// Tokens computed in one step.
     pub max_num_batched_tokens: usize,
-    /// Requests that may wait, beyond `max_num_seqs`.
+    /// Requests that may wait, beyond those that all ranks together can run.
     pub max_queued: usize,
 }
 
@@ -48,11 +48,6 @@ impl Limits {
     /// The tokens that the device pool holds.
     pub fn cache_tokens(&self) -> usize {
         self.device_blocks as usize * self.block_size
-    }
-
-    /// The requests that may be running or waiting at once.
-    pub fn max_requests(&self) -> usize {
-        self.max_num_seqs + self.max_queued
     }
 
     /// The most output that can follow a prompt of this length.

@@ -73,7 +73,8 @@ impl Content {
         self.tokens.as_ref().map(|(tokens, _)| tokens)
     }
 
-    pub(crate) fn names(&self) -> &[BlockName] {
+    /// The names of its full blocks.
+    pub fn names(&self) -> &Arc<Vec<BlockName>> {
         &self.names
     }
 

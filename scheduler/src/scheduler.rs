@@ -1,232 +1,287 @@
-//! Admission, the token budget and preemption.
-//!
-//! Requests run in the order in which they were admitted. When blocks run out the youngest gives
-//! its own up, so the oldest always advances and every request ends.
+//! The one object that a driver talks to: all ranks of a process or a cluster, and their cache.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
-use terrace_kvcache::{BlockPool, Occupancy};
+use rustc_hash::FxHashMap;
+use terrace_kvcache::{BlockId, BlockName, Cache, HoldId, PeerId, RankId, Tier, TransferId};
 
-use crate::sequence::Sequence;
-use crate::{Batch, ChunkOutput, Event, FinishReason, Limits, Refusal, Request, RequestId};
+use crate::conversations::{Conversations, TurnId};
+use crate::hints::Pending;
+use crate::rank::{Rank, Shared};
+use crate::{
+    Batch, ChunkOutput, Command, Config, Event, FinishReason, Handoff, Leg, Limits, Prefetch,
+    Refusal, Request, RequestId, Role, Stats, Strategy,
+};
 
-/// With more, a chunk could depend on a token that is not drawn by the step just before it.
-const MAX_IN_FLIGHT: usize = 2;
-
-/// A snapshot of a scheduler's load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stats {
-    /// Requests that hold blocks.
-    pub running: usize,
-    /// Requests in the queue.
-    pub waiting: usize,
-    /// The device pool.
-    pub blocks: Occupancy,
-    /// Preemptions so far.
-    pub preemptions: u64,
+/// Where a request is.
+#[derive(Debug)]
+pub(crate) struct Placement {
+    /// The ranks that have a leg of it.
+    pub(crate) ranks: Vec<RankId>,
+    /// The request, for a leg that has yet to start.
+    pub(crate) other_leg: Option<Request>,
 }
 
-/// Decides what each step computes.
+#[derive(Debug)]
+pub(crate) enum Timer {
+    Lease(RequestId),
+    Hold(HoldId),
+    NextTurn(TurnId),
+}
+
+/// Decides what each step computes and which blocks move.
 #[derive(Debug)]
 pub struct Scheduler {
-    limits: Limits,
-    pool: BlockPool,
-    /// The ids in `waiting` and `running`.
-    ids: HashSet<RequestId>,
-    waiting: VecDeque<Sequence>,
-    /// Oldest first. The chunks of a step are in the same order.
-    running: Vec<Sequence>,
-    /// The request and length of each chunk of each step in flight.
-    in_flight: VecDeque<Vec<(RequestId, usize)>>,
-    events: Vec<(RequestId, Event)>,
-    preemptions: u64,
+    pub(crate) strategy: Strategy,
+    /// What every rank that decodes can take, and every rank of the prefill pool if there is one.
+    pub(crate) limits: Limits,
+    pub(crate) prefill_limits: Option<Limits>,
+    pub(crate) ranks: Vec<Rank>,
+    pub(crate) shared: Shared,
+    pub(crate) placed: FxHashMap<RequestId, Placement>,
+    pub(crate) leases: FxHashMap<RequestId, HoldId>,
+    pub(crate) hints: Vec<Pending>,
+    pub(crate) conversations: Conversations,
+    /// The requests that may still be accepted.
+    pub(crate) places: usize,
+    timers: BTreeMap<(Duration, u64), Timer>,
+    ticks: u64,
+    ready: VecDeque<RankId>,
 }
 
 impl Scheduler {
-    /// An idle scheduler with an empty cache.
-    pub fn new(limits: Limits) -> Self {
+    /// An idle scheduler with an empty cache, at time zero. [`Limits`] alone make one rank.
+    pub fn new(config: impl Into<Config>) -> Self {
+        let config = config.into();
+        let pools = config.ranks.iter().map(|rank| (rank.limits.device_blocks, rank.tiers));
+        let prefill = config.ranks.iter().filter(|rank| rank.role == Role::Prefill);
         Self {
-            limits,
-            pool: BlockPool::new(limits.device_blocks),
-            ids: HashSet::new(),
-            waiting: VecDeque::new(),
-            running: Vec::new(),
-            in_flight: VecDeque::new(),
-            events: Vec::new(),
-            preemptions: 0,
+            strategy: config.strategy,
+            limits: config.limits(),
+            prefill_limits: prefill.map(|rank| rank.limits).min_by_key(|l| l.room_after(0)),
+            ranks: (0..).zip(&config.ranks).map(|(id, rank)| Rank::new(RankId(id), rank)).collect(),
+            shared: Shared {
+                cache: Cache::new(config.strategy.cache, pools),
+                now: Duration::ZERO,
+                layers: config.layers,
+                events: Vec::new(),
+                commands: Vec::new(),
+                notices: VecDeque::new(),
+            },
+            placed: FxHashMap::default(),
+            leases: FxHashMap::default(),
+            hints: Vec::new(),
+            conversations: Conversations::default(),
+            places: config.max_requests(),
+            timers: BTreeMap::new(),
+            ticks: 0,
+            ready: VecDeque::new(),
         }
+    }
+
+    /// Says what time it is, which never goes back, and acts on the timers that are due.
+    pub fn set_time(&mut self, now: Duration) {
+        self.shared.now = now;
+        self.shared.cache.set_time(now);
+        while let Some(due) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+            match due.remove() {
+                Timer::Lease(id) => self.end_lease(id),
+                Timer::Hold(hold) => self.let_go(hold),
+                Timer::NextTurn(turn) => self.prefetch_turn(turn),
+            }
+            self.settle();
+        }
+    }
+
+    /// When it next needs [`set_time`](Self::set_time), even if nothing else happens.
+    pub fn next_timer(&self) -> Option<Duration> {
+        self.timers.first_key_value().map(|(&(at, _), _)| at)
     }
 
     /// Queues a request.
     pub fn add(&mut self, request: Request) -> Result<(), Refusal> {
+        self.add_leg(request, Leg::Whole)
+    }
+
+    /// Queues a request, or the part of one that a router gave this process.
+    pub fn add_leg(&mut self, request: Request, leg: Leg) -> Result<(), Refusal> {
         self.limits.check(request.content.known(), request.stopping.max_tokens)?;
-        let running = self.running.iter().filter(|seq| !seq.ended).count();
-        if running + self.waiting.len() >= self.limits.max_requests() {
-            return Err(Refusal::QueueFull { limit: self.limits.max_queued });
-        }
-        if !self.ids.insert(request.id) {
+        if self.placed.contains_key(&request.id) {
             return Err(Refusal::DuplicateId);
         }
-        self.waiting.push_back(Sequence::new(request));
+        let full = Refusal::QueueFull { limit: self.limits.max_queued };
+        self.places = self.places.checked_sub(1).ok_or(full)?;
+        if self.strategy.prefetch == Prefetch::NextTurn {
+            let names = request.content.names();
+            let cached = self.lookup(names).1.total();
+            self.conversations.arrive(request.id, names, cached, self.shared.now);
+        }
+        self.dispatch(request, leg);
+        self.settle();
         Ok(())
     }
 
-    /// Ends a request, if it has not ended yet. Its blocks return once no step writes to them.
+    /// Ends a request, if it has not ended yet. Its blocks return once nothing writes to them.
     pub fn cancel(&mut self, id: RequestId) {
-        if let Some(seq) = self.running.iter_mut().find(|seq| seq.id == id && !seq.ended) {
-            seq.ended = true;
-            self.retire();
-        } else if let Some(index) = self.waiting.iter().position(|seq| seq.id == id) {
-            self.waiting.remove(index);
-            self.ids.remove(&id);
-        } else {
-            return;
+        let ranks = self.placed.get(&id).map(|placed| placed.ranks.clone()).unwrap_or_default();
+        let cancel = |rank: &RankId| self.ranks[rank.index()].cancel(id, &mut self.shared);
+        if ranks.iter().map(cancel).fold(false, |any, cancelled| any | cancelled) {
+            self.places += 1;
+            self.shared.events.push((id, Event::Finished(FinishReason::Cancelled)));
+            self.settle();
         }
-        self.events.push((id, Event::Finished(FinishReason::Cancelled)));
     }
 
-    /// The next step, or `None` if nothing can run before a step completes or a request arrives.
-    pub fn schedule(&mut self) -> Option<Batch> {
-        if self.in_flight.len() == MAX_IN_FLIGHT {
-            return None;
-        }
-        let mut batch = Batch::default();
-        let mut budget = self.limits.max_num_batched_tokens;
-        let preemptions = self.preemptions;
-        let (mut next, mut passed_over) = (0, 0);
-        while budget > 0 {
-            // Right after a preemption, a newcomer would only be the next victim.
-            let may_admit = self.preemptions == preemptions;
-            if next == self.running.len() && !(may_admit && self.admit(&mut passed_over)) {
-                break;
-            }
-            let len = self.running[next].remaining().min(budget);
-            if !self.make_room(next, len) {
-                break;
-            }
-            if len > 0 {
-                batch.chunks.push(self.running[next].take(len));
-                budget -= len;
-            }
-            next += 1;
-        }
-        if batch.chunks.is_empty() {
-            return None;
-        }
-        self.in_flight.push_back(batch.chunks.iter().map(|c| (c.request, c.len)).collect());
-        Some(batch)
+    /// Takes one of the ranks that may have new work to [`schedule`](Self::schedule).
+    pub fn next_ready(&mut self) -> Option<RankId> {
+        self.ready.pop_front().inspect(|rank| self.ranks[rank.index()].woken = false)
     }
 
-    /// Applies the outputs of the oldest step in flight, one for each of its chunks.
-    pub fn complete(&mut self, outputs: Vec<ChunkOutput>) {
-        let step = self.in_flight.pop_front().expect("a step is in flight");
-        assert_eq!(step.len(), outputs.len(), "each chunk has one output");
-        let mut running = self.running.iter_mut();
-        for ((id, len), output) in step.into_iter().zip(outputs) {
-            let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
-            seq.advance(len, self.limits.block_size, &mut self.pool);
-            if seq.ended {
-                continue;
-            }
-            if !output.scored.is_empty() {
-                self.events.push((id, Event::Scored(output.scored)));
-            }
-            if let Some(pick) = output.drawn {
-                let finish = seq.push(pick.token);
-                seq.ended = finish.is_some();
-                self.events.push((id, Event::Token(pick)));
-                self.events.extend(finish.map(|reason| (id, Event::Finished(reason))));
-            }
+    /// A rank's next step, or `None` if it has nothing to run until it is ready again.
+    pub fn schedule(&mut self, rank: RankId) -> Option<Batch> {
+        let batch = self.ranks[rank.index()].schedule(&mut self.shared);
+        self.settle();
+        batch
+    }
+
+    /// Says that a rank's oldest step in flight has written its first `layers` layers. Only a
+    /// layer-wise handoff needs to know.
+    pub fn layers_done(&mut self, rank: RankId, layers: usize) {
+        if self.strategy.handoff == Handoff::Layerwise && layers < self.shared.layers {
+            self.ranks[rank.index()].layers_done(layers, &mut self.shared);
         }
-        self.retire();
+    }
+
+    /// Applies the outputs of a rank's oldest step in flight, one for each of its chunks.
+    pub fn complete(&mut self, rank: RankId, outputs: Vec<ChunkOutput>) {
+        self.ranks[rank.index()].complete(outputs, &mut self.shared);
+        self.announce(rank);
+        self.settle();
+    }
+
+    /// Ends a transfer, whose first `copied` blocks arrived. `took` leaves out any wait in a queue.
+    pub fn transfer_done(&mut self, id: TransferId, copied: usize, took: Duration) {
+        self.shared.cache.transfer_done(id, copied, took);
+        self.settle();
+    }
+
+    /// Says how many empty blocks a peer lends from now on; 0 if it is lost.
+    pub fn borrow(&mut self, peer: PeerId, blocks: u32) {
+        self.shared.cache.borrow(peer, blocks);
+    }
+
+    /// Says, before the first request, what a rank's disk pool holds, the first to evict first.
+    pub fn preload_disk(&mut self, rank: RankId, blocks: Vec<(BlockId, BlockName)>) {
+        self.shared.cache.preload_disk(rank, blocks);
+    }
+
+    /// Holds the longest prefix of `names` that a device has, for a peer to read.
+    pub fn hold_for_peer(&mut self, names: &[BlockName]) -> (HoldId, RankId, Vec<BlockId>) {
+        let cache = &mut self.shared.cache;
+        let found = self.ranks.iter().map(|rank| (rank.id, cache.prefix(rank.id, names)));
+        let (rank, blocks) = found.max_by_key(|(_, blocks)| blocks.len()).expect("there is a rank");
+        (cache.hold(rank, blocks.clone()), rank, blocks)
+    }
+
+    /// Ends a hold, unless it has ended.
+    pub fn let_go(&mut self, hold: HoldId) {
+        self.shared.cache.let_go(hold);
+        self.settle();
     }
 
     /// Takes what has happened to requests since the last call.
     pub fn events(&mut self) -> impl Iterator<Item = (RequestId, Event)> + '_ {
-        self.events.drain(..)
+        self.shared.events.drain(..)
     }
 
-    /// The steps that were scheduled and have not completed.
-    pub fn steps_in_flight(&self) -> usize {
-        self.in_flight.len()
+    /// Takes what it has asked for since the last call.
+    pub fn commands(&mut self) -> impl Iterator<Item = Command> + '_ {
+        self.shared.cache.transfers().map(Command::Copy).chain(self.shared.commands.drain(..))
     }
 
-    /// Whether it has no request at all.
+    /// A rank's steps that were scheduled and have not completed.
+    pub fn steps_in_flight(&self, rank: RankId) -> usize {
+        self.ranks[rank.index()].steps_in_flight()
+    }
+
+    /// Whether it has no request, hint or transfer in progress.
     pub fn is_idle(&self) -> bool {
-        self.ids.is_empty()
+        self.placed.is_empty() && self.hints.is_empty() && self.shared.cache.is_still()
     }
 
-    /// The current load.
+    /// The cache, to read its occupancy and counters.
+    pub fn cache(&self) -> &Cache {
+        &self.shared.cache
+    }
+
+    /// The load on one rank.
+    pub fn rank_stats(&self, rank: RankId) -> Stats {
+        self.ranks[rank.index()].stats(&self.shared.cache)
+    }
+
+    /// The load on all ranks. A request counts once on each rank that has a leg of it.
     pub fn stats(&self) -> Stats {
+        let ranks = || self.ranks.iter().map(|rank| self.rank_stats(rank.id));
         Stats {
-            running: self.running.len(),
-            waiting: self.waiting.len(),
-            blocks: self.pool.occupancy(),
-            preemptions: self.preemptions,
+            running: ranks().map(|rank| rank.running).sum(),
+            waiting: ranks().map(|rank| rank.waiting).sum(),
+            blocks: self.shared.cache.total_occupancy(Tier::Device),
+            preemptions: ranks().map(|rank| rank.preemptions).sum(),
         }
     }
 
-    /// Checks that every block is free, cached or held by exactly the requests that list it.
+    /// Checks that every block is free, cached, or held by exactly those that list it.
     pub fn audit(&self) -> Result<(), String> {
-        let sequences = self.running.iter().chain(&self.waiting);
-        self.pool.audit(sequences.flat_map(|seq| seq.blocks().iter().copied()))
+        self.shared.cache.audit(self.ranks.iter().flat_map(Rank::holdings))
     }
 
-    /// Starts the first waiting request after the `passed_over` ones, if all its known tokens fit.
-    fn admit(&mut self, passed_over: &mut usize) -> bool {
-        let block_size = self.limits.block_size;
-        while self.running.len() + *passed_over < self.limits.max_num_seqs {
-            let Some(seq) = self.waiting.get(*passed_over) else { break };
-            let names = seq.reusable(block_size);
-            let prefix: Vec<_> = self.pool.matching(names).collect();
-            let hits = prefix.len();
-            // Requests that arrive together compute their common prefix once: the later ones keep
-            // their seats and wait for it.
-            let underway =
-                |name| self.running.iter().any(|s| s.is_computing(hits, name, block_size));
-            if names.get(hits).is_some_and(underway) {
-                *passed_over += 1;
-                continue;
+    /// Follows up on everything that the last call set in motion.
+    pub(crate) fn settle(&mut self) {
+        let mut changed = false;
+        loop {
+            if let Some(landed) = self.shared.cache.next_landed() {
+                self.ranks[landed.rank.index()].landed(landed, &mut self.shared);
+            } else if let Some(notice) = self.shared.notices.pop_front() {
+                self.apply(notice);
+            } else if let Some(rank) = self.shared.cache.next_changed() {
+                self.ranks[rank.index()].full = false;
+                self.wake(rank);
+                changed = true;
+            } else if std::mem::take(&mut changed) {
+                self.advance_hints();
+            } else {
+                return;
             }
-            let total = seq.known().div_ceil(block_size);
-            let Some(blocks) = self.pool.acquire(prefix, total) else { break };
-            let mut seq = self.waiting.remove(*passed_over).expect("it was just read");
-            let cached_tokens = hits * block_size;
-            seq.start(blocks, cached_tokens);
-            if !std::mem::replace(&mut seq.started, true) {
-                self.events.push((seq.id, Event::Started { cached_tokens }));
-            }
-            self.running.push(seq);
-            return true;
         }
-        false
     }
 
-    /// Finds blocks for `len` more positions of `running[index]`, preempting younger requests.
-    ///
-    /// It fails if the request is itself the youngest, or the victim is in flight. Scheduling then
-    /// stops at this request, so that the victim will have landed by the next step.
-    fn make_room(&mut self, index: usize, len: usize) -> bool {
-        while !self.running[index].has_room(len, self.limits.block_size) {
-            if let Some(block) = self.pool.allocate() {
-                self.running[index].grow(block);
-                continue;
-            }
-            let has_younger = index + 1 < self.running.len();
-            let victim = self.running.pop_if(|seq| has_younger && !seq.in_flight());
-            let Some(mut victim) = victim else { return false };
-            victim.release(&mut self.pool);
-            self.waiting.push_front(victim);
-            self.preemptions += 1;
+    /// Notes that a rank has a new request or more room.
+    pub(crate) fn wake(&mut self, rank: RankId) {
+        if self.strategy.prefetch != Prefetch::None {
+            self.ranks[rank.index()].prefetch_queue(&mut self.shared.cache);
         }
-        true
+        self.announce(rank);
     }
 
-    /// Drops the requests that have ended and landed.
-    fn retire(&mut self) {
-        for mut seq in self.running.extract_if(.., |seq| seq.ended && !seq.in_flight()) {
-            seq.release(&mut self.pool);
-            self.ids.remove(&seq.id);
+    pub(crate) fn placement(&mut self, id: RequestId) -> &mut Placement {
+        self.placed.get_mut(&id).expect("a request is placed until its last leg has left")
+    }
+
+    pub(crate) fn set_timer(&mut self, at: Duration, timer: Timer) {
+        let order = self.tick();
+        self.timers.insert((at, order), timer);
+    }
+
+    /// A number that is larger than any before it.
+    pub(crate) fn tick(&mut self) -> u64 {
+        self.ticks += 1;
+        self.ticks
+    }
+
+    fn announce(&mut self, rank: RankId) {
+        if !std::mem::replace(&mut self.ranks[rank.index()].woken, true) {
+            self.ready.push_back(rank);
         }
     }
 }

@@ -5,9 +5,11 @@
 //! still being drawn by a step in flight: `computed <= scheduled <= known + drawing`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use terrace_kvcache::{BlockId, BlockName, BlockPool};
+use terrace_kvcache::{BlockId, BlockName, Cache, JobId, PerTier, RankId};
 
+use crate::legs::Duty;
 use crate::{
     Chunk, Content, Draw, FinishReason, Input, Request, RequestId, Sampling, Score, Stopping,
     TokenId, TokenMask,
@@ -28,14 +30,29 @@ pub(crate) struct Sequence {
     drawing: usize,
     /// The prompt positions before this one need no scoring, or were scheduled for it.
     scored: usize,
-    /// Whether it has ever left the queue.
+    /// The blocks that were offered to the lower tiers.
+    written: usize,
+    /// Its part in a handoff.
+    pub(crate) duty: Duty,
+    /// The prompt tokens that routing expected it to compute, until it has.
+    pub(crate) backlog: usize,
+    /// Whether [`Event::Started`](crate::Event::Started) has been sent.
     pub(crate) started: bool,
+    /// Whether its blocks were sent for while it waited.
+    pub(crate) prefetched: bool,
+    /// It has its blocks, but this job is still filling some.
+    pub(crate) loading: Option<JobId>,
+    /// Since when only blocks that are on their way have kept it from running.
+    pub(crate) stalled: Option<Duration>,
+    /// The blocks that it last started with, by tier.
+    pub(crate) hits: PerTier<usize>,
+    pub(crate) cancelled: bool,
     /// It has finished, and holds its blocks only because a step in flight still writes to them.
     pub(crate) ended: bool,
 }
 
 impl Sequence {
-    pub(crate) fn new(Request { id, content, sampling, stopping }: Request) -> Self {
+    pub(crate) fn new(Request { id, content, sampling, stopping }: Request, duty: Duty) -> Self {
         let prompt_len = content.known();
         let masked = stopping.min_tokens > 0 && !stopping.stop_tokens.is_empty();
         Self {
@@ -50,13 +67,34 @@ impl Sequence {
             computed: 0,
             scheduled: 0,
             drawing: 0,
+            written: 0,
+            duty,
+            backlog: 0,
             started: false,
+            prefetched: false,
+            loading: None,
+            stalled: None,
+            hits: PerTier::default(),
+            cancelled: false,
             ended: false,
         }
     }
 
     pub(crate) fn blocks(&self) -> &[BlockId] {
         &self.blocks
+    }
+
+    pub(crate) fn names(&self) -> &Arc<Vec<BlockName>> {
+        self.content.names()
+    }
+
+    pub(crate) fn prompt_len(&self) -> usize {
+        self.prompt_len
+    }
+
+    /// The blocks that will be full once `ahead` more positions are computed.
+    pub(crate) fn full_blocks(&self, ahead: usize, block_size: usize) -> &[BlockId] {
+        &self.blocks[..(self.computed + ahead) / block_size]
     }
 
     pub(crate) fn known(&self) -> usize {
@@ -69,7 +107,7 @@ impl Sequence {
 
     /// The positions that could be scheduled now.
     pub(crate) fn remaining(&self) -> usize {
-        if self.ended || self.drawn() >= self.stopping.max_tokens {
+        if self.ended || self.loading.is_some() || self.drawn() >= self.stopping.max_tokens {
             return 0;
         }
         self.known() + self.drawing - self.scheduled
@@ -95,8 +133,21 @@ impl Sequence {
     /// Begins to run with `blocks`, whose first `cached` positions are already computed.
     pub(crate) fn start(&mut self, blocks: Vec<BlockId>, cached: usize) {
         self.blocks = Arc::new(blocks);
-        self.computed = cached;
-        self.scheduled = cached;
+        (self.computed, self.scheduled) = (cached, cached);
+    }
+
+    /// Passes over positions whose keys and values have been copied in.
+    pub(crate) fn skip(&mut self, positions: usize) {
+        self.computed += positions;
+        self.scheduled += positions;
+    }
+
+    /// Offers its full blocks to the lower tiers, if any is new since it last did.
+    pub(crate) fn write_through(&mut self, block_size: usize, rank: RankId, cache: &mut Cache) {
+        let full = (self.computed / block_size).min(self.names().len());
+        if full > std::mem::replace(&mut self.written, full) {
+            cache.write_through(rank, &self.names()[..full], &self.blocks[..full]);
+        }
     }
 
     /// Whether its blocks have a place for `len` more positions.
@@ -109,9 +160,10 @@ impl Sequence {
     }
 
     /// Gives its blocks back. It can be started again, from what the cache still holds by then.
-    pub(crate) fn release(&mut self, pool: &mut BlockPool) {
+    pub(crate) fn release(&mut self, block_size: usize, rank: RankId, cache: &mut Cache) {
         assert!(!self.in_flight(), "a step still writes to these blocks");
-        pool.release(&self.blocks);
+        self.write_through(block_size, rank, cache);
+        cache.release(rank, &self.blocks);
         self.start(Vec::new(), 0);
     }
 
@@ -136,12 +188,18 @@ impl Sequence {
     }
 
     /// Notes that a step computed `len` more positions, and publishes the blocks that they fill.
-    pub(crate) fn advance(&mut self, len: usize, block_size: usize, pool: &mut BlockPool) {
+    pub(crate) fn advance(
+        &mut self,
+        len: usize,
+        block_size: usize,
+        rank: RankId,
+        cache: &mut Cache,
+    ) {
         let filled = self.computed / block_size..(self.computed + len) / block_size;
         self.computed += len;
         for index in filled {
             if let Some(&name) = self.content.names().get(index) {
-                pool.publish(self.blocks[index], name);
+                cache.publish(rank, self.blocks[index], name);
             }
         }
     }

@@ -1,5 +1,10 @@
 //! Drives the scheduler against a toy model whose output depends on what its blocks really hold.
 
+mod faults;
+mod handoff;
+mod prefetch;
 mod properties;
 mod rig;
 mod scenarios;
+mod tiers;
+mod toy;

@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use terrace_scheduler::{FinishReason, Limits, Refusal, Sampling, Stopping, TokenId};
 
-use crate::rig::{Rig, VOCAB, expected, limits};
+use crate::rig::{FIRST, Rig, limits};
+use crate::toy::{VOCAB, expected};
 
 #[derive(Clone, Debug)]
 enum Action {
@@ -69,11 +70,12 @@ proptest! {
                     }
                 }
                 Action::Cancel(id) => rig.cancel(id),
-                Action::Schedule => drop(rig.schedule()),
-                Action::Complete => drop(rig.complete()),
+                Action::Schedule => drop(rig.schedule(FIRST)),
+                Action::Complete => drop(rig.complete(FIRST)),
             }
         }
         rig.drain(depth);
+        prop_assert_eq!(rig.held_blocks(), 0);
 
         for (id, (prompt, stopping, score)) in (0..).zip(&accepted) {
             let (outcome, tokens) = (rig.outcome(id), expected(prompt, stopping));

@@ -1,62 +1,55 @@
-//! A driver and a toy backend that check the invariants after every call.
+//! A driver that leaves the order of all events to its test, and checks the invariants after each.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
-use terrace_kvcache::Namespace;
+use terrace_kvcache::{PeerId, PerTier, RankTiers, Transfer};
 use terrace_scheduler::{
-    Batch, ChunkOutput, Content, Event, FinishReason, Input, Limits, Pick, Request, RequestId,
-    Sampling, Scheduler, Stopping, TokenId,
+    Batch, Chunk, ChunkOutput, Command, Config, Event, FinishReason, Hint, HintId, Input, Limits,
+    Pick, RankConfig, RankId, Request, RequestId, Role, Sampling, Scheduler, Stopping, Strategy,
+    TokenId,
 };
 
-pub(crate) const VOCAB: TokenId = 7;
+use crate::toy::{LAYERS, Memories, content, expected, predict};
 
-/// The toy's "key and value" at a position: a digest of the whole prefix.
-fn digest(before: u64, token: TokenId) -> u64 {
-    (before ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) ^ 1
-}
+pub(crate) const FIRST: RankId = RankId(0);
 
-/// The toy's next token, from the keys and values of all positions.
-fn predict(entries: impl Iterator<Item = u64>, banned: &[TokenId]) -> TokenId {
-    let first = (entries.fold(0, u64::wrapping_add) % u64::from(VOCAB)) as TokenId;
-    (first..).map(|token| token % VOCAB).find(|token| !banned.contains(token)).unwrap()
-}
-
-/// What the toy answers with no scheduler, batch or cache.
-pub(crate) fn expected(prompt: &[TokenId], stopping: &Stopping) -> Vec<TokenId> {
-    let mut tokens = prompt.to_vec();
-    for drawn in 0..stopping.max_tokens {
-        let entries = tokens.iter().scan(0, |state, &token| {
-            *state = digest(*state, token);
-            Some(*state)
-        });
-        let banned: &[_] = if drawn < stopping.min_tokens { &stopping.stop_tokens } else { &[] };
-        let token = predict(entries, banned);
-        tokens.push(token);
-        if stopping.stop_tokens.contains(&token) {
-            break;
-        }
-    }
-    tokens.split_off(prompt.len())
-}
-
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Outcome {
     pub(crate) cached_tokens: Option<usize>,
+    pub(crate) hit_tokens: PerTier<usize>,
     pub(crate) scored: Vec<TokenId>,
     pub(crate) tokens: Vec<TokenId>,
     pub(crate) finish: Option<FinishReason>,
 }
 
+/// Steps run only after they were scheduled, so a block that is reused too early gets overwritten.
+#[derive(Default)]
+struct Device {
+    in_flight: VecDeque<Batch>,
+    /// Of the oldest step.
+    layers_done: usize,
+}
+
 pub(crate) struct Rig {
     pub(crate) scheduler: Scheduler,
-    pub(crate) limits: Limits,
+    pub(crate) config: Config,
+    pub(crate) now: Duration,
     pub(crate) outcomes: BTreeMap<RequestId, Outcome>,
-    pub(crate) computed_tokens: usize,
-    /// Steps run only when they complete, so a block that is reused too early gets overwritten.
-    in_flight: VecDeque<Batch>,
-    memory: Vec<u64>,
-    last_drawn: HashMap<RequestId, TokenId>,
+    /// By rank.
+    pub(crate) computed_tokens: Vec<usize>,
+    /// The ranks that the scheduler said may have work, and that have not run dry since.
+    pub(crate) ready: BTreeSet<RankId>,
+    pub(crate) copying: Vec<Transfer>,
+    /// Every command, with its time.
+    pub(crate) log: Vec<(Duration, Command)>,
+    /// How long a block takes to copy, as told to the scheduler.
+    pub(crate) copy_time: Duration,
+    pub(crate) memories: Memories,
+    devices: Vec<Device>,
+    /// Each request's prompt and right answer.
+    sequences: HashMap<RequestId, Vec<TokenId>>,
 }
 
 pub(crate) fn limits(block_size: usize, device_blocks: u32) -> Limits {
@@ -70,32 +63,69 @@ pub(crate) fn limits(block_size: usize, device_blocks: u32) -> Limits {
     }
 }
 
+/// A rank with blocks of 4 tokens, and this many of them on the device, the host and the disk.
+pub(crate) fn rank(role: Role, [device, host_blocks, disk_blocks]: [u32; 3]) -> RankConfig {
+    let load_time = PerTier([0, 1, 2, 3].map(Duration::from_micros));
+    let tiers = RankTiers { host_blocks, disk_blocks, lent_blocks: 0, load_time };
+    RankConfig { role, limits: limits(4, device), tiers }
+}
+
 impl Rig {
     pub(crate) fn new(limits: Limits) -> Self {
+        Self::with(Config::from(limits).ranks, Strategy::default())
+    }
+
+    pub(crate) fn with(ranks: Vec<RankConfig>, strategy: Strategy) -> Self {
+        let config = Config { ranks, layers: LAYERS, strategy };
         Self {
-            scheduler: Scheduler::new(limits),
-            limits,
+            scheduler: Scheduler::new(config.clone()),
+            now: Duration::ZERO,
             outcomes: BTreeMap::new(),
-            computed_tokens: 0,
-            in_flight: VecDeque::new(),
-            memory: vec![0; limits.cache_tokens()],
-            last_drawn: HashMap::new(),
+            computed_tokens: vec![0; config.ranks.len()],
+            ready: BTreeSet::new(),
+            copying: Vec::new(),
+            log: Vec::new(),
+            copy_time: Duration::ZERO,
+            memories: Memories::new(config.limits().block_size),
+            devices: config.ranks.iter().map(|_| Device::default()).collect(),
+            sequences: HashMap::new(),
+            config,
         }
     }
 
-    pub(crate) fn request(&self, id: u64, prompt: &[TokenId], stopping: Stopping) -> Request {
-        let namer = Namespace::new(b"toy", "", "", self.limits.block_size).namer(None);
-        Request {
-            id: RequestId(id),
-            content: Content::from_tokens(prompt.to_vec(), namer),
-            sampling: Arc::new(Sampling::default()),
-            stopping,
-        }
+    pub(crate) fn request(&mut self, id: u64, prompt: &[TokenId], stopping: Stopping) -> Request {
+        let mut sequence = [prompt, &expected(prompt, &stopping)].concat();
+        // A step may be scheduled past a stop token that is not known yet.
+        sequence.push(0);
+        self.memories.learn(&sequence);
+        self.sequences.insert(RequestId(id), sequence);
+        let content = content(prompt, self.config.limits().block_size);
+        Request { id: RequestId(id), content, sampling: Arc::new(Sampling::default()), stopping }
     }
 
     pub(crate) fn add(&mut self, id: u64, prompt: &[TokenId], max_tokens: usize) {
         let request = self.request(id, prompt, Stopping::after(max_tokens));
         self.scheduler.add(request).unwrap();
+        self.check();
+    }
+
+    /// Runs one request to its end, and returns its hits.
+    pub(crate) fn serve(&mut self, prompt: &[TokenId]) -> [usize; 4] {
+        let id = 1000 + self.outcomes.len() as u64;
+        self.add(id, prompt, 1);
+        self.drain(2);
+        self.outcome(id).hit_tokens.0
+    }
+
+    pub(crate) fn hint(&mut self, hint: Hint, tokens: &[TokenId]) -> HintId {
+        let id = self.scheduler.hint(hint, content(tokens, 4).names().clone()).unwrap();
+        self.check();
+        id
+    }
+
+    /// The tokens of a prompt in each tier.
+    pub(crate) fn lookup(&self, tokens: &[TokenId]) -> [usize; 4] {
+        self.scheduler.lookup(content(tokens, 4).names()).1.0.map(|blocks| 4 * blocks)
     }
 
     pub(crate) fn outcome(&self, id: u64) -> &Outcome {
@@ -107,90 +137,175 @@ impl Rig {
         self.check();
     }
 
-    pub(crate) fn schedule(&mut self) -> Option<Batch> {
-        let batch = self.scheduler.schedule();
+    pub(crate) fn wait(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.now < end {
+            self.now = self.scheduler.next_timer().map_or(end, |timer| timer.clamp(self.now, end));
+            self.scheduler.set_time(self.now);
+            self.check();
+        }
+    }
+
+    pub(crate) fn borrow(&mut self, peer: PeerId, blocks: u32) {
+        self.memories.lose(peer);
+        self.scheduler.borrow(peer, blocks);
         self.check();
-        let batch = batch?;
-        assert!(batch.tokens() <= self.limits.max_num_batched_tokens, "over the token budget");
-        assert!(batch.chunks.len() <= self.limits.max_num_seqs, "too many requests");
+    }
+
+    pub(crate) fn schedule(&mut self, rank: RankId) -> Option<Batch> {
+        let batch = self.scheduler.schedule(rank);
+        if batch.is_none() {
+            self.ready.remove(&rank);
+        }
+        self.check();
+        let (batch, limits) = (batch?, self.config.ranks[rank.index()].limits);
+        assert!(batch.tokens() <= limits.max_num_batched_tokens, "over the token budget");
+        assert!(batch.chunks.len() <= limits.max_num_seqs, "too many requests");
         for chunk in &batch.chunks {
             assert!(chunk.len > 0);
             assert_eq!(self.outcomes[&chunk.request].finish, None, "work for an ended request");
         }
-        self.in_flight.push_back(batch.clone());
+        self.devices[rank.index()].in_flight.push_back(batch.clone());
         Some(batch)
     }
 
-    pub(crate) fn complete(&mut self) -> bool {
-        let Some(batch) = self.in_flight.pop_front() else { return false };
-        self.computed_tokens += batch.tokens();
-        let outputs = self.run(&batch);
-        self.scheduler.complete(outputs);
+    /// Runs one more layer of a rank's oldest step, which completes with its last.
+    pub(crate) fn run_layer(&mut self, rank: RankId) -> bool {
+        let device = &mut self.devices[rank.index()];
+        let Some(batch) = device.in_flight.front() else { return false };
+        for chunk in batch.chunks.iter().filter(|chunk| chunk.input != Input::Opaque) {
+            let tokens = &self.sequences[&chunk.request];
+            if let Input::Tokens(input) = &chunk.input {
+                assert_eq!(input[..], tokens[chunk.start..][..chunk.len]);
+            }
+            self.memories.compute(rank, chunk, tokens, device.layers_done);
+        }
+        device.layers_done += 1;
+        self.scheduler.layers_done(rank, device.layers_done);
+        if device.layers_done == LAYERS {
+            let batch = device.in_flight.pop_front().unwrap();
+            device.layers_done = 0;
+            self.computed_tokens[rank.index()] += batch.tokens();
+            let outputs = self.outputs(&batch);
+            self.scheduler.complete(rank, outputs);
+        }
         self.check();
         true
     }
 
-    /// Runs to the end with up to `depth` steps in flight.
+    pub(crate) fn complete(&mut self, rank: RankId) -> bool {
+        let left = LAYERS - self.devices[rank.index()].layers_done;
+        (0..left).all(|_| self.run_layer(rank))
+    }
+
+    /// Ends the transfer at this index of `copying`, with at most `most` blocks copied.
+    pub(crate) fn finish_copy(&mut self, index: usize, most: usize) {
+        let transfer = self.copying.remove(index);
+        let copied = self.memories.finish(&transfer, most);
+        self.scheduler.transfer_done(transfer.id, copied, self.copy_time * copied as u32);
+        self.check();
+    }
+
+    pub(crate) fn finish_copies(&mut self) {
+        while !self.copying.is_empty() {
+            self.finish_copy(0, usize::MAX);
+        }
+    }
+
+    /// Runs steps, with up to `depth` in flight, until only transfers or time can bring more.
+    pub(crate) fn run_steps(&mut self, depth: usize) {
+        while self.round(depth) {}
+    }
+
+    /// Runs to the end.
     pub(crate) fn drain(&mut self, depth: usize) {
+        self.check();
         for _ in 0..100_000 {
-            while self.in_flight.len() < depth && self.schedule().is_some() {}
-            if !self.complete() {
+            self.finish_copies();
+            if !self.round(depth) && !self.has_work() {
                 break;
             }
         }
         assert!(self.scheduler.is_idle(), "stuck at {:?}", self.scheduler.stats());
-        assert_eq!(self.scheduler.stats().blocks.held, 0);
     }
 
-    fn run(&mut self, batch: &Batch) -> Vec<ChunkOutput> {
-        let size = self.limits.block_size;
-        let before = std::mem::take(&mut self.last_drawn);
-        let mut outputs = Vec::new();
-        for chunk in &batch.chunks {
-            let slot = |at: usize| chunk.blocks[at / size].index() * size + at % size;
-            let tokens = match &chunk.input {
-                Input::Tokens(tokens) => tokens.clone(),
-                Input::Drawn => vec![before[&chunk.request]],
-                Input::Opaque => vec![0; chunk.len],
-            };
-            assert_eq!(tokens.len(), chunk.len);
-            for (at, token) in (chunk.start..).zip(tokens) {
-                let before = at.checked_sub(1).map_or(0, |at| self.memory[slot(at)]);
-                self.memory[slot(at)] = digest(before, token);
-            }
-            let end = chunk.start + chunk.len;
-            let mut output = ChunkOutput::default();
-            if let Some(score) = &chunk.score {
-                assert!(chunk.start <= score.start && score.start + score.targets.len() <= end);
-                output
-                    .scored
-                    .extend(score.targets.iter().map(|&token| Pick { token, logprobs: None }));
-            }
-            if let Some(draw) = &chunk.draw {
-                let banned: Vec<_> = draw.mask.iter().flat_map(|mask| mask.banned()).collect();
-                let token = predict((0..end).map(|at| self.memory[slot(at)]), &banned);
-                self.last_drawn.insert(chunk.request, token);
-                output.drawn = Some(Pick { token, logprobs: None });
-            }
-            outputs.push(output);
-        }
-        outputs
+    /// Whether a real driver would still have anything to do, apart from timers.
+    pub(crate) fn has_work(&self) -> bool {
+        let stepping = self.devices.iter().any(|device| !device.in_flight.is_empty());
+        stepping || !self.ready.is_empty() || !self.copying.is_empty()
     }
 
-    fn check(&mut self) {
+    pub(crate) fn held_blocks(&self) -> usize {
+        let held = |tier| self.scheduler.cache().total_occupancy(tier).held;
+        PerTier::from_fn(held).total()
+    }
+
+    pub(crate) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        self.log.iter().filter_map(|(_, command)| match command {
+            Command::Copy(transfer) => Some(transfer),
+            _ => None,
+        })
+    }
+
+    /// Audits, and takes in the scheduler's news.
+    pub(crate) fn check(&mut self) {
         self.scheduler.audit().unwrap();
-        assert!(self.scheduler.stats().running <= self.limits.max_num_seqs);
+        for (rank, config) in (0..).map(RankId).zip(&self.config.ranks) {
+            assert!(self.scheduler.rank_stats(rank).running <= config.limits.max_num_seqs);
+        }
+        self.ready.extend(std::iter::from_fn(|| self.scheduler.next_ready()));
+        for command in self.scheduler.commands() {
+            if let Command::Copy(transfer) = &command {
+                self.memories.begin(transfer);
+                self.copying.push(transfer.clone());
+            }
+            self.log.push((self.now, command));
+        }
         for (id, event) in self.scheduler.events() {
             let outcome = self.outcomes.entry(id).or_default();
             assert_eq!(outcome.finish, None, "{event:?} after the end");
             match event {
-                Event::Started { cached_tokens } => {
+                Event::Started { cached_tokens, hit_tokens, .. } => {
                     assert_eq!(outcome.cached_tokens.replace(cached_tokens), None);
+                    outcome.hit_tokens = hit_tokens;
                 }
                 Event::Scored(picks) => outcome.scored.extend(picks.iter().map(|pick| pick.token)),
-                Event::Token(pick) => outcome.tokens.push(pick.token),
+                Event::Token(pick) => {
+                    assert!(outcome.cached_tokens.is_some(), "a token before the start");
+                    outcome.tokens.push(pick.token);
+                }
                 Event::Finished(reason) => outcome.finish = Some(reason),
             }
         }
+    }
+
+    /// Gives each rank one step, and says whether anything ran or may now.
+    fn round(&mut self, depth: usize) -> bool {
+        let mut ran = false;
+        for rank in (0..self.devices.len() as u32).map(RankId) {
+            while self.ready.contains(&rank) && self.devices[rank.index()].in_flight.len() < depth {
+                self.schedule(rank);
+            }
+            ran |= self.complete(rank);
+        }
+        ran || !self.ready.is_empty()
+    }
+
+    fn outputs(&self, batch: &Batch) -> Vec<ChunkOutput> {
+        let pick = |token| Pick { token, logprobs: None };
+        let output = |chunk: &Chunk| {
+            let (end, mut output) = (chunk.start + chunk.len, ChunkOutput::default());
+            if let Some(score) = &chunk.score {
+                assert!(chunk.start <= score.start && score.start + score.targets.len() <= end);
+                output.scored.extend(score.targets.iter().copied().map(pick));
+            }
+            output.drawn = chunk.draw.as_ref().map(|draw| {
+                let banned: Vec<_> = draw.mask.iter().flat_map(|mask| mask.banned()).collect();
+                let tokens = self.sequences[&chunk.request].get(..end).unwrap_or_default();
+                pick(predict(tokens, &banned))
+            });
+            output
+        };
+        batch.chunks.iter().map(output).collect()
     }
 }

@@ -3,7 +3,8 @@
 use terrace_kvcache::BlockName;
 use terrace_scheduler::{Content, FinishReason, Input, Limits, Refusal, Request, Stopping};
 
-use crate::rig::{Rig, expected, limits};
+use crate::rig::{FIRST, Rig, limits};
+use crate::toy::expected;
 
 #[test]
 fn a_long_prompt_is_chunked_around_a_running_decode() {
@@ -12,8 +13,8 @@ fn a_long_prompt_is_chunked_around_a_running_decode() {
     rig.add(1, &[2; 40], 1);
     let mut steps = Vec::new();
     for _ in 0..3 {
-        steps.push(rig.schedule().unwrap().chunks.iter().map(|c| c.len).collect::<Vec<_>>());
-        rig.complete();
+        steps.push(rig.schedule(FIRST).unwrap().chunks.iter().map(|c| c.len).collect::<Vec<_>>());
+        rig.complete(FIRST);
     }
     assert_eq!(steps, [[3, 13], [1, 15], [1, 12]]);
 }
@@ -43,7 +44,7 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
     let mut rig = Rig::new(limits(4, 32));
     (0..3).for_each(|id| rig.add(id, &[1; 41], 1));
     rig.drain(2);
-    assert_eq!(rig.computed_tokens, 41 + 1 + 1);
+    assert_eq!(rig.computed_tokens[0], 41 + 1 + 1);
 }
 
 #[test]
@@ -63,12 +64,13 @@ fn the_next_step_is_scheduled_before_its_token_is_known() {
     let mut rig = Rig::new(limits(4, 8));
     let first = expected(&[1; 4], &Stopping::after(1));
     let stopping = Stopping { stop_tokens: first.clone(), ..Stopping::after(9) };
-    rig.scheduler.add(rig.request(0, &[1; 4], stopping)).unwrap();
-    rig.schedule().unwrap();
-    assert_eq!(rig.schedule().unwrap().chunks[0].input, Input::Drawn);
-    assert!(rig.schedule().is_none());
+    let request = rig.request(0, &[1; 4], stopping);
+    rig.scheduler.add(request).unwrap();
+    rig.schedule(FIRST).unwrap();
+    assert_eq!(rig.schedule(FIRST).unwrap().chunks[0].input, Input::Drawn);
+    assert!(rig.schedule(FIRST).is_none());
 
-    rig.complete();
+    rig.complete(FIRST);
     assert_eq!(rig.outcome(0).finish, Some(FinishReason::Stop));
     assert_eq!(rig.scheduler.stats().blocks.held, 2, "the late step still writes to them");
     rig.drain(2);
@@ -81,13 +83,14 @@ fn cancelling_while_queued_prefilling_or_decoding_returns_every_block() {
         let mut rig = Rig::new(limits(4, 32));
         rig.add(0, &[1; 40], 50);
         for _ in 0..steps {
-            rig.complete();
-            rig.schedule().unwrap();
+            rig.complete(FIRST);
+            rig.schedule(FIRST).unwrap();
         }
         rig.cancel(0);
-        assert!(rig.schedule().is_none());
+        assert!(rig.schedule(FIRST).is_none());
         rig.drain(2);
         assert_eq!(rig.outcome(0).finish, Some(FinishReason::Cancelled));
+        assert_eq!(rig.held_blocks(), 0);
     }
 }
 
@@ -95,14 +98,15 @@ fn cancelling_while_queued_prefilling_or_decoding_returns_every_block() {
 fn a_request_that_can_never_finish_is_refused() {
     let mut rig = Rig::new(limits(4, 4));
     let mut add = |len, max_tokens| {
-        rig.scheduler.add(rig.request(0, &vec![1; len], Stopping::after(max_tokens)))
+        let request = rig.request(0, &vec![1; len], Stopping::after(max_tokens));
+        rig.scheduler.add(request)
     };
     assert_eq!(add(0, 1), Err(Refusal::Empty));
     assert_eq!(add(200, 1), Err(Refusal::PromptTooLong { prompt: 200, context: 200 }));
     assert!(matches!(add(1, usize::MAX), Err(Refusal::OutputTooLong { .. })));
     assert_eq!(add(10, 8), Err(Refusal::CacheTooSmall { prompt: 10, output: 8, capacity: 16 }));
     assert_eq!(add(10, 7), Ok(()));
-    assert_eq!(add(1, 1), Err(Refusal::DuplicateId));
+    assert_eq!(add(10, 7), Err(Refusal::DuplicateId));
     rig.drain(1);
 }
 

@@ -37,7 +37,7 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     let (mut params, echo) = (Params::take(app, fields)?, fields.flag("echo", false)?);
     params.sampling.logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     params.sampling.prompt_logprobs = params.sampling.logprobs.filter(|_| echo);
-    let prompts = app.take_prompts(fields, app.limits.max_requests() / params.n)?;
+    let prompts = app.take_prompts(fields, app.max_requests / params.n)?;
     Ok(Order { field: "prompt", prompts, params, echo, default_max_tokens: DEFAULT_MAX_TOKENS })
 }
 

@@ -29,7 +29,7 @@ impl Order {
     /// Checks the lengths and hashes the prompts. Choice `i` continues prompt `i / n`.
     pub(super) fn requests(&self, app: &App) -> ApiResult<Vec<Request>> {
         let params = &self.params;
-        let most = app.limits.max_requests();
+        let most = app.max_requests;
         if self.prompts.len() * params.n > most {
             return Err(ApiError::invalid(
                 "n",
@@ -160,7 +160,7 @@ impl Generation {
             (&self.order, &self.app.tokenizer, &mut self.choices[index]);
         let (params, mut delta) = (&order.params, Delta::default());
         match event {
-            Event::Started { cached_tokens } if index.is_multiple_of(params.n) => {
+            Event::Started { cached_tokens, .. } if index.is_multiple_of(params.n) => {
                 self.cached_tokens += cached_tokens
             }
             Event::Started { .. } => {}

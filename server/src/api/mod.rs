@@ -21,7 +21,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use terrace_kvcache::Namespace;
-use terrace_scheduler::{Limits, TokenId};
+use terrace_scheduler::{Config, Limits, TokenId};
 use tokio::net::TcpListener;
 
 pub use self::body::MAX_BODY_BYTES;
@@ -38,6 +38,7 @@ struct App {
     started: i64,
     tokenizer: Tokenizer,
     limits: Limits,
+    max_requests: usize,
     namespace: Namespace,
     vocab: usize,
     eos_tokens: Vec<TokenId>,
@@ -62,6 +63,7 @@ impl Server {
             started,
             tokenizer,
             limits,
+            max_requests: Config::from(limits).max_requests(),
             namespace,
             vocab,
             eos_tokens,

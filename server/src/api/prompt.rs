@@ -135,7 +135,10 @@ fn normalize((index, mut message): (usize, Map<String, Value>)) -> ApiResult<Val
             parts.into_iter().enumerate().map(text).collect::<ApiResult<Vec<String>>>()?.join("\n")
         }
         _ => {
-            return Err(ApiError::invalid(&field("content"), "must be a string or a list of parts"));
+            return Err(ApiError::invalid(
+                &field("content"),
+                "must be a string or a list of parts",
+            ));
         }
     };
     // Clients send an earlier answer back with its unused fields set to null, and templates test

@@ -117,7 +117,7 @@ impl Clients<'_> {
 impl Client {
     fn note(&mut self, event: &Event, now: Instant, metrics: &Metrics) {
         match *event {
-            Event::Started { cached_tokens } => {
+            Event::Started { cached_tokens, .. } => {
                 metrics.queue_time.record(now - self.queued);
                 metrics.cache_queries.increment(self.prompt_tokens);
                 metrics.cache_hits.increment(cached_tokens as u64);

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use crossbeam::channel::{Sender, unbounded};
-use terrace_scheduler::{Backend, Event, Limits, Request, RequestId};
+use terrace_scheduler::{Backend, Config, Event, Limits, Request, RequestId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::metrics::Metrics;
@@ -67,7 +67,7 @@ impl Worker {
                     tracing::error!("the model stopped: {error}");
                 }
             })?;
-        let seats = Arc::new(Semaphore::new(limits.max_requests()));
+        let seats = Arc::new(Semaphore::new(Config::from(limits).max_requests()));
         Ok(Self { commands, seats, next_id: AtomicU64::new(0), metrics, thread })
     }
 

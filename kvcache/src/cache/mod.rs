@@ -1,0 +1,293 @@
+//! The pools of all ranks and tiers, and the questions that can be asked of them.
+//!
+//! Each rank has a device, a host and a disk pool. The remote pool is one directory that all ranks
+//! share. Blocks move in *jobs*, which pin their sources and targets until their transfers end.
+
+mod holds;
+mod jobs;
+mod load;
+mod write;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use self::holds::Hold;
+pub use self::holds::HoldId;
+use self::jobs::{Job, Part};
+pub use self::jobs::{JobId, Landed};
+pub use self::load::{Admission, Origin, Prefetching};
+use crate::cost::Costs;
+use crate::lenders::Lenders;
+use crate::pool::{BlockPool, Holder};
+use crate::{
+    BlockId, BlockName, CacheStats, Occupancy, PeerId, PerTier, Place, Policy, RankId, Tier,
+    Transfer, TransferId,
+};
+
+/// The tiers of one rank, beside its device pool.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RankTiers {
+    /// Blocks in its host pool.
+    pub host_blocks: u32,
+    /// Blocks in its disk pool.
+    pub disk_blocks: u32,
+    /// Device blocks that it lends to the remote tier, and that are not in its device pool.
+    pub lent_blocks: u32,
+    /// The time to load one block from each tier, until that has been measured.
+    pub load_time: PerTier<Duration>,
+}
+
+/// Identifies a pool. The rank of the remote pool only says on whose behalf it is used.
+type PoolId = (RankId, Tier);
+
+#[derive(Debug)]
+struct Rank {
+    device: BlockPool,
+    host: BlockPool,
+    disk: BlockPool,
+    costs: Costs,
+    /// Device blocks that prefetches in progress pin.
+    prefetching: usize,
+}
+
+/// The books of every tier.
+#[derive(Debug)]
+pub struct Cache {
+    policy: Policy,
+    now: Duration,
+    ranks: Vec<Rank>,
+    remote: BlockPool,
+    lenders: Lenders,
+    holds: BTreeMap<HoldId, Hold>,
+    jobs: FxHashMap<JobId, Job>,
+    parts: FxHashMap<TransferId, Part>,
+    next_id: u64,
+    stats: CacheStats,
+    transfers: Vec<Transfer>,
+    landed: Vec<Landed>,
+    changed: Vec<RankId>,
+}
+
+impl Cache {
+    /// An empty cache for ranks with these device blocks and further tiers.
+    pub fn new(policy: Policy, ranks: impl IntoIterator<Item = (u32, RankTiers)>) -> Self {
+        let pool = |blocks| BlockPool::new(blocks, policy.eviction);
+        let (mut remote, mut lenders) = (pool(0), Lenders::default());
+        let ranks = ranks.into_iter().zip((0..).map(RankId)).map(|((device_blocks, tiers), id)| {
+            lenders.lend(&mut remote, Place::Lent(id), tiers.lent_blocks);
+            Rank {
+                device: pool(device_blocks),
+                host: pool(tiers.host_blocks),
+                disk: pool(tiers.disk_blocks),
+                costs: Costs::new(tiers.load_time),
+                prefetching: 0,
+            }
+        });
+        Self {
+            policy,
+            now: Duration::ZERO,
+            ranks: ranks.collect(),
+            remote,
+            lenders,
+            holds: BTreeMap::new(),
+            jobs: FxHashMap::default(),
+            parts: FxHashMap::default(),
+            next_id: 0,
+            stats: CacheStats::default(),
+            transfers: Vec::new(),
+            landed: Vec::new(),
+            changed: Vec::new(),
+        }
+    }
+
+    /// Says what time it is.
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = now;
+    }
+
+    /// Says what a rank's disk pool held at the start, the first to evict first.
+    pub fn preload_disk(
+        &mut self,
+        rank: RankId,
+        blocks: impl IntoIterator<Item = (BlockId, BlockName)>,
+    ) {
+        self.ranks[rank.index()].disk.preload(blocks);
+    }
+
+    /// Says how many empty blocks a peer lends from now on. What it held before is lost.
+    pub fn borrow(&mut self, peer: PeerId, blocks: u32) {
+        self.lenders.lend(&mut self.remote, Place::Borrowed(peer), blocks);
+    }
+
+    /// Notes that a rank took this long to prefill this many blocks' worth of tokens.
+    pub fn note_compute(&mut self, rank: RankId, took: Duration, blocks: f64) {
+        self.ranks[rank.index()].costs.note_compute(self.now, took, blocks);
+    }
+
+    /// Notes that a request waited for blocks from a tier.
+    pub fn note_stall(&mut self, tier: Tier, waited: Duration) {
+        self.stats.tiers[tier].stalled += waited;
+    }
+
+    /// The device blocks of the longest prefix of `names` that a rank has there.
+    pub fn prefix(&self, rank: RankId, names: &[BlockName]) -> Vec<BlockId> {
+        self.device(rank).matching(names)
+    }
+
+    /// Whether a block is on its way to one of a rank's tiers.
+    pub fn is_arriving(&self, rank: RankId, tier: Tier, name: &BlockName) -> bool {
+        self.pool((rank, tier)).is_arriving(name)
+    }
+
+    /// Counts the longest prefix of `names` that a rank has in `tiers`, each block in its nearest.
+    pub fn lookup(&self, rank: RankId, tiers: &[Tier], names: &[BlockName]) -> PerTier<usize> {
+        let nearest_first = std::iter::once(Tier::Device).chain(self.lower_tiers(rank));
+        let order: Vec<_> = nearest_first.filter(|tier| tiers.contains(tier)).collect();
+        let mut found = PerTier::default();
+        self.locate(rank, &order, names).for_each(|(tier, _)| found[tier] += 1);
+        found
+    }
+
+    /// The tiers below a rank's device that have any blocks, nearest first.
+    pub fn lower_tiers(&self, rank: RankId) -> impl Iterator<Item = Tier> + '_ {
+        let order = self.ranks[rank.index()].costs.order();
+        order.into_iter().filter(move |&tier| self.occupancy(rank, tier).total() > 0)
+    }
+
+    /// How long a rank would take to load these blocks from the farthest of its tiers.
+    pub fn load_time(&self, rank: RankId, blocks: usize) -> Duration {
+        let costs = &self.ranks[rank.index()].costs;
+        let each = self.lower_tiers(rank).last().map_or(0.0, |tier| costs.load_time(tier));
+        Duration::from_secs_f64(each * blocks as f64)
+    }
+
+    /// The state of the pool that a rank has in a tier.
+    pub fn occupancy(&self, rank: RankId, tier: Tier) -> Occupancy {
+        self.pool((rank, tier)).occupancy()
+    }
+
+    /// The state of a tier over all ranks.
+    pub fn total_occupancy(&self, tier: Tier) -> Occupancy {
+        self.pools().filter(|pool| pool.1 == tier).map(|pool| self.pool(pool).occupancy()).sum()
+    }
+
+    /// Whether some of a rank's device blocks will come free when the transfers end.
+    pub fn is_draining(&self, rank: RankId) -> bool {
+        self.device(rank).draining() > 0
+    }
+
+    /// The counters.
+    pub fn stats(&self) -> CacheStats {
+        let mut stats = self.stats;
+        for tier in Tier::LOWER {
+            stats.tiers[tier].prefetch_wasted =
+                self.ranks.iter().map(|rank| rank.device.wasted[tier]).sum();
+        }
+        stats
+    }
+
+    /// Makes a request's device block matchable, now that it is computed.
+    pub fn publish(&mut self, rank: RankId, id: BlockId, name: BlockName) {
+        self.device_mut(rank).publish(id, name);
+    }
+
+    /// Lets go of a request's device blocks.
+    pub fn release(&mut self, rank: RankId, blocks: &[BlockId]) {
+        self.device_mut(rank).release(blocks, Holder::User);
+    }
+
+    /// Takes the transfers that were asked for since the last call.
+    pub fn transfers(&mut self) -> impl Iterator<Item = Transfer> + '_ {
+        self.transfers.drain(..)
+    }
+
+    /// Takes one of the jobs for a request that have ended.
+    pub fn next_landed(&mut self) -> Option<Landed> {
+        self.landed.pop()
+    }
+
+    /// Takes one of the ranks whose blocks a job or a hold has let go of.
+    pub fn next_changed(&mut self) -> Option<RankId> {
+        self.changed.pop()
+    }
+
+    /// Whether no block is moving or about to.
+    pub fn is_still(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// Checks that every block is free, cached, or held by exactly those that list it. `requests`
+    /// gives the device blocks of each request.
+    pub fn audit<'a>(
+        &self,
+        requests: impl IntoIterator<Item = (RankId, &'a [BlockId])>,
+    ) -> Result<(), String> {
+        let mut holdings = BTreeMap::<PoolId, Vec<_>>::new();
+        let mut note = |(rank, tier): PoolId, blocks: &[BlockId], holder| {
+            let pool = (if tier == Tier::Remote { RankId(0) } else { rank }, tier);
+            holdings.entry(pool).or_default().extend(blocks.iter().map(|&id| (id, holder)));
+        };
+        for (rank, blocks) in requests {
+            note((rank, Tier::Device), blocks, Holder::User);
+        }
+        for hold in self.holds.values() {
+            note((hold.rank, Tier::Device), &hold.blocks, Holder::User);
+        }
+        for (pool, blocks) in self.jobs.values().flat_map(|job| &job.pins) {
+            note(*pool, blocks, Holder::Copy);
+        }
+        self.pools().try_for_each(|pool| {
+            let audited = self.pool(pool).audit(holdings.get(&pool).map_or(&[], Vec::as_slice));
+            audited.map_err(|fault| format!("{pool:?}: {fault}"))
+        })
+    }
+
+    /// For each block of the longest prefix of `names` that is in `tiers`, the first that has it.
+    fn locate<'a>(
+        &'a self,
+        rank: RankId,
+        tiers: &'a [Tier],
+        names: &'a [BlockName],
+    ) -> impl Iterator<Item = (Tier, BlockId)> + 'a {
+        names.iter().map_while(move |name| {
+            tiers.iter().find_map(|&tier| Some((tier, self.pool((rank, tier)).find(name)?)))
+        })
+    }
+
+    /// Each pool once.
+    fn pools(&self) -> impl Iterator<Item = PoolId> {
+        let ranks = (0..self.ranks.len() as u32).map(RankId);
+        let all = ranks.flat_map(|rank| Tier::ALL.map(|tier| (rank, tier)));
+        all.filter(|&(rank, tier)| tier != Tier::Remote || rank == RankId(0))
+    }
+
+    fn pool(&self, (rank, tier): PoolId) -> &BlockPool {
+        let rank = &self.ranks[rank.index()];
+        [&rank.device, &rank.host, &self.remote, &rank.disk][tier as usize]
+    }
+
+    fn pool_mut(&mut self, (rank, tier): PoolId) -> &mut BlockPool {
+        let rank = &mut self.ranks[rank.index()];
+        match tier {
+            Tier::Device => &mut rank.device,
+            Tier::Host => &mut rank.host,
+            Tier::Remote => &mut self.remote,
+            Tier::Disk => &mut rank.disk,
+        }
+    }
+
+    fn device(&self, rank: RankId) -> &BlockPool {
+        &self.ranks[rank.index()].device
+    }
+
+    fn device_mut(&mut self, rank: RankId) -> &mut BlockPool {
+        &mut self.ranks[rank.index()].device
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+}

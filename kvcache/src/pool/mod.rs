@@ -1,0 +1,407 @@
+//! The blocks of one memory: who holds them, what they are named, and which to evict next.
+//!
+//! A block is in exactly one state. *Free*: it holds nothing. *Held*: at least one holder refers to
+//! it, and it is never evicted. *Cached*: it has a name and no holder, and can be evicted.
+//! *Withdrawn*: its memory is gone. A name can be matched only once the contents are complete.
+
+mod order;
+#[cfg(test)]
+mod tests;
+
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use self::order::{Order, Queue};
+use crate::{BlockName, Eviction, PerTier, Tier};
+
+/// The position of a block in its pool's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BlockId(pub u32);
+
+impl BlockId {
+    /// The position, for indexing.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// How many blocks are in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Occupancy {
+    /// Blocks that hold nothing.
+    pub free: usize,
+    /// Blocks in use.
+    pub held: usize,
+    /// Blocks kept for reuse, which can be evicted.
+    pub cached: usize,
+}
+
+impl Occupancy {
+    /// All blocks.
+    pub fn total(&self) -> usize {
+        self.free + self.held + self.cached
+    }
+}
+
+impl std::iter::Sum for Occupancy {
+    fn sum<I: Iterator<Item = Self>>(pools: I) -> Self {
+        pools.fold(Self::default(), |a, b| Self {
+            free: a.free + b.free,
+            held: a.held + b.held,
+            cached: a.cached + b.cached,
+        })
+    }
+}
+
+/// Who holds a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Holder {
+    /// A request, a lease or a hint.
+    User,
+    /// A transfer, which will let go by itself.
+    Copy,
+}
+
+/// Marks a block that was brought to the device ahead of its use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Prefetched {
+    pub(crate) from: Tier,
+    /// Its request was already waiting.
+    pub(crate) queued: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Slot {
+    name: Option<BlockName>,
+    /// By [`Holder`].
+    holders: [u32; 2],
+    /// It has claimed its name, but its contents are still on the way.
+    arriving: bool,
+    reused: bool,
+    spent: bool,
+    withdrawn: bool,
+    prefetched: Option<Prefetched>,
+}
+
+impl Slot {
+    fn is_held(&self) -> bool {
+        self.holders != [0, 0]
+    }
+
+    fn is_draining(&self) -> bool {
+        matches!(self.holders, [0, copies] if copies > 0)
+    }
+}
+
+/// A number of blocks with a prefix index over them.
+#[derive(Debug)]
+pub(crate) struct BlockPool {
+    eviction: Eviction,
+    /// Ids are below this.
+    end: usize,
+    /// Grows on demand, so that a large pool costs nothing until it is used.
+    slots: Vec<Slot>,
+    /// A stack: reusing the latest block first keeps the touched memory small.
+    freed: Vec<BlockId>,
+    index: FxHashMap<BlockName, BlockId>,
+    order: Order,
+    held: usize,
+    /// Blocks that only transfers hold, and those of them that are spent.
+    draining: usize,
+    leaving: usize,
+    /// Prefetched blocks that went unused, by the tier that they came from.
+    pub(crate) wasted: PerTier<u64>,
+}
+
+impl BlockPool {
+    pub(crate) fn new(blocks: u32, eviction: Eviction) -> Self {
+        Self {
+            eviction,
+            end: blocks as usize,
+            slots: Vec::new(),
+            freed: Vec::new(),
+            index: FxHashMap::default(),
+            order: Order::new(),
+            held: 0,
+            draining: 0,
+            leaving: 0,
+            wasted: PerTier::default(),
+        }
+    }
+
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        let free = self.freed.len() + self.end - self.slots.len();
+        Occupancy { free, held: self.held, cached: self.order.total() }
+    }
+
+    /// The blocks that could be allocated now.
+    pub(crate) fn available(&self) -> usize {
+        self.occupancy().free + self.order.total()
+    }
+
+    /// Those of them whose contents need not be passed on first.
+    pub(crate) fn expendable(&self) -> usize {
+        self.occupancy().free + self.order.len(Queue::Spent)
+    }
+
+    /// The blocks that become available when the transfers end.
+    pub(crate) fn draining(&self) -> usize {
+        self.draining
+    }
+
+    /// Those of them that become expendable.
+    pub(crate) fn leaving(&self) -> usize {
+        self.leaving
+    }
+
+    /// The block that has this name, or will have it once it has arrived.
+    pub(crate) fn claimant(&self, name: &BlockName) -> Option<BlockId> {
+        self.index.get(name).copied()
+    }
+
+    /// The block that holds this name's contents.
+    pub(crate) fn find(&self, name: &BlockName) -> Option<BlockId> {
+        self.claimant(name).filter(|id| !self.slots[id.index()].arriving)
+    }
+
+    pub(crate) fn is_arriving(&self, name: &BlockName) -> bool {
+        self.claimant(name).is_some_and(|id| self.slots[id.index()].arriving)
+    }
+
+    /// The blocks of the longest prefix of `names` that is present.
+    pub(crate) fn matching(&self, names: &[BlockName]) -> Vec<BlockId> {
+        names.iter().map_while(|name| self.find(name)).collect()
+    }
+
+    pub(crate) fn is_held(&self, id: BlockId) -> bool {
+        self.slots[id.index()].is_held()
+    }
+
+    pub(crate) fn is_reused(&self, id: BlockId) -> bool {
+        self.slots[id.index()].reused
+    }
+
+    /// Notes that a request reused a held block, and says whether it had been prefetched for that.
+    pub(crate) fn note_reuse(&mut self, id: BlockId) -> Option<Prefetched> {
+        let slot = &mut self.slots[id.index()];
+        slot.reused = true;
+        slot.prefetched.take()
+    }
+
+    pub(crate) fn note_prefetch(&mut self, id: BlockId, prefetched: Prefetched) {
+        self.slots[id.index()].prefetched = Some(prefetched);
+    }
+
+    /// Takes hold of blocks that are held or cached.
+    pub(crate) fn hold(&mut self, blocks: &[BlockId], holder: Holder) {
+        for &id in blocks {
+            if !self.is_held(id) {
+                self.order.remove(id);
+            }
+            self.update(id, |slot| {
+                slot.spent &= slot.is_held() && holder == Holder::Copy;
+                slot.holders[holder as usize] += 1;
+            });
+        }
+    }
+
+    /// Takes hold of one empty block, evicting if none is free. `None` means that all are held.
+    pub(crate) fn allocate(&mut self, holder: Holder) -> Option<BlockId> {
+        if self.freed.is_empty() && !self.grow() {
+            let victim = self.order.oldest(Queue::Spent).or_else(|| self.victim())?;
+            self.forget(victim);
+        }
+        let id = self.freed.pop().expect("a block was just freed");
+        self.update(id, |slot| slot.holders[holder as usize] = 1);
+        Some(id)
+    }
+
+    /// Has a transfer hold the next block to be evicted, which is spent once that lets go.
+    pub(crate) fn spend(&mut self) -> Option<(BlockName, BlockId)> {
+        let id = self.victim()?;
+        self.hold(&[id], Holder::Copy);
+        self.update(id, |slot| slot.spent = true);
+        Some((self.slots[id.index()].name.expect("a cached block has a name"), id))
+    }
+
+    /// Lets go of a chain of blocks, whose tail will be evicted before its head.
+    pub(crate) fn release(&mut self, blocks: &[BlockId], holder: Holder) {
+        for &id in blocks.iter().rev() {
+            self.update(id, |slot| {
+                let count = &mut slot.holders[holder as usize];
+                *count = count.checked_sub(1).expect("a block is released once by each holder");
+            });
+            let slot = &self.slots[id.index()];
+            let queue = match slot {
+                _ if slot.is_held() => continue,
+                Slot { name: None, .. } => {
+                    self.free(id);
+                    continue;
+                }
+                Slot { spent: true, .. } => Queue::Spent,
+                Slot { reused: true, .. } if self.eviction == Eviction::Frequency => {
+                    Queue::Protected
+                }
+                _ => Queue::Ordinary,
+            };
+            self.order.push(id, queue);
+        }
+    }
+
+    /// Claims a name for a held block whose contents are on the way, so that no one else sends for
+    /// them too.
+    pub(crate) fn announce(&mut self, id: BlockId, name: BlockName) {
+        if let Entry::Vacant(entry) = self.index.entry(name) {
+            entry.insert(id);
+            let slot = &mut self.slots[id.index()];
+            (slot.name, slot.arriving) = (Some(name), true);
+        }
+    }
+
+    /// Makes a held block matchable, now that its contents are complete.
+    pub(crate) fn publish(&mut self, id: BlockId, name: BlockName) {
+        let slot = &mut self.slots[id.index()];
+        slot.arriving = false;
+        if slot.name.is_some() || slot.withdrawn {
+            return;
+        }
+        // Of two equal blocks the one in use keeps the name, so a parent outlives its children.
+        if let Some(twin) = self.claimant(&name) {
+            if self.is_held(twin) {
+                return;
+            }
+            let old = &mut self.slots[twin.index()];
+            old.prefetched = None;
+            self.slots[id.index()].reused |= old.reused;
+            self.forget(twin);
+        }
+        self.index.insert(name, id);
+        self.slots[id.index()].name = Some(name);
+    }
+
+    /// Takes a block's name away. It is free at once, or when its last holder lets go.
+    pub(crate) fn forget(&mut self, id: BlockId) {
+        let slot = &mut self.slots[id.index()];
+        let Some(name) = slot.name.take() else { return };
+        slot.arriving = false;
+        self.index.remove(&name);
+        if !slot.is_held() {
+            self.order.remove(id);
+            self.free(id);
+        }
+    }
+
+    /// Fills an unused pool with what its memory still holds, the first to evict first.
+    pub(crate) fn preload(&mut self, blocks: impl IntoIterator<Item = (BlockId, BlockName)>) {
+        for (id, name) in blocks.into_iter().filter(|(id, _)| id.index() < self.end) {
+            self.slots.resize(self.slots.len().max(id.index() + 1), Slot::default());
+            if self.slots[id.index()].name.is_none() && !self.index.contains_key(&name) {
+                self.slots[id.index()].name = Some(name);
+                self.index.insert(name, id);
+                self.order.push(id, Queue::Ordinary);
+            }
+        }
+        let ids = (0..self.slots.len() as u32).rev().map(BlockId);
+        self.freed = ids.filter(|id| self.slots[id.index()].name.is_none()).collect();
+    }
+
+    /// Adds free blocks, and returns their ids.
+    pub(crate) fn extend(&mut self, blocks: u32) -> Range<u32> {
+        let start = self.end as u32;
+        self.end = start.saturating_add(blocks) as usize;
+        start..self.end as u32
+    }
+
+    /// Takes blocks out of use, with their contents.
+    pub(crate) fn withdraw(&mut self, ids: Range<u32>) {
+        while self.slots.len() < ids.end as usize && self.grow() {}
+        for id in ids.clone().map(BlockId) {
+            self.slots[id.index()].withdrawn = true;
+            self.forget(id);
+        }
+        self.freed.retain(|id| !ids.contains(&id.0));
+    }
+
+    /// Puts withdrawn blocks back, empty.
+    pub(crate) fn restore(&mut self, ids: Range<u32>) {
+        for id in ids.rev().map(BlockId) {
+            self.slots[id.index()].withdrawn = false;
+            if !self.is_held(id) {
+                self.free(id);
+            }
+        }
+    }
+
+    /// Checks the books against `holdings`, which lists each block once for each of its holders.
+    pub(crate) fn audit(&self, holdings: &[(BlockId, Holder)]) -> Result<(), String> {
+        let mut holders = vec![[0; 2]; self.slots.len()];
+        for &(id, holder) in holdings {
+            let counts = holders.get_mut(id.index());
+            counts.ok_or_else(|| format!("{id:?} was never allocated"))?[holder as usize] += 1;
+        }
+        let mut listed = vec![0; self.slots.len()];
+        self.freed.iter().for_each(|id| listed[id.index()] += 1);
+        for (slot, id) in self.slots.iter().zip((0..).map(BlockId)) {
+            let (idle, named) = (!slot.is_held(), slot.name.is_some());
+            let sound = slot.holders == holders[id.index()]
+                && listed[id.index()] == u32::from(idle && !named && !slot.withdrawn)
+                && self.order.contains(id) == (idle && named)
+                && !(slot.arriving && idle || slot.withdrawn && named)
+                && slot.name.is_none_or(|name| self.claimant(&name) == Some(id));
+            if !sound {
+                return Err(format!("{id:?} is {slot:?}, held by {:?}", holders[id.index()]));
+            }
+        }
+        let count = |test: fn(&Slot) -> bool| self.slots.iter().filter(|slot| test(slot)).count();
+        let counted = [
+            count(|slot| slot.name.is_some()),
+            count(Slot::is_held),
+            count(Slot::is_draining),
+            count(|slot| slot.is_draining() && slot.spent),
+        ];
+        match [self.index.len(), self.held, self.draining, self.leaving] {
+            kept if kept == counted => Ok(()),
+            kept => Err(format!("the totals are {kept:?}, but the blocks make {counted:?}")),
+        }
+    }
+
+    /// Changes who holds a block, and keeps the totals.
+    fn update(&mut self, id: BlockId, change: impl FnOnce(&mut Slot)) {
+        let counts = |slot: &Slot| {
+            [slot.is_held(), slot.is_draining(), slot.is_draining() && slot.spent].map(usize::from)
+        };
+        let slot = &mut self.slots[id.index()];
+        let before = counts(slot);
+        change(slot);
+        let after = counts(slot);
+        self.held = self.held + after[0] - before[0];
+        self.draining = self.draining + after[1] - before[1];
+        self.leaving = self.leaving + after[2] - before[2];
+    }
+
+    fn victim(&self) -> Option<BlockId> {
+        self.order.victim(self.available())
+    }
+
+    fn grow(&mut self) -> bool {
+        let grows = self.slots.len() < self.end;
+        if grows {
+            self.freed.push(BlockId(self.slots.len() as u32));
+            self.slots.push(Slot::default());
+        }
+        grows
+    }
+
+    fn free(&mut self, id: BlockId) {
+        let slot = &mut self.slots[id.index()];
+        if let Some(prefetched) = slot.prefetched {
+            self.wasted[prefetched.from] += 1;
+        }
+        *slot = Slot { withdrawn: slot.withdrawn, ..Slot::default() };
+        if !slot.withdrawn {
+            self.freed.push(id);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What a scheduler runs on, and by which strategy.
+
+use std::time::Duration;
+
+use terrace_kvcache::{Policy, RankTiers};
+
+use crate::{Limits, Routing};
+
+/// Which part of a request a rank computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+pub enum Role {
+    /// Prompts and answers
+    #[default]
+    Both,
+    /// Prompts, whose blocks it hands to a decode worker
+    Prefill,
+    /// Answers, and the prompts that it is not handed
+    Decode,
+}
+
+/// When blocks are brought to the device. Hints are followed in any case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+pub enum Prefetch {
+    /// When their request is admitted
+    None,
+    /// While their request waits
+    #[default]
+    Queue,
+    /// That, and shortly before a conversation is expected to go on
+    NextTurn,
+}
+
+/// How blocks get from a prefill rank to a decode rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+pub enum Handoff {
+    /// The prefill worker keeps them until the decode worker has room and fetches them
+    #[default]
+    Pull,
+    /// The decode worker makes room first, and they are sent after each step
+    Push,
+    /// Like push, but sent as each group of layers is computed
+    Layerwise,
+}
+
+/// The policies, which mean the same to a server and to a simulation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Strategy {
+    /// Those of the cache.
+    pub cache: Policy,
+    /// When to load.
+    pub prefetch: Prefetch,
+    /// How to hand over.
+    pub handoff: Handoff,
+    /// How to choose among ranks.
+    pub routing: Routing,
+    /// A prompt skips the prefill pool if its decode rank lacks fewer tokens of it than this.
+    pub min_prefill_tokens: usize,
+    /// How long blocks are kept for a decode worker in another process.
+    pub lease: Duration,
+}
+
+impl Default for Strategy {
+    fn default() -> Self {
+        Self {
+            cache: Policy::default(),
+            prefetch: Prefetch::default(),
+            handoff: Handoff::default(),
+            routing: Routing::default(),
+            min_prefill_tokens: 64,
+            lease: Duration::from_secs(30),
+        }
+    }
+}
+
+/// One rank.
+#[derive(Clone, Copy, Debug)]
+pub struct RankConfig {
+    /// Its pool.
+    pub role: Role,
+    /// Its sizes. The block size is the same on all ranks.
+    pub limits: Limits,
+    /// Its other tiers.
+    pub tiers: RankTiers,
+}
+
+/// Everything that a scheduler is made from.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The ranks, at least one of which can decode. A [`RankId`](crate::RankId) indexes them.
+    pub ranks: Vec<RankConfig>,
+    /// The layers of the model, at least 1.
+    pub layers: usize,
+    /// The policies.
+    pub strategy: Strategy,
+}
+
+impl Config {
+    /// The requests that may be running or waiting at once.
+    pub fn max_requests(&self) -> usize {
+        let seats: usize = self.ranks.iter().map(|rank| rank.limits.max_num_seqs).sum();
+        seats + self.limits().max_queued
+    }
+
+    /// The limits that a request must keep: those of the smallest rank that may decode it.
+    pub fn limits(&self) -> Limits {
+        let decoding = self.ranks.iter().filter(|rank| rank.role != Role::Prefill);
+        decoding.map(|rank| rank.limits).min_by_key(|l| l.room_after(0)).expect("a rank decodes")
+    }
+}
+
+impl From<Limits> for Config {
+    /// One rank with only a device pool.
+    fn from(limits: Limits) -> Self {
+        let rank = RankConfig { role: Role::Both, limits, tiers: RankTiers::default() };
+        Self { ranks: vec![rank], layers: 1, strategy: Strategy::default() }
+    }
+}

@@ -1,0 +1,283 @@
+//! The steps of one rank: the token budget and preemption.
+//!
+//! Requests run in the order in which they were admitted. When blocks run out the youngest gives
+//! its own up, so the oldest always advances and every request ends.
+
+mod admission;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use terrace_kvcache::{BlockId, Cache, HoldId, JobId, Occupancy, RankId, Tier};
+
+use crate::legs::Duty;
+use crate::sequence::Sequence;
+use crate::{Batch, ChunkOutput, Command, Event, Limits, RankConfig, RequestId, Role};
+
+/// With more, a chunk could depend on a token that is not drawn by the step just before it.
+const MAX_IN_FLIGHT: usize = 2;
+
+/// A snapshot of the load on one rank, or on all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// Requests that hold blocks.
+    pub running: usize,
+    /// Requests in the queue.
+    pub waiting: usize,
+    /// The device pool.
+    pub blocks: Occupancy,
+    /// Preemptions so far.
+    pub preemptions: u64,
+}
+
+/// What the ranks share, and where they leave their news.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) cache: Cache,
+    pub(crate) now: Duration,
+    pub(crate) layers: usize,
+    pub(crate) events: Vec<(RequestId, Event)>,
+    pub(crate) commands: Vec<Command>,
+    pub(crate) notices: VecDeque<Notice>,
+}
+
+/// News for the scheduler itself.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    /// A decode rank has made room for blocks that this job is to be fed.
+    Reserved(RequestId, JobId),
+    /// A request has had its last token.
+    Answered,
+    /// A sequence has left its rank. A prefill leg's blocks are kept under the hold.
+    Left(RankId, Box<Sequence>, Option<HoldId>),
+}
+
+#[derive(Debug)]
+struct Step {
+    scheduled: Duration,
+    /// The request and length of each chunk.
+    chunks: Vec<(RequestId, usize)>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Rank {
+    pub(crate) id: RankId,
+    pub(crate) role: Role,
+    pub(crate) limits: Limits,
+    waiting: VecDeque<Sequence>,
+    /// Oldest first. The chunks of a step are in the same order.
+    running: Vec<Sequence>,
+    in_flight: VecDeque<Step>,
+    /// The list of a finished step, kept for its memory.
+    spare_chunks: Vec<(RequestId, usize)>,
+    last_completed: Duration,
+    preemptions: u64,
+    /// The head of the queue did not fit, and no block has come free since.
+    pub(crate) full: bool,
+    /// The prompt tokens of all its requests, and those of them that it has yet to compute.
+    pub(crate) context: usize,
+    pub(crate) backlog: usize,
+    /// The logical time at which it last got a request.
+    pub(crate) last_chosen: u64,
+    /// Whether the driver has yet to hear that it may have work.
+    pub(crate) woken: bool,
+}
+
+impl Rank {
+    pub(crate) fn new(id: RankId, config: &RankConfig) -> Self {
+        Self {
+            id,
+            role: config.role,
+            limits: config.limits,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            in_flight: VecDeque::new(),
+            spare_chunks: Vec::new(),
+            last_completed: Duration::ZERO,
+            preemptions: 0,
+            full: false,
+            context: 0,
+            backlog: 0,
+            last_chosen: 0,
+            woken: false,
+        }
+    }
+
+    pub(crate) fn requests(&self) -> usize {
+        self.running.len() + self.waiting.len()
+    }
+
+    pub(crate) fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    pub(crate) fn stats(&self, cache: &Cache) -> Stats {
+        Stats {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            blocks: cache.occupancy(self.id, Tier::Device),
+            preemptions: self.preemptions,
+        }
+    }
+
+    pub(crate) fn holdings(&self) -> impl Iterator<Item = (RankId, &[BlockId])> {
+        self.running.iter().chain(&self.waiting).map(|seq| (self.id, seq.blocks()))
+    }
+
+    pub(crate) fn add(&mut self, seq: Sequence) {
+        self.context += seq.prompt_len();
+        self.backlog += seq.backlog;
+        self.waiting.push_back(seq);
+    }
+
+    /// Ends a request, and says whether it had not ended. Its blocks return once no step writes them.
+    pub(crate) fn cancel(&mut self, id: RequestId, shared: &mut Shared) -> bool {
+        if let Some(seq) = self.running.iter_mut().find(|seq| seq.id == id && !seq.ended) {
+            (seq.ended, seq.cancelled) = (true, true);
+            self.retire(shared);
+        } else if let Some(index) = self.waiting.iter().position(|seq| seq.id == id) {
+            let mut seq = self.waiting.remove(index).expect("it was just found");
+            seq.cancelled = true;
+            self.dismiss(seq, shared);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    pub(crate) fn schedule(&mut self, shared: &mut Shared) -> Option<Batch> {
+        if self.in_flight.len() == MAX_IN_FLIGHT {
+            return None;
+        }
+        let mut batch = Batch::default();
+        let mut budget = self.limits.max_num_batched_tokens;
+        let preemptions = self.preemptions;
+        let (mut next, mut passed_over) = (0, 0);
+        while budget > 0 {
+            // Right after a preemption, a newcomer would only be the next victim.
+            let may_admit = self.preemptions == preemptions;
+            if next == self.running.len() && !(may_admit && self.admit(&mut passed_over, shared)) {
+                break;
+            }
+            let len = self.running[next].remaining().min(budget);
+            if !self.make_room(next, len, &mut shared.cache) {
+                break;
+            }
+            if len > 0 {
+                batch.chunks.push(self.running[next].take(len));
+                budget -= len;
+            }
+            next += 1;
+        }
+        if batch.chunks.is_empty() {
+            return None;
+        }
+        let mut chunks = std::mem::take(&mut self.spare_chunks);
+        chunks.extend(batch.chunks.iter().map(|chunk| (chunk.request, chunk.len)));
+        self.in_flight.push_back(Step { scheduled: shared.now, chunks });
+        Some(batch)
+    }
+
+    /// Sends what the oldest step has computed in its first `done` layers to those who wait for it.
+    pub(crate) fn layers_done(&mut self, done: usize, shared: &mut Shared) {
+        let Some(step) = self.in_flight.front() else { return };
+        let mut running = self.running.iter();
+        for &(id, len) in &step.chunks {
+            let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
+            seq.feed(self.id, len, done, self.limits.block_size, shared);
+        }
+    }
+
+    pub(crate) fn complete(&mut self, outputs: Vec<ChunkOutput>, shared: &mut Shared) {
+        let mut step = self.in_flight.pop_front().expect("a step is in flight");
+        assert_eq!(step.chunks.len(), outputs.len(), "each chunk has one output");
+        let block_size = self.limits.block_size;
+        let tokens: usize = step.chunks.iter().map(|&(_, len)| len).sum();
+        if tokens > step.chunks.len() {
+            let took = shared.now.saturating_sub(step.scheduled.max(self.last_completed));
+            shared.cache.note_compute(self.id, took, tokens as f64 / block_size as f64);
+        }
+        self.last_completed = shared.now;
+
+        let (mut running, mut any_ended) = (self.running.iter_mut(), false);
+        for ((id, len), output) in step.chunks.drain(..).zip(outputs) {
+            let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
+            seq.advance(len, block_size, self.id, &mut shared.cache);
+            seq.feed(self.id, 0, shared.layers, block_size, shared);
+            if !seq.ended && !output.scored.is_empty() {
+                shared.events.push((id, Event::Scored(output.scored)));
+            }
+            if let Some(pick) = output.drawn.filter(|_| !seq.ended) {
+                if seq.known() == seq.prompt_len() {
+                    self.backlog -= std::mem::take(&mut seq.backlog);
+                    seq.write_through(block_size, self.id, &mut shared.cache);
+                }
+                let finish = seq.push(pick.token);
+                seq.ended = finish.is_some();
+                if seq.duty.answers() {
+                    shared.events.push((id, Event::Token(pick)));
+                    if let Some(reason) = finish {
+                        shared.events.push((id, Event::Finished(reason)));
+                        shared.notices.push_back(Notice::Answered);
+                    }
+                }
+            }
+            any_ended |= seq.ended;
+        }
+        self.spare_chunks = step.chunks;
+        if any_ended {
+            self.retire(shared);
+        }
+    }
+
+    /// Finds blocks for `len` more positions of `running[index]`, preempting younger requests.
+    ///
+    /// It fails if blocks will come free anyway, the request is itself the youngest, or the victim
+    /// is in flight. Scheduling then stops at this request, so that the victim will have landed by
+    /// the next step.
+    fn make_room(&mut self, index: usize, len: usize, cache: &mut Cache) -> bool {
+        while !self.running[index].has_room(len, self.limits.block_size) {
+            if let Some(block) = cache.grow(self.id) {
+                self.running[index].grow(block);
+                continue;
+            }
+            if cache.is_draining(self.id) {
+                return false;
+            }
+            // The blocks of a request that is loading are pinned, so preempting it gains nothing.
+            let youngest = self.running.iter().rposition(|seq| seq.loading.is_none());
+            match youngest.filter(|&victim| victim > index) {
+                Some(victim) if self.running[victim].in_flight() => return false,
+                Some(victim) => {
+                    let mut victim = self.running.remove(victim);
+                    victim.release(self.limits.block_size, self.id, cache);
+                    self.waiting.push_front(victim);
+                    self.preemptions += 1;
+                    self.full = false;
+                }
+                None if index == 0 && cache.revoke_hint(self.id) => {}
+                None => return false,
+            }
+        }
+        true
+    }
+
+    /// Drops the requests that have ended and landed.
+    fn retire(&mut self, shared: &mut Shared) {
+        let done = self.running.extract_if(.., |seq| seq.ended && !seq.in_flight());
+        done.collect::<Vec<_>>().into_iter().for_each(|seq| self.dismiss(seq, shared));
+    }
+
+    fn dismiss(&mut self, mut seq: Sequence, shared: &mut Shared) {
+        let block_size = self.limits.block_size;
+        let hands_over = matches!(seq.duty, Duty::Keep | Duty::Lease) && !seq.cancelled;
+        let kept = hands_over.then(|| seq.full_blocks(0, block_size).to_vec());
+        let hold = kept.map(|blocks| shared.cache.hold(self.id, blocks));
+        seq.duty.wind_up(shared);
+        seq.release(block_size, self.id, &mut shared.cache);
+        self.context -= seq.prompt_len();
+        self.backlog -= seq.backlog;
+        self.full = false;
+        shared.notices.push_back(Notice::Left(self.id, Box::new(seq), hold));
+    }
+}

@@ -1,0 +1,183 @@
+//! Seeded runs of random clusters in which transfers are late, out of order or fail, clients leave
+//! and peers are lost. `TERRACE_FAULT_SEEDS=10000` runs more of them.
+
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, IteratorRandom};
+use rand::{Rng, SeedableRng};
+use terrace_kvcache::{Eviction, LoadPolicy, PeerId, Policy, Purpose, Tier, WritePolicy};
+use terrace_scheduler::{
+    Command, FinishReason, Handoff, Hint, Leg, Prefetch, RankId, Refusal, RequestId, Role, Routing,
+    Stopping, Strategy, TokenId,
+};
+
+use crate::rig::{Rig, rank};
+use crate::toy::{VOCAB, content, expected};
+
+const ACTIONS: usize = 400;
+
+fn any<T: Copy>(rng: &mut StdRng, choices: &[T]) -> T {
+    *choices.choose(rng).unwrap()
+}
+
+fn any_rig(rng: &mut StdRng) -> Rig {
+    use Role::{Both, Decode, Prefill};
+    let layouts: [&[Role]; 5] =
+        [&[Both], &[Both], &[Both, Both], &[Prefill, Decode], &[Prefill, Prefill, Decode, Decode]];
+    let ranks = any(rng, &layouts).iter().map(|&role| {
+        let blocks = [rng.random_range(6..24), any(rng, &[0, 5, 40]), any(rng, &[0, 0, 9, 90])];
+        let mut rank = rank(role, blocks);
+        rank.tiers.lent_blocks = any(rng, &[0, 0, 7]);
+        rank.limits.max_num_seqs = rng.random_range(1..6);
+        rank.limits.max_num_batched_tokens = rng.random_range(1..32);
+        rank
+    });
+    let ranks = ranks.collect();
+    let strategy = Strategy {
+        cache: Policy {
+            eviction: any(rng, &[Eviction::Lru, Eviction::Frequency]),
+            write: any(rng, &[WritePolicy::Through, WritePolicy::Back, WritePolicy::Reuse]),
+            load: any(rng, &[LoadPolicy::Cheaper, LoadPolicy::Always]),
+            prefetch_budget: any(rng, &[0.2, 0.5, 1.0]),
+        },
+        prefetch: any(rng, &[Prefetch::None, Prefetch::Queue, Prefetch::NextTurn]),
+        handoff: any(rng, &[Handoff::Pull, Handoff::Push, Handoff::Layerwise]),
+        routing: any(rng, &[Routing::CacheAware, Routing::LeastLoaded, Routing::RoundRobin]),
+        min_prefill_tokens: any(rng, &[0, 8]),
+        lease: Duration::from_secs(5),
+    };
+    Rig::with(ranks, strategy)
+}
+
+struct Run {
+    rig: Rig,
+    rng: StdRng,
+    accepted: Vec<(Vec<TokenId>, Stopping)>,
+    /// Whether a lease may keep requests waiting with nothing else to do.
+    leased: bool,
+    /// Leases that peers must hear the end of, and hints that must end.
+    owed: [usize; 2],
+}
+
+impl Run {
+    /// A new conversation, or an earlier one again, cut short or carried on.
+    fn any_prompt(&mut self) -> Vec<TokenId> {
+        let rng = &mut self.rng;
+        let earlier = self.accepted.choose(rng).filter(|_| rng.random_bool(0.7));
+        let mut prompt =
+            earlier.map_or(Vec::new(), |(p, stop)| [&p[..], &expected(p, stop)].concat());
+        prompt.truncate(rng.random_range(8..40));
+        let more = rng.random_range(usize::from(prompt.is_empty())..14);
+        prompt.extend((0..more).map(|_| rng.random_range(0..VOCAB)));
+        prompt
+    }
+
+    fn add(&mut self) {
+        let (prompt, id) = (self.any_prompt(), self.accepted.len() as u64);
+        let stop_tokens = (0..self.rng.random_range(0..2)).collect();
+        let stopping = Stopping { stop_tokens, ..Stopping::after(self.rng.random_range(1..12)) };
+        let leg = match self.rng.random_range(0..12) {
+            0 => Leg::Prefill,
+            1 => Leg::Decode { peer: PeerId(9), lease: id },
+            _ => Leg::Whole,
+        };
+        let request = self.rig.request(id, &prompt, stopping.clone());
+        match self.rig.scheduler.add_leg(request, leg) {
+            Ok(()) => self.accepted.push((prompt, stopping)),
+            Err(refusal) => return assert!(matches!(refusal, Refusal::CacheTooSmall { .. })),
+        }
+        self.leased |= leg == Leg::Prefill;
+        self.owed[0] += usize::from(matches!(leg, Leg::Decode { .. }));
+    }
+
+    fn hint(&mut self) {
+        let ttl = Duration::from_secs(any(&mut self.rng, &[0, 2, 3600]));
+        let hint = any(&mut self.rng, &[Hint::Demote, Hint::Prefetch(ttl)]);
+        let names = content(&self.any_prompt(), 4).names().clone();
+        self.owed[1] += usize::from(self.rig.scheduler.hint(hint, names).is_ok());
+    }
+
+    fn act(&mut self, copy_weight: u32) {
+        let (rig, rng) = (&mut self.rig, &mut self.rng);
+        let request = rng.random_range(0..=self.accepted.len() as u64);
+        match rng.random_range(0..100 + copy_weight) {
+            0..6 => self.add(),
+            6..9 => self.hint(),
+            9..11 => rig.cancel(request),
+            11 => rig.scheduler.end_lease(RequestId(request)),
+            12 => rig.borrow(PeerId(rng.random_range(0..2)), any(rng, &[0, 8, 8, 30])),
+            13..20 => rig.wait(Duration::from_millis(rng.random_range(1..3000))),
+            20..45 => _ = rig.ready.iter().copied().choose(rng).map(|rank| rig.schedule(rank)),
+            45..100 => {
+                _ = rig.run_layer(RankId(rng.random_range(0..rig.config.ranks.len() as u32)))
+            }
+            _ if rig.copying.is_empty() => {}
+            _ => {
+                let most = if rng.random_bool(0.1) { rng.random_range(0..3) } else { usize::MAX };
+                rig.copy_time = Duration::from_millis(any(rng, &[1, 1, 1, 900]));
+                rig.finish_copy(rng.random_range(0..rig.copying.len()), most);
+            }
+        }
+        self.rig.check();
+        assert!(self.rig.scheduler.is_idle() || self.rig.has_work() || self.leased, "it is stuck");
+    }
+}
+
+fn run(seed: u64) -> Rig {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let (rig, copy_weight) = (any_rig(&mut rng), any(&mut rng, &[2, 10, 40]));
+    let mut run = Run { rig, rng, accepted: Vec::new(), leased: false, owed: [0; 2] };
+    (0..ACTIONS).for_each(|_| run.act(copy_weight));
+
+    let Run { mut rig, accepted, owed, leased, .. } = run;
+    for _ in 0..if leased { accepted.len() } else { 0 } {
+        while rig.has_work() {
+            rig.finish_copies();
+            rig.run_steps(2);
+        }
+        rig.wait(rig.config.strategy.lease);
+    }
+    rig.drain(1 + seed as usize % 2);
+    rig.wait(Duration::from_secs(7200));
+    rig.drain(1);
+    assert_eq!(rig.held_blocks(), 0, "blocks leaked");
+    for (id, (prompt, stopping)) in (0..).zip(&accepted) {
+        let (outcome, tokens) = (rig.outcome(id), expected(prompt, stopping));
+        match outcome.finish.expect("every request ends") {
+            FinishReason::Cancelled => assert!(tokens.starts_with(&outcome.tokens)),
+            _ => assert_eq!(outcome.tokens, tokens),
+        }
+    }
+    let count = |test: fn(&Command) -> bool| rig.log.iter().filter(|(_, c)| test(c)).count();
+    let leases = count(|command| matches!(command, Command::EndLease { .. }));
+    assert_eq!([leases, count(|command| matches!(command, Command::HintDone { .. }))], owed);
+    rig
+}
+
+#[test]
+fn faults_cost_only_recomputation() {
+    let seeds = std::env::var("TERRACE_FAULT_SEEDS").map_or(300, |text| text.parse().unwrap());
+    let (mut hits, mut purposes, mut failures) = ([0; 4], Vec::new(), 0);
+    for seed in 0..seeds {
+        let rig = std::panic::catch_unwind(|| run(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
+        for (tier, hits) in Tier::ALL.into_iter().zip(&mut hits) {
+            *hits += rig.outcomes.values().map(|outcome| outcome.hit_tokens[tier]).sum::<usize>();
+        }
+        purposes
+            .extend(rig.transfers().map(|transfer| (transfer.purpose, transfer.layers.is_some())));
+        failures += rig.scheduler.cache().stats().handoff.failures;
+    }
+    println!("hit tokens by tier: {hits:?}; transfers: {}", purposes.len());
+    let whole = [Purpose::Load, Purpose::Prefetch, Purpose::Offload, Purpose::Handoff];
+    assert!(whole.iter().all(|&purpose| purposes.contains(&(purpose, false))));
+    assert!(purposes.contains(&(Purpose::Handoff, true)) && failures > 0 && !hits.contains(&0));
+}
+
+#[test]
+fn a_seed_repeats_exactly() {
+    for seed in 0..10 {
+        let (first, second) = (run(seed), run(seed));
+        assert_eq!((first.log, first.outcomes), (second.log, second.outcomes));
+    }
+}
