@@ -25,7 +25,7 @@ enum Command {
     Bench(bench::Args),
     Eval(eval::Args),
     Trace(trace::Args),
-    Replay(replay::Args),
+    Replay(Box<replay::Args>),
 }
 
 #[tokio::main]
@@ -40,7 +40,7 @@ async fn main() -> ExitCode {
         Command::Bench(args) => bench::run(args).await,
         Command::Eval(args) => eval::run(args).await,
         Command::Trace(args) => trace::run(args).await,
-        Command::Replay(args) => replay::run(args).await,
+        Command::Replay(args) => replay::run(*args).await,
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

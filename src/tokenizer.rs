@@ -6,7 +6,7 @@ use terrace_loadgen::prompt;
 use terrace_server::Tokenizer;
 
 /// The tokenizer that `terrace serve` would use for a model.
-pub(crate) struct ModelTokenizer(Tokenizer);
+pub(crate) struct ModelTokenizer(Box<Tokenizer>);
 
 impl ModelTokenizer {
     /// Loads the tokenizer of a hub id or a folder; the synthetic one if there is only a shape.
@@ -18,7 +18,7 @@ impl ModelTokenizer {
                 false => Tokenizer::from_folder(&folder)?,
             })
         };
-        load.await.map(Self).context("cannot load --tokenizer")
+        load.await.map(Box::new).map(Self).context("cannot load --tokenizer")
     }
 }
 

@@ -43,11 +43,11 @@ fn unsupported(what: &str) -> Problem {
     Problem::Format(format!("this is {what}; save it as CSV or JSONL, plain or with gzip or zstd"))
 }
 
+/// A reader with the bytes that were taken from it put back in front.
+type Rewound<R> = io::Chain<Cursor<Vec<u8>>, R>;
+
 /// The first `count` bytes, and a reader that still starts with them.
-pub(crate) fn peek<R: Read>(
-    mut reader: R,
-    count: u64,
-) -> io::Result<(Vec<u8>, io::Chain<Cursor<Vec<u8>>, R>)> {
+pub(crate) fn peek<R: Read>(mut reader: R, count: u64) -> io::Result<(Vec<u8>, Rewound<R>)> {
     let mut head = Vec::new();
     reader.by_ref().take(count).read_to_end(&mut head)?;
     Ok((head.clone(), Cursor::new(head).chain(reader)))
