@@ -78,6 +78,11 @@ impl Content {
         &self.names
     }
 
+    /// Appends tokens that are never looked at.
+    pub(crate) fn lengthen(&mut self, tokens: usize) {
+        self.len += tokens;
+    }
+
     pub(crate) fn push(&mut self, token: TokenId) {
         self.len += 1;
         if let Some((tokens, namer)) = &mut self.tokens {

@@ -140,9 +140,29 @@ impl Scheduler {
 
     /// A rank's next step, or `None` if it has nothing to run until it is ready again.
     pub fn schedule(&mut self, rank: RankId) -> Option<Batch> {
-        let batch = self.ranks[rank.index()].schedule(&mut self.shared);
+        let batch = self.ranks[rank.index()].schedule(true, &mut self.shared);
         self.settle();
         batch
+    }
+
+    /// Like [`schedule`](Self::schedule), but no waiting request starts. Ranks that step together
+    /// can so start their prompts together.
+    pub fn schedule_running(&mut self, rank: RankId) -> Option<Batch> {
+        let batch = self.ranks[rank.index()].schedule(false, &mut self.shared);
+        self.settle();
+        batch
+    }
+
+    /// How many more tokens each request of a rank's only step in flight could draw after it, with
+    /// no end and no preemption before the last. It is 0 unless all of them can [`leap`](Self::leap).
+    pub fn steady_tokens(&self, rank: RankId) -> usize {
+        self.ranks[rank.index()].steady_tokens(&self.shared.cache)
+    }
+
+    /// Has a rank's only step in flight yield up to `tokens` more for each request that decodes and
+    /// has no real tokens, as far as its length and the free blocks allow. They get no event.
+    pub fn leap(&mut self, rank: RankId, tokens: usize) {
+        self.ranks[rank.index()].leap(tokens, &mut self.shared.cache);
     }
 
     /// Says that a rank's oldest step in flight has written its first `layers` layers. Only a

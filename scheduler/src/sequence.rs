@@ -187,6 +187,21 @@ impl Sequence {
         Chunk { request: self.id, start, len, input, blocks, score, draw }
     }
 
+    /// The output that is left after its step in flight, if it decodes and has no real tokens.
+    pub(crate) fn leap_room(&self) -> Option<usize> {
+        let decodes = self.drawing == 1 && self.known() > self.prompt_len && !self.ended;
+        let is_plain = self.scheduled == self.computed + 1 && self.content.tokens().is_none();
+        (decodes && is_plain).then(|| self.stopping.max_tokens - self.drawn())
+    }
+
+    /// Adds up to `tokens` to its step in flight, as if they had been drawn, and says how many fit.
+    pub(crate) fn leap(&mut self, tokens: usize, block_size: usize) -> usize {
+        let tokens = tokens.min(self.blocks.len() * block_size - self.scheduled);
+        self.content.lengthen(tokens);
+        self.scheduled += tokens;
+        tokens
+    }
+
     /// Notes that a step computed `len` more positions, and publishes the blocks that they fill.
     pub(crate) fn advance(
         &mut self,

@@ -4,6 +4,7 @@
 //! its own up, so the oldest always advances and every request ends.
 
 mod admission;
+mod leap;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -57,6 +58,8 @@ struct Step {
     scheduled: Duration,
     /// The request and length of each chunk.
     chunks: Vec<(RequestId, usize)>,
+    /// The positions of those that a leap added.
+    leapt: usize,
 }
 
 #[derive(Debug)]
@@ -145,7 +148,7 @@ impl Rank {
         true
     }
 
-    pub(crate) fn schedule(&mut self, shared: &mut Shared) -> Option<Batch> {
+    pub(crate) fn schedule(&mut self, admits: bool, shared: &mut Shared) -> Option<Batch> {
         if self.in_flight.len() == MAX_IN_FLIGHT {
             return None;
         }
@@ -155,7 +158,7 @@ impl Rank {
         let (mut next, mut passed_over) = (0, 0);
         while budget > 0 {
             // Right after a preemption, a newcomer would only be the next victim.
-            let may_admit = self.preemptions == preemptions;
+            let may_admit = admits && self.preemptions == preemptions;
             if next == self.running.len() && !(may_admit && self.admit(&mut passed_over, shared)) {
                 break;
             }
@@ -174,7 +177,7 @@ impl Rank {
         }
         let mut chunks = std::mem::take(&mut self.spare_chunks);
         chunks.extend(batch.chunks.iter().map(|chunk| (chunk.request, chunk.len)));
-        self.in_flight.push_back(Step { scheduled: shared.now, chunks });
+        self.in_flight.push_back(Step { scheduled: shared.now, chunks, leapt: 0 });
         Some(batch)
     }
 
@@ -192,7 +195,7 @@ impl Rank {
         let mut step = self.in_flight.pop_front().expect("a step is in flight");
         assert_eq!(step.chunks.len(), outputs.len(), "each chunk has one output");
         let block_size = self.limits.block_size;
-        let tokens: usize = step.chunks.iter().map(|&(_, len)| len).sum();
+        let tokens = step.chunks.iter().map(|&(_, len)| len).sum::<usize>() - step.leapt;
         if tokens > step.chunks.len() {
             let took = shared.now.saturating_sub(step.scheduled.max(self.last_completed));
             shared.cache.note_compute(self.id, took, tokens as f64 / block_size as f64);

@@ -2,6 +2,7 @@
 
 mod faults;
 mod handoff;
+mod leaps;
 mod prefetch;
 mod properties;
 mod rig;
