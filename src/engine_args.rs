@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use terrace_hub::{Parts, locate};
 use terrace_kvcache::Size;
-use terrace_model::{LoadFormat, Quant};
+use terrace_model::{KvDtype, LoadFormat, Quant};
 use terrace_server::{BackendKind, EngineOptions, Tokenizer};
 
 /// Parses a count within `range`.
@@ -38,10 +38,13 @@ pub(crate) struct EngineArgs {
     /// Tokens in a KV block
     #[arg(long, value_name = "TOKENS", default_value_t = EngineOptions::default().block_size, value_parser = count(1..=4096))]
     block_size: usize,
-    /// The KV cache, as 512MiB, 20GB or 30000tok [default: 2GiB on a CPU, 90% of what is free on a GPU]
+    /// Each worker's KV cache on its device, as 512MiB, 20GB or 30000tok [default: 2GiB on a CPU, 90% of what is free on a GPU]
     #[arg(long, value_name = "SIZE")]
     kv_device: Option<Size>,
-    /// Threads of the CPU backend [default: one for each core]
+    /// The precision of cached keys and values; fp8 halves their size in every tier
+    #[arg(long, default_value = "auto", value_name = "auto|fp8")]
+    kv_cache_dtype: KvDtype,
+    /// Threads of each CPU worker [default: the cores, shared among the workers]
     #[arg(long, value_name = "N", value_parser = count(1..=1024))]
     threads: Option<usize>,
 }
@@ -57,6 +60,7 @@ impl EngineArgs {
         options.max_num_batched_tokens = self.max_num_batched_tokens;
         options.block_size = self.block_size;
         options.kv_device = self.kv_device;
+        options.kv_dtype = self.kv_cache_dtype;
         options.threads = self.threads;
         options
     }

@@ -48,6 +48,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         return Ok(());
     }
     println!("weights     {}, {:.2} bits each", report.quant, report.bits_per_weight);
+    println!("KV cache    {}", report.kv_cache_dtype);
     println!("scored      {} of the text's {} tokens", report.tokens, tokens.len());
     println!(
         "perplexity  {:.2} (unquantized: {:.2})",

@@ -1,6 +1,7 @@
 //! The `terrace` command line.
 
 mod bench;
+mod cluster_args;
 mod engine_args;
 mod eval;
 mod load_args;
@@ -21,7 +22,7 @@ use tracing_subscriber::EnvFilter;
 #[derive(Parser)]
 #[command(name = "terrace", version)]
 enum Command {
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     Bench(bench::Args),
     Eval(eval::Args),
     Trace(trace::Args),
@@ -36,7 +37,7 @@ async fn main() -> ExitCode {
     logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
 
     let result = match command {
-        Command::Serve(args) => serve::run(args).await,
+        Command::Serve(args) => serve::run(*args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Eval(args) => eval::run(args).await,
         Command::Trace(args) => trace::run(args).await,

@@ -1,5 +1,7 @@
 //! `terrace serve`
 
+mod machine_args;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
@@ -8,6 +10,8 @@ use terrace_hub::{Parts, locate};
 use terrace_server::{Engine, EngineOptions, Recording, Server, Tokenizer};
 use tokio::net::TcpListener;
 
+use self::machine_args::MachineArgs;
+use crate::cluster_args::ClusterArgs;
 use crate::engine_args::{EngineArgs, count};
 
 /// Serve a model over an OpenAI-compatible API
@@ -36,6 +40,10 @@ pub(crate) struct Args {
     max_queued_requests: usize,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    #[command(flatten)]
+    machine: MachineArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -44,7 +52,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let listener = TcpListener::bind((args.host.as_str(), args.port)).await;
         listener.with_context(|| format!("cannot listen on {}:{}", args.host, args.port))
     };
-    drop(listen().await?);
+    let address = listen().await?.local_addr()?;
+    let cluster = args.machine.options(&args.cluster, address)?;
+    // Past a limit on file sizes, a write should fail as it does on a full disk, and not kill us.
+    #[cfg(unix)]
+    drop(tokio::signal::unix::signal(libc::SIGXFSZ.into())?);
     let recording = args.record.as_deref().map(|path| {
         Recording::create(path, args.engine.options().block_size)
             .with_context(|| format!("cannot record to {}", path.display()))
@@ -62,7 +74,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let mut options = args.engine.options();
     options.max_queued = args.max_queued_requests;
     let name = args.served_model_name.as_ref().unwrap_or(&args.model);
-    let server = Server::new(name.clone(), Engine::load(&folder, &options)?, tokenizer)?;
+    let server = Server::new(name.clone(), Engine::load(&folder, &options, &cluster)?, tokenizer)?;
     if let Some(recording) = recording {
         server.record(recording);
     }

@@ -11,6 +11,7 @@ mod policy;
 mod pool;
 mod size;
 mod stats;
+pub mod store;
 mod tier;
 mod transfer;
 

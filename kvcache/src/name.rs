@@ -15,6 +15,11 @@ impl BlockName {
     pub fn from_bytes(bytes: [u8; 32]) -> Self {
         Self(bytes)
     }
+
+    /// Its bytes, for a file or a peer.
+    pub fn to_bytes(self) -> [u8; 32] {
+        self.0
+    }
 }
 
 impl Hash for BlockName {
@@ -39,6 +44,11 @@ impl Namespace {
         }
         hasher.update(&(block_size as u64).to_le_bytes());
         Self { root: BlockName(hasher.finalize().into()), block_size }
+    }
+
+    /// Equal exactly for engines whose blocks are interchangeable.
+    pub fn digest(&self) -> [u8; 32] {
+        self.root.0
     }
 
     /// Starts the chain of one request. Requests share blocks only if their salts are equal.

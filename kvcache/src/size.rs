@@ -27,6 +27,11 @@ pub enum Size {
 }
 
 impl Size {
+    /// Whether it asks for no cache at all.
+    pub fn is_zero(self) -> bool {
+        matches!(self, Self::Bytes(Bytes(0)) | Self::Tokens(0))
+    }
+
     /// The whole blocks that fit, each holding `block_size` tokens in `block_bytes`.
     pub fn blocks(self, block_size: usize, block_bytes: Bytes) -> u64 {
         match self {

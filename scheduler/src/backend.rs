@@ -14,10 +14,17 @@ impl BackendError {
     }
 }
 
+/// Hears how many layers a step has written.
+pub type LayerReport = Box<dyn Fn(usize) + Send>;
+
 /// Runs batches, in the order in which they were submitted.
 pub trait Backend {
     /// How many steps are worth having in flight: 2 if `submit` returns before the work is done.
     fn depth(&self) -> usize;
+
+    /// From now on, calls `report` now and then with the number of layers that the oldest step has
+    /// written, during `submit` or `collect`. A backend that never does delays a handoff, no more.
+    fn report_layers(&mut self, _report: LayerReport) {}
 
     /// Starts a step.
     fn submit(&mut self, batch: &Batch) -> Result<(), BackendError>;

@@ -18,7 +18,7 @@ mod sampling;
 mod scheduler;
 mod sequence;
 
-pub use backend::{Backend, BackendError, turn};
+pub use backend::{Backend, BackendError, LayerReport, turn};
 pub use batch::{Batch, Chunk, ChunkOutput, Draw, Input, Logprobs, Pick, Score};
 pub use config::{Config, Handoff, Prefetch, RankConfig, Role, Strategy};
 pub use event::{Command, Event, FinishReason};

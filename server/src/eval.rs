@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 use terrace_kvcache::Size;
-use terrace_model::{BackendError, Model, Result, evaluate};
+use terrace_model::{BackendError, KvDtype, Model, Result, evaluate};
 use terrace_scheduler::TokenId;
 
 use crate::{EngineOptions, load_model};
@@ -26,6 +26,8 @@ pub struct EvalReport {
     pub version: u32,
     /// The format of the layers' weights.
     pub quant: &'static str,
+    /// The precision of the KV cache.
+    pub kv_cache_dtype: &'static str,
     /// The tokens that were predicted.
     pub tokens: usize,
     /// The model's perplexity.
@@ -59,7 +61,8 @@ pub fn eval(
     let (mut model, _) = load_model(folder, &options)?;
     let weights = model.info().weights;
 
-    let differs = options.quant.is_some() || options.round_like_cuda;
+    let kv_dtype = std::mem::take(&mut options.kv_dtype);
+    let differs = options.quant.is_some() || kv_dtype != KvDtype::Auto || options.round_like_cuda;
     (options.quant, options.round_like_cuda) = (None, false);
     let mut reference = differs.then(|| load_model(folder, &options)).transpose()?;
     let reference = reference.as_mut().map(|(model, _)| &mut **model as &mut dyn Model);
@@ -67,6 +70,7 @@ pub fn eval(
     Ok(EvalReport {
         version: 1,
         quant: weights.format.name(),
+        kv_cache_dtype: kv_dtype.name(),
         tokens: quality.tokens,
         perplexity: quality.perplexity,
         reference_perplexity: quality.reference_perplexity,

@@ -1,20 +1,24 @@
 //! The OpenAI-compatible server, and the offline runs that share its engine.
 //!
-//! One worker thread drives the scheduler and the backend, and deals only in token ids. Parsing,
-//! templates, tokenizing and detokenizing happen on tokio's threads.
+//! One thread drives the scheduler, one each backend, and one each link that blocks move over. They
+//! deal only in token ids; parsing, templates and tokenizing happen on tokio's threads.
 
 mod api;
 mod bench;
 mod engine;
 mod eval;
 mod metrics;
+mod peer;
 mod record;
 mod text;
+mod transfer;
 mod worker;
 
 pub use api::{MAX_BODY_BYTES, Server};
 pub use bench::{BenchPlan, BenchReport, bench};
-pub use engine::{BackendKind, Engine, EngineOptions, load_model};
+pub use engine::{BackendKind, ClusterOptions, Engine, EngineOptions, load_model};
 pub use eval::{EvalPlan, EvalReport, eval};
+pub use peer::PeerOptions;
 pub use record::Recording;
 pub use text::{Tokenizer, TokenizerError};
+pub use transfer::{Copied, Transfers};

@@ -2,18 +2,20 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use terrace_kvcache::Bytes;
+use terrace_kvcache::store::{Device, MainMemory};
 use terrace_model::{
-    BackendError, Capacity, Model, ModelInfo, Result, Transformer, Weights, assemble, sampler,
-    wanted,
+    BackendError, Capacity, Model, ModelInfo, Result, Transformer, Weights, assemble, is_reported,
+    sampler, wanted,
 };
-use terrace_scheduler::{Backend, Batch, ChunkOutput, Input, RequestId, TokenId};
+use terrace_scheduler::{Backend, Batch, ChunkOutput, Input, LayerReport, RequestId, TokenId};
 
 use crate::Isa;
 use crate::arena::Arena;
 use crate::attention::Attention;
-use crate::cache::{KV_FORMAT, KvCache, Layout};
+use crate::cache::{KvCache, Layout};
 use crate::custom_op::update;
 use crate::ops::{CpuOps, Step};
 use crate::threads::Threads;
@@ -56,6 +58,7 @@ pub struct CpuBackend {
     /// What the latest step drew, for a step that was scheduled before that was known.
     drawn: HashMap<RequestId, TokenId>,
     finished: VecDeque<Vec<ChunkOutput>>,
+    report: Option<LayerReport>,
 }
 
 impl CpuBackend {
@@ -63,7 +66,7 @@ impl CpuBackend {
     pub fn load(weights: &Weights, capacity: &Capacity, options: CpuOptions) -> Result<Self> {
         let CpuOptions { threads, isa, round_like_cuda } = options;
         let shape = weights.shape().clone();
-        let layout = Layout::new(&shape, capacity.block_size);
+        let layout = Layout::new(&shape, capacity.block_size, capacity.kv_dtype);
         let block_bytes = layout.block_bytes();
         let blocks = capacity.blocks(block_bytes, DEFAULT_KV)?;
         let cache = KvCache::new(layout, blocks).map_err(|error| {
@@ -82,7 +85,7 @@ impl CpuBackend {
             device: format!("CPU ({}, {threads} threads)", isa.name()),
             shape,
             weights: transformer.stats(),
-            kv_format: KV_FORMAT,
+            kv_format: layout.name(),
             block_size: capacity.block_size,
             block_bytes,
             blocks,
@@ -95,6 +98,7 @@ impl CpuBackend {
             cache,
             drawn: HashMap::new(),
             finished: VecDeque::new(),
+            report: None,
         })
     }
 
@@ -109,12 +113,11 @@ impl CpuBackend {
             }
         }
         let attention = Attention::new(&self.info.shape, &batch.chunks, self.ops.round_like_cuda);
-        self.transformer.forward(
-            &self.ops,
-            &Step { tokens, attention },
-            batch.tokens(),
-            &mut self.cache,
-        )
+        let (step, layers) = (Step { tokens, attention }, self.info.shape.layers);
+        self.transformer.forward(&self.ops, &step, batch.tokens(), &mut self.cache, |written| {
+            self.report.iter().filter(|_| is_reported(written, layers)).for_each(|f| f(written));
+            Ok(())
+        })
     }
 
     /// Calls `read` with the logits of at most [`LOGIT_ROWS`] rows of the last forward pass.
@@ -127,6 +130,10 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn depth(&self) -> usize {
         1
+    }
+
+    fn report_layers(&mut self, report: LayerReport) {
+        self.report = Some(report);
     }
 
     fn submit(&mut self, batch: &Batch) -> Result<()> {
@@ -164,6 +171,10 @@ impl Backend for CpuBackend {
 impl Model for CpuBackend {
     fn info(&self) -> &ModelInfo {
         &self.info
+    }
+
+    fn device(&self) -> Arc<dyn Device> {
+        Arc::new(MainMemory(self.cache.memory.clone()))
     }
 
     fn logits(&mut self, batch: &Batch) -> Result<Vec<f32>> {

@@ -1,23 +1,23 @@
 //! The KV pool in main memory, and its layout.
 //!
 //! A block is one contiguous run over all layers. Within it, each layer and head has a *page* for
-//! every [`LANES`] tokens, holding `f16` panels (see [`crate::tile`]): one of keys, whose lanes are
-//! the tokens, and then those of values, whose lanes are dimensions.
+//! every [`LANES`] tokens, holding panels (see [`crate::tile`]) of `f16` or E4M3: one of keys, whose
+//! lanes are the tokens, and then those of values, whose lanes are dimensions.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use memmap2::{MmapMut, MmapOptions};
+use terrace_kvcache::store::Memory;
 use terrace_kvcache::{BlockId, Bytes};
+use terrace_model::KvDtype;
+use terrace_model::minifloat::encode_e4m3;
 use terrace_shape::Shape;
 
 use crate::simd::LANES;
 
-/// Names this layout in block names.
-pub(crate) const KV_FORMAT: &str = "f16, cpu pages";
-
-/// Sizes, in `f16` values.
+/// Sizes and offsets, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
+    pub(crate) dtype: KvDtype,
     pub(crate) block_size: usize,
     /// Pages in a block, for one layer and head. The last has unused slots if the block size is
     /// not a multiple of [`LANES`].
@@ -30,16 +30,24 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(shape: &Shape, block_size: usize) -> Self {
+    pub(crate) fn new(shape: &Shape, block_size: usize, dtype: KvDtype) -> Self {
         let (head_dim, kv_heads) = (shape.head_dim, shape.kv_heads);
         let (block_pages, value_panels) = (block_size.div_ceil(LANES), head_dim.div_ceil(LANES));
-        let page = LANES * (head_dim + value_panels * LANES);
+        let page = LANES * (head_dim + value_panels * LANES) * dtype.bytes();
         let block = shape.layers * kv_heads * block_pages * page;
-        Self { block_size, block_pages, value_panels, head_dim, kv_heads, page, block }
+        Self { dtype, block_size, block_pages, value_panels, head_dim, kv_heads, page, block }
+    }
+
+    /// Names this layout in block names.
+    pub(crate) fn name(&self) -> &'static str {
+        match self.dtype {
+            KvDtype::Auto => "f16, cpu pages",
+            KvDtype::Fp8 => "e4m3, cpu pages",
+        }
     }
 
     pub(crate) fn block_bytes(&self) -> Bytes {
-        Bytes((self.block * size_of::<f16>()) as u64)
+        Bytes(self.block as u64)
     }
 
     /// Where a position falls among the slots of its sequence's pages.
@@ -63,29 +71,30 @@ impl Layout {
     /// The start of a panel of values within its page.
     #[inline(always)]
     pub(crate) fn value_offset(&self, panel: usize) -> usize {
-        LANES * (self.head_dim + panel * LANES)
+        LANES * (self.head_dim + panel * LANES) * self.dtype.bytes()
     }
 }
 
-/// Every value in it is finite, so a stale one times a weight of zero is zero.
+/// Transfers use other blocks of it while a step runs. The scheduler sees to it that none writes a
+/// block of the step's requests, or reads a layer that the step has yet to write.
 pub(crate) struct KvCache {
     pub(crate) layout: Layout,
-    memory: MmapMut,
+    pub(crate) memory: Memory,
     halves: Vec<f16>,
 }
 
 impl KvCache {
     /// Memory becomes resident only as blocks are first written.
     pub(crate) fn new(layout: Layout, blocks: u32) -> std::io::Result<Self> {
-        let bytes = (layout.block_bytes().0 as usize).saturating_mul(blocks as usize);
-        let memory = MmapOptions::new().len(bytes).map_anon()?;
+        let memory = Memory::anonymous(layout.block.saturating_mul(blocks as usize))?;
         Ok(Self { layout, memory, halves: vec![f16::ZERO; layout.head_dim] })
     }
 
-    /// All bytes from the value at `start` on.
+    /// The page at `start`, of a request in the running step.
     #[inline(always)]
-    pub(crate) fn bytes_from(&self, start: usize) -> &[u8] {
-        &self.memory[start * size_of::<f16>()..]
+    pub(crate) fn page(&self, start: usize) -> &[u8] {
+        // SAFETY: see the type; and `write` cannot run while `self` is borrowed.
+        unsafe { self.memory.bytes(start..start + self.layout.page) }
     }
 
     /// Stores one token's keys and values for all heads of a layer. Both are clamped in place.
@@ -103,17 +112,37 @@ impl KvCache {
             part.iter_mut()
                 .for_each(|x| *x = if x.is_nan() { 0.0 } else { x.clamp(-limit, limit) });
         }
-        let memory: &mut [f16] = bytemuck::cast_slice_mut(&mut self.memory);
         let heads = keys.chunks(layout.head_dim).zip(values.chunks(layout.head_dim));
         for (head, (key, value)) in heads.enumerate() {
-            let page = &mut memory[layout.page_start(blocks, layer, head, page)..][..layout.page];
-            self.halves.convert_from_f32_slice(key);
-            for (lanes, &half) in page.as_chunks_mut::<LANES>().0.iter_mut().zip(&self.halves) {
-                lanes[slot] = half;
+            let start = layout.page_start(blocks, layer, head, page);
+            // SAFETY: see the type; and `self` is borrowed exclusively.
+            let page = unsafe { self.memory.bytes_mut(start..start + layout.page) };
+            let (keys, values) = page.split_at_mut(layout.value_offset(0));
+            if slot == 0 {
+                // The unused slots are multiplied by zero, which must not meet a stale NaN.
+                values.fill(0);
             }
-            for (panel, value) in value.chunks(LANES).enumerate() {
-                let start = layout.value_offset(panel) + slot * LANES;
-                page[start..][..value.len()].convert_from_f32_slice(value);
+            match layout.dtype {
+                KvDtype::Auto => {
+                    self.halves.convert_from_f32_slice(key);
+                    let keys: &mut [[f16; LANES]] = bytemuck::cast_slice_mut(keys);
+                    keys.iter_mut().zip(&self.halves).for_each(|(lanes, &half)| lanes[slot] = half);
+                    let panels: &mut [[[f16; LANES]; LANES]] = bytemuck::cast_slice_mut(values);
+                    for (panel, value) in panels.iter_mut().zip(value.chunks(LANES)) {
+                        panel[slot][..value.len()].convert_from_f32_slice(value);
+                    }
+                }
+                KvDtype::Fp8 => {
+                    let keys: &mut [[[u8; 2]; LANES]] = bytemuck::cast_slice_mut(keys);
+                    for (lanes, pair) in keys.iter_mut().zip(key.as_chunks::<2>().0) {
+                        lanes[slot] = pair.map(encode_e4m3);
+                    }
+                    let pairs: &mut [[[u8; 2]; LANES]] = bytemuck::cast_slice_mut(values);
+                    for (panel, value) in pairs.chunks_mut(LANES / 2).zip(value.chunks(LANES)) {
+                        let lanes = panel[slot / 2].iter_mut().zip(value);
+                        lanes.for_each(|(pair, &value)| pair[slot % 2] = encode_e4m3(value));
+                    }
+                }
             }
         }
     }

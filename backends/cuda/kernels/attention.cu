@@ -1,8 +1,15 @@
 // Rotary embedding, and causal flash attention over the paged cache on the tensor cores.
 //
-// A block of the cache is one contiguous run of f16: [layer][key or value][head][token][dimension].
+// A block of the cache is one contiguous run of f16, or of E4M3 if KV_FP8 is set:
+// [layer][key or value][head][token][dimension].
 // The query heads that share a key head count as rows of one product: row r of a chunk is head
 // r % GROUP of its group, at token r / GROUP.
+
+#if KV_FP8
+typedef u8 Cached;
+#else
+typedef u16 Cached;
+#endif
 
 constexpr int GROUP = HEADS / KV_HEADS;
 constexpr u64 VALUES_OFFSET = (u64)KV_HEADS * BLOCK_SIZE * HEAD_DIM;
@@ -22,18 +29,30 @@ struct Tile {
 struct Attention {
     const Token* tokens;
     const int* tables;
-    u16* cache;
+    Cached* cache;
     u16* queries;     // [token][head][dimension], rotated
     float* partials;  // [tile][head][split][dimension, then maximum and total]
     u16* out;
     int layer;
 };
 
-DEVICE u16* key_at(const Attention& a, int table, int head, int position) {
+DEVICE Cached* key_at(const Attention& a, int table, int head, int position) {
     const u64 block = a.tables[table + position / BLOCK_SIZE];
     return a.cache + (block * LAYERS + a.layer) * 2 * VALUES_OFFSET +
            (head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM;
 }
+
+// The nearest E4M3 code, saturated, as `encode_e4m3` on the host finds it: adding a large power of
+// two rounds a magnitude to the steps of its binade.
+DEVICE u32 e4m3_code(float value) {
+    const float clipped = fminf(fabsf(value), 448.0f);
+    const u32 binade = __float_as_uint(fmaxf(clipped, 1.0f / 64)) & 0x7f800000u, rounder = binade + (20 << 23);
+    const u32 steps = __float_as_uint(clipped + __uint_as_float(rounder)) - rounder;
+    return ((binade >> 23) - 121) * 8 + steps | __float_as_uint(value) >> 31 << 7;
+}
+
+DEVICE void store_pair(u16* target, const float (&pair)[2]) { *(u32*)target = pack_f16(pair[0], pair[1]); }
+DEVICE void store_pair(u8* target, const float (&pair)[2]) { *(u16*)target = e4m3_code(pair[0]) | e4m3_code(pair[1]) << 8; }
 
 // A thread takes dimensions d and d + 1 of both halves of one head.
 KERNEL(256) rope_store(Attention a, const float* qkv, const float* frequencies) {
@@ -52,24 +71,47 @@ KERNEL(256) rope_store(Attention a, const float* qkv, const float* frequencies) 
         low[i] = x * cos - y * sin;
         high[i] = y * cos + x * sin;
     }
-    u16* target = head < HEADS
-        ? a.queries + ((u64)blockIdx.x * HEADS + head) * HEAD_DIM
-        : key_at(a, token.table, (head - HEADS) % KV_HEADS, token.position) + is_value * VALUES_OFFSET;
-    *(u32*)(target + d) = pack_f16(low[0], low[1]);
-    *(u32*)(target + HALF + d) = pack_f16(high[0], high[1]);
+    auto store = [&](auto* target) {
+        store_pair(target + d, low);
+        store_pair(target + HALF + d, high);
+    };
+    if (head < HEADS) store(a.queries + ((u64)blockIdx.x * HEADS + head) * HEAD_DIM);
+    else store(key_at(a, token.table, (head - HEADS) % KV_HEADS, token.position) + is_value * VALUES_OFFSET);
 }
+
+// Each thread moves pieces of eight dimensions.
+constexpr int PIECES = HEAD_DIM / 8;
 
 // Starts copying the keys, then the values, from position `first`. Those from `end` on are zeros.
 DEVICE void fetch_keys(const Attention& a, int table, int head, int first, int end, u16* shared) {
-    constexpr int PIECES = HEAD_DIM / 8;
     UNROLL for (int pass = 0; pass < KEY_TILE * PIECES / 128; pass++) {
         const int index = pass * 128 + threadIdx.x, key = index / PIECES, d = index % PIECES * 8;
-        const u16* source = key_at(a, table, head, min(first + key, end - 1)) + d;
+        const Cached* source = key_at(a, table, head, min(first + key, end - 1)) + d;
         UNROLL for (int part = 0; part < 2; part++) {
-            const u32 target = __cvta_generic_to_shared(shared + (part * KEY_TILE + key) * KEY_STRIDE + d);
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
-                         "l"(source + part * VALUES_OFFSET), "r"(first + key < end ? 16 : 0) : "memory");
+            const u32 target = __cvta_generic_to_shared((Cached*)shared + (part * KEY_TILE + key) * KEY_STRIDE + d);
+#if KV_FP8
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
+#else
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+#endif
+                         ::"r"(target), "l"(source + part * VALUES_OFFSET),
+                         "r"(first + key < end ? 8 * (int)sizeof(Cached) : 0) : "memory");
         }
+    }
+}
+
+// Turns the E4M3 pieces that this thread fetched into f16. Moving their fields into those of f16
+// leaves them 2^8 too small.
+DEVICE void widen_keys(const u8* fetched, u16* widened) {
+    UNROLL for (int pass = 0; pass < 2 * KEY_TILE * PIECES / 128; pass++) {
+        const int index = pass * 128 + threadIdx.x, at = index / PIECES * KEY_STRIDE + index % PIECES * 8;
+        const uint2 codes = *(const uint2*)(fetched + at);
+        u32 pairs[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            const u32 small = (permute(i < 2 ? codes.x : codes.y, 0, i % 2 ? 0xb3a2 : 0x9180) << 7) & 0xbf80bf80u;
+            asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pairs[i]) : "r"(small), "r"(0x5c005c00u));
+        }
+        *(uint4*)(widened + at) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
 }
 
@@ -159,10 +201,15 @@ struct Rows {
     template <int KEYS>
     DEVICE void sweep(const Attention& a, int table, int head, int start, int end, int offset, u16* shared) {
         constexpr int STAGE = 2 * KEY_TILE * KEY_STRIDE;
-        fetch_keys(a, table, head, start, end, shared);
-        for (int first = start, stage = 0; first < end; first += KEY_TILE, stage ^= 1) {
+        // Tiles of f16 take the two stages in turn. E4M3 arrives in the second and is widened into the first.
+        fetch_keys(a, table, head, start, end, shared + KV_FP8 * STAGE);
+        for (int first = start, stage = 0; first < end; first += KEY_TILE, stage ^= !KV_FP8) {
             asm volatile("cp.async.wait_all;" ::: "memory");
             __syncthreads();
+            if (KV_FP8) {
+                widen_keys((const u8*)(shared + STAGE), shared);
+                __syncthreads();
+            }
             if (first + KEY_TILE < end) fetch_keys(a, table, head, first + KEY_TILE, end, shared + (stage ^ 1) * STAGE);
             absorb<KEYS>(shared + stage * STAGE + offset * KEY_STRIDE, first + offset);
         }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use terrace_kvcache::Bytes;
-use terrace_model::Result;
+use terrace_model::{Capacity, KvDtype, Result};
 use terrace_shape::Shape;
 
 use crate::device::Gpu;
@@ -11,13 +11,21 @@ use crate::memory::{Address, Buffer};
 use crate::step::Layout;
 
 /// Names the layout of `attention.cu` in block names.
-pub(crate) const KV_FORMAT: &str = "f16, cuda rows";
+pub(crate) fn kv_format(dtype: KvDtype) -> &'static str {
+    match dtype {
+        KvDtype::Auto => "f16, cuda rows",
+        KvDtype::Fp8 => "e4m3, cuda rows",
+    }
+}
 
 /// The most thread blocks that share one sequence's keys.
 const MAX_SPLITS: usize = 32;
 
-pub(crate) fn block_bytes(shape: &Shape, block_size: usize) -> Bytes {
-    Bytes((shape.layers * 2 * shape.kv_width() * block_size * 2) as u64)
+pub(crate) fn block_bytes(shape: &Shape, capacity: &Capacity) -> Bytes {
+    Bytes(
+        (shape.layers * 2 * shape.kv_width() * capacity.block_size * capacity.kv_dtype.bytes())
+            as u64,
+    )
 }
 
 /// `Attention` in `attention.cu`.

@@ -4,21 +4,24 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use cudarc::driver::CudaEvent;
+use terrace_kvcache::store::Device;
 use terrace_kvcache::{BlockId, Bytes};
 use terrace_model::{
     BackendError, Capacity, Format, Model, ModelInfo, Result, Transformer, Want, Wanted, Weights,
-    assemble, wanted,
+    assemble, is_reported, wanted,
 };
-use terrace_scheduler::{Backend, Batch, Chunk, ChunkOutput, Input, RequestId};
+use terrace_scheduler::{Backend, Batch, Chunk, ChunkOutput, Input, LayerReport, RequestId};
 use terrace_shape::Shape;
 
-use crate::attention::{self, KV_FORMAT, Step};
+use crate::attention::{self, Step};
 use crate::device::{During, Gpu};
 use crate::graph::Graph;
 use crate::memory::{Buffer, Pinned};
 use crate::ops::CudaOps;
 use crate::sampler::{Choices, Picked};
 use crate::step::{Layout, Packet};
+use crate::transfer::CudaDevice;
 
 /// Rows of logits held at once.
 const LOGIT_ROWS: usize = 256;
@@ -31,6 +34,8 @@ const PACKET_BYTES: usize = 1 << 20;
 struct Slot {
     packet: Pinned,
     results: Pinned,
+    /// Each event marks that the step has written this many layers.
+    layers: Vec<(usize, CudaEvent)>,
 }
 
 struct InFlight {
@@ -48,7 +53,7 @@ pub struct CudaBackend {
     graphs: HashMap<usize, Graph>,
     ops: CudaOps,
     transformer: Transformer<CudaOps>,
-    cache: Buffer,
+    cache: Arc<Buffer>,
     packet: Buffer,
     slots: [Slot; 2],
     /// The slot of the latest step.
@@ -56,6 +61,7 @@ pub struct CudaBackend {
     /// Where among its results each request's token is.
     drawn: HashMap<RequestId, usize>,
     in_flight: VecDeque<InFlight>,
+    report: Option<LayerReport>,
 }
 
 impl CudaBackend {
@@ -79,6 +85,7 @@ impl CudaBackend {
         let shape = weights.shape().clone();
         Self::supports(&shape)?;
         gpu.bind()?;
+        let empty = gpu.free_memory()?;
         let formats = weights.formats()?;
         if formats.contains(&Format::F32) {
             tracing::warn!("the GPU holds this checkpoint's float32 weights as BF16");
@@ -89,14 +96,17 @@ impl CudaBackend {
             Ok(Slot {
                 packet: Pinned::new(&gpu, PACKET_BYTES)?,
                 results: Pinned::new(&gpu, ops.results.bytes)?,
+                layers: Vec::new(),
             })
         };
         let (packet, slots) = (Buffer::zeroed(&gpu, PACKET_BYTES)?, [slot()?, slot()?]);
 
-        let free = gpu.context().mem_get_info().during("measuring free memory")?.0 as u64;
-        let block_bytes = attention::block_bytes(&shape, capacity.block_size);
+        let free = gpu.free_memory()?;
+        let (model, tenants) = (empty.saturating_sub(free), gpu.tenants as u64);
+        let share = free.saturating_sub((tenants - 1) * model) / tenants;
+        let block_bytes = attention::block_bytes(&shape, capacity);
         let blocks =
-            capacity.blocks(block_bytes, Bytes((free as f64 * DEFAULT_KV_SHARE) as u64))?;
+            capacity.blocks(block_bytes, Bytes((share as f64 * DEFAULT_KV_SHARE) as u64))?;
         let cache_bytes = Bytes(block_bytes.0.saturating_mul(blocks.into()));
         if cache_bytes.0 > free {
             return Err(BackendError(format!(
@@ -108,13 +118,13 @@ impl CudaBackend {
             device: gpu.name.clone(),
             shape,
             weights: transformer.stats(),
-            kv_format: KV_FORMAT,
+            kv_format: attention::kv_format(capacity.kv_dtype),
             block_size: capacity.block_size,
             block_bytes,
             blocks,
         };
         let mut backend = Self {
-            cache: Buffer::zeroed(&gpu, cache_bytes.0 as usize)?,
+            cache: Arc::new(Buffer::zeroed(&gpu, cache_bytes.0 as usize)?),
             gpu,
             info,
             capacity: *capacity,
@@ -126,6 +136,7 @@ impl CudaBackend {
             latest: 0,
             drawn: HashMap::new(),
             in_flight: VecDeque::new(),
+            report: None,
         };
         backend.warm_up()?;
         Ok(backend)
@@ -169,7 +180,16 @@ impl CudaBackend {
         slot.packet.upload(&packet.words, &self.packet)?;
 
         let (step, rows) = (Step { layout, base: self.packet.address }, layout.tokens.len);
-        let mut launch = || self.transformer.forward(&self.ops, &step, rows, &mut self.cache);
+        let (marked, layers) =
+            (self.report.is_some() && layout.prefills.len > 0, self.info.shape.layers);
+        let mark = |written| {
+            if marked && is_reported(written, layers) {
+                let event = self.gpu.stream.record_event(None).during("recording an event")?;
+                slot.layers.push((written, event));
+            }
+            Ok(())
+        };
+        let launch = || self.transformer.forward(&self.ops, &step, rows, &mut self.cache, mark);
         if layout.prefills.len > 0 {
             return launch();
         }
@@ -186,6 +206,10 @@ impl CudaBackend {
 impl Backend for CudaBackend {
     fn depth(&self) -> usize {
         self.slots.len()
+    }
+
+    fn report_layers(&mut self, report: LayerReport) {
+        self.report = Some(report);
     }
 
     fn submit(&mut self, batch: &Batch) -> Result<()> {
@@ -234,6 +258,11 @@ impl Backend for CudaBackend {
     fn collect(&mut self) -> Result<Vec<ChunkOutput>> {
         let InFlight { slot, chunks, wanted } =
             self.in_flight.pop_front().expect("a step was submitted");
+        self.gpu.bind()?;
+        for (written, event) in self.slots[slot].layers.drain(..) {
+            event.synchronize().during("running a step")?;
+            self.report.iter().for_each(|report| report(written));
+        }
         let results = self.slots[slot].results.slice::<Picked>(wanted.len())?;
         let picks = results
             .iter()
@@ -246,6 +275,10 @@ impl Backend for CudaBackend {
 impl Model for CudaBackend {
     fn info(&self) -> &ModelInfo {
         &self.info
+    }
+
+    fn device(&self) -> Arc<dyn Device> {
+        Arc::new(CudaDevice { gpu: self.gpu.clone(), pool: Arc::clone(&self.cache) })
     }
 
     fn logits(&mut self, batch: &Batch) -> Result<Vec<f32>> {

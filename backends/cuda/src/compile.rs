@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 
 use cudarc::nvrtc::{result, sys};
-use terrace_model::{BackendError, Format, Result};
+use terrace_model::{BackendError, Format, KvDtype, Result};
 use terrace_shape::Shape;
 
 use crate::device::During;
@@ -22,6 +22,7 @@ const SOURCES: [(&str, &str); 6] = [
 pub(crate) struct Spec<'a> {
     pub(crate) shape: &'a Shape,
     pub(crate) block_size: usize,
+    pub(crate) kv_dtype: KvDtype,
     /// The precision of a product's inputs and of unquantized weights: BF16 or F16.
     pub(crate) dense: Format,
     /// The quantized formats that the model has.
@@ -45,6 +46,7 @@ impl Spec<'_> {
             ("HEAD_DIM", shape.head_dim),
             ("VOCAB", shape.vocab),
             ("BLOCK_SIZE", self.block_size),
+            ("KV_FP8", usize::from(self.kv_dtype == KvDtype::Fp8)),
             ("NORM_THREADS", norm_threads(shape)),
             ("MAX_TOP", MAX_TOP),
             ("ACT_F16", usize::from(self.dense == Format::F16)),
@@ -113,8 +115,10 @@ mod tests {
             "num_key_value_heads": 8}"#;
         let shape = &Shape::from_json(config).unwrap();
         let quantized = vec![Format::Fp8, Format::Int8, Format::Nvfp4];
-        for (arch, dense, quantized) in [(90, Format::Bf16, quantized), (80, Format::F16, vec![])] {
-            let code = Spec { shape, block_size: 16, dense, quantized }.compile(arch);
+        let hopper = (90, Format::Bf16, quantized, KvDtype::Auto);
+        for (arch, dense, quantized, kv_dtype) in [hopper, (80, Format::F16, vec![], KvDtype::Fp8)]
+        {
+            let code = Spec { shape, block_size: 16, kv_dtype, dense, quantized }.compile(arch);
             assert!(code.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
         }
     }

@@ -25,6 +25,8 @@ pub struct Gpu {
     /// Ten times its compute capability.
     pub(crate) arch: i32,
     pub(crate) multiprocessors: usize,
+    /// The backends that have yet to be loaded onto it, the next included.
+    pub(crate) tenants: usize,
 }
 
 impl Gpu {
@@ -34,8 +36,8 @@ impl Gpu {
         if !unsafe { cudarc::driver::sys::is_culib_present() } {
             return Err(Unavailable::NoGpu("libcuda is not installed".into()));
         }
-        let context =
-            CudaContext::new(ordinal).map_err(|error| Unavailable::NoGpu(error.to_string()))?;
+        let missing = |error| Unavailable::NoGpu(format!("device {ordinal}: {error}"));
+        let context = CudaContext::new(ordinal).map_err(missing)?;
         let gpu =
             Self::describe(&context).map_err(|error| Unavailable::Unusable(error.to_string()))?;
         // SAFETY: as above.
@@ -64,7 +66,27 @@ impl Gpu {
             name: context.name()?,
             arch: 10 * major + minor,
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            tenants: 1,
         })
+    }
+
+    /// The same GPU with a stream of its own, for a backend that is to leave room for `later` more.
+    pub fn for_worker(&self, later: usize) -> Result<Self> {
+        let stream = self.context().new_stream().during("creating a stream")?;
+        Ok(Self { stream, tenants: later + 1, ..self.clone() })
+    }
+
+    /// Lets copies from `other` bypass the host, if the two are linked.
+    pub fn link_to(&self, other: &Self) {
+        if self.context().ordinal() != other.context().ordinal() && self.bind().is_ok() {
+            // SAFETY: both contexts are live. Copies work without it, so a refusal is no error.
+            let _ =
+                unsafe { cudarc::driver::sys::cuCtxEnablePeerAccess(other.context().cu_ctx(), 0) };
+        }
+    }
+
+    pub(crate) fn free_memory(&self) -> Result<u64> {
+        Ok(self.context().mem_get_info().during("measuring free memory")?.0 as u64)
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {

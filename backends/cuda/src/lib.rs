@@ -15,6 +15,7 @@ mod memory;
 mod ops;
 mod sampler;
 mod step;
+mod transfer;
 
 pub use backend::CudaBackend;
 pub use device::{Gpu, Unavailable};

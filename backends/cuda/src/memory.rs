@@ -69,6 +69,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        let _ = self.gpu.bind();
         let _ = self.gpu.synchronize();
         // SAFETY: it came from `malloc_sync`, and no queued work is left to use it.
         let _ = unsafe { result::free_sync(self.address.0) };

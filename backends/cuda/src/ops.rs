@@ -3,6 +3,8 @@
 //! The launches here are sound because [`CudaBackend`](crate::CudaBackend) checks each batch against
 //! the sizes that the buffers were made for.
 
+use std::sync::Arc;
+
 use terrace_model::{Capacity, Format, Matrix, Ops, Result};
 use terrace_shape::Shape;
 
@@ -42,8 +44,8 @@ impl CudaOps {
         let quantized: Vec<_> = formats.iter().copied().filter(is_quantized).collect();
         let widest =
             if quantized.is_empty() { 0 } else { shape.qkv_width().max(2 * shape.intermediate) };
-        let code =
-            Spec { shape, block_size: capacity.block_size, dense, quantized }.compile(gpu.arch)?;
+        let Capacity { block_size, kv_dtype, .. } = *capacity;
+        let code = Spec { shape, block_size, kv_dtype, dense, quantized }.compile(gpu.arch)?;
         let max_decodes = padded(capacity.max_seqs.min(capacity.max_tokens));
         let max_rows = capacity.max_tokens.max(max_decodes);
         Ok(Self {
@@ -67,7 +69,7 @@ impl Ops for CudaOps {
     type Step<'a> = Step;
     /// The address and length of an array of row numbers.
     type Rows<'a> = (Address, usize);
-    type Cache = Buffer;
+    type Cache = Arc<Buffer>;
 
     fn load_linear(&self, parts: &[Matrix<'_>]) -> Result<(Vec<Stack>, usize)> {
         let stacks = Stack::upload_all(&self.kernels.gpu, parts, self.dense)?;
@@ -147,7 +149,7 @@ impl Ops for CudaOps {
     fn attend(
         &self,
         step: &Step,
-        cache: &mut Buffer,
+        cache: &mut Arc<Buffer>,
         layer: usize,
         qkv: &Buffer,
         out: &Buffer,

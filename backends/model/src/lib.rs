@@ -17,10 +17,10 @@ mod weights;
 pub use eval::{Quality, evaluate};
 pub use exp::exp;
 pub use matrix::{Format, Matrix, NVFP4_BLOCK};
-pub use model::{Capacity, Model, ModelInfo};
+pub use model::{Capacity, KvDtype, Model, ModelInfo};
 pub use ops::Ops;
 pub use terrace_scheduler::BackendError;
-pub use transformer::{Transformer, WeightStats};
+pub use transformer::{Transformer, WeightStats, is_reported};
 pub use wanted::{Want, Wanted, assemble, wanted};
 pub use weights::{LoadFormat, Quant, Weights};
 

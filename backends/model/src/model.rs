@@ -1,10 +1,49 @@
 //! A backend with real weights, as its users see it.
 
+use std::str::FromStr;
+use std::sync::Arc;
+
+use terrace_kvcache::store::Device;
 use terrace_kvcache::{Bytes, Namespace, Size};
 use terrace_scheduler::{Backend, Batch, Chunk, Input, TokenId};
 use terrace_shape::Shape;
 
 use crate::{BackendError, Result, WeightStats};
+
+/// The precision of cached keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KvDtype {
+    /// `f16`.
+    #[default]
+    Auto,
+    /// E4M3, with no scale.
+    Fp8,
+}
+
+impl KvDtype {
+    /// The bytes of one value.
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        if self == Self::Fp8 { 1 } else { 2 }
+    }
+
+    /// Its name in flags and reports.
+    pub fn name(self) -> &'static str {
+        if self == Self::Fp8 { "fp8" } else { "auto" }
+    }
+}
+
+impl FromStr for KvDtype {
+    type Err = String;
+
+    fn from_str(name: &str) -> std::result::Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "fp8" | "fp8_e4m3" => Ok(Self::Fp8),
+            _ => Err("expected auto or fp8".into()),
+        }
+    }
+}
 
 /// What a backend must make room for.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +52,8 @@ pub struct Capacity {
     pub block_size: usize,
     /// The size of the KV pool, or `None` for the backend's default.
     pub kv_device: Option<Size>,
+    /// Its precision.
+    pub kv_dtype: KvDtype,
     /// The most tokens in a step.
     pub max_tokens: usize,
     /// The most requests in a step.
@@ -104,6 +145,9 @@ impl ModelInfo {
 pub trait Model: Backend + Send {
     /// What it holds.
     fn info(&self) -> &ModelInfo;
+
+    /// Its KV pool, for transfers.
+    fn device(&self) -> Arc<dyn Device>;
 
     /// Runs a batch while no other is in flight, and returns the logits of all its positions.
     fn logits(&mut self, batch: &Batch) -> Result<Vec<f32>>;

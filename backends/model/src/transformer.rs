@@ -18,6 +18,12 @@ pub struct WeightStats {
     pub digest: [u8; 32],
 }
 
+/// Whether a backend reports that it has written this many of all `layers`. A handoff sends them in
+/// at most eight groups, as small copies waste the link.
+pub fn is_reported(written: usize, layers: usize) -> bool {
+    written < layers && written.is_multiple_of(layers.div_ceil(8))
+}
+
 struct Layer<O: Ops> {
     attention_norm: O::Norm,
     qkv: O::Linear,
@@ -73,19 +79,22 @@ impl<O: Ops> Transformer<O> {
         self.stats
     }
 
-    /// Runs the `rows` tokens of a step through every layer.
+    /// Runs the `rows` tokens of a step through every layer, and tells `written` each time that
+    /// another layer's keys and values are stored.
     pub fn forward(
         &self,
         ops: &O,
         step: &O::Step<'_>,
         rows: usize,
         cache: &mut O::Cache,
+        mut written: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         ops.embed(step, &self.embedding, &self.residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
             ops.norm(rows, &self.residual, &layer.attention_norm, &self.normed)?;
             ops.project(rows, &self.normed, &layer.qkv, &self.qkv)?;
             ops.attend(step, cache, index, &self.qkv, &self.attended)?;
+            written(index + 1)?;
             ops.project_add(rows, &self.attended, &layer.output, &self.residual)?;
             ops.norm(rows, &self.residual, &layer.mlp_norm, &self.normed)?;
             ops.project_gated(rows, &self.normed, &layer.gate_up, &self.gated)?;

@@ -180,7 +180,10 @@ impl Cache {
             device.release(&chain, holder);
             return None;
         }
+        let present = chain.len();
         chain.resize_with(total, || device.allocate(holder).expect("the room was counted"));
+        // Blocks that follow each other in memory can move in one copy.
+        chain[present..].sort_unstable();
         Some(chain)
     }
 

@@ -4,10 +4,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
+use axum::http::uri::Authority;
 use serde_json::{Value, json};
-use terrace_scheduler::{Content, Event, FinishReason, Refusal, Request, Sampling, Stopping};
+use terrace_kvcache::{PerTier, Tier};
+use terrace_scheduler::{
+    Content, Event, FinishReason, Refusal, Request, RequestId, Sampling, Stopping,
+};
 
 use super::App;
+use super::cache::by_tier;
 use super::choice::{Choice, Delta};
 use super::error::{ApiError, ApiResult};
 use super::params::Params;
@@ -97,7 +102,9 @@ pub(super) struct Generation {
     ticket: Ticket,
     choices: Vec<Choice>,
     unfinished: usize,
-    cached_tokens: usize,
+    ids: Vec<RequestId>,
+    hit_tokens: PerTier<usize>,
+    pulled_tokens: usize,
 }
 
 impl Generation {
@@ -107,8 +114,9 @@ impl Generation {
         requests: Vec<Request>,
         arrived: Instant,
     ) -> ApiResult<Self> {
-        let count = requests.len();
-        let ticket = app.worker.submit(requests, arrived).map_err(|rejection| match rejection {
+        let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
+        let ticket = app.worker.submit(requests, order.params.transfer.legs(&app), arrived);
+        let ticket = ticket.map_err(|rejection| match rejection {
             Rejection::Stopped => ApiError::worker_stopped(),
             Rejection::Full => {
                 let full = Refusal::QueueFull { limit: app.limits.max_queued };
@@ -117,7 +125,18 @@ impl Generation {
             }
         })?;
         let choices = (0..count).map(|_| Choice::default()).collect();
-        Ok(Self { app, order, arrived, ticket, choices, unfinished: count, cached_tokens: 0 })
+        let (unfinished, hit_tokens, pulled_tokens) = (count, PerTier::default(), 0);
+        Ok(Self {
+            app,
+            order,
+            arrived,
+            ticket,
+            choices,
+            unfinished,
+            ids,
+            hit_tokens,
+            pulled_tokens,
+        })
     }
 
     pub(super) fn choices(&self) -> usize {
@@ -147,12 +166,20 @@ impl Generation {
     pub(super) fn usage(&self) -> Value {
         let prompt: usize = self.order.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let completion: usize = self.choices.iter().map(|choice| choice.tokens).sum();
+        // What the prefill worker had cached came from another worker's memory too.
+        let (mut hits, here) = (self.hit_tokens, self.hit_tokens.total());
+        hits[Tier::Remote] += self.order.params.transfer.reused(here, self.pulled_tokens) - here;
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": hits.total(), "hit_tokens": by_tier(hits)},
         })
+    }
+
+    /// The key and value that a router passes on to the decode leg, if this is a prefill leg.
+    pub(super) fn handover(&self, host: Option<&Authority>) -> Option<(&'static str, Value)> {
+        self.order.params.transfer.reply(&self.app, host, &self.ids, self.hit_tokens.total())
     }
 
     fn apply(&mut self, index: usize, event: Event) -> Delta {
@@ -160,8 +187,9 @@ impl Generation {
             (&self.order, &self.app.tokenizer, &mut self.choices[index]);
         let (params, mut delta) = (&order.params, Delta::default());
         match event {
-            Event::Started { cached_tokens, .. } if index.is_multiple_of(params.n) => {
-                self.cached_tokens += cached_tokens
+            Event::Started { hit_tokens, pulled_tokens, .. } if index.is_multiple_of(params.n) => {
+                self.hit_tokens = PerTier::from_fn(|tier| self.hit_tokens[tier] + hit_tokens[tier]);
+                self.pulled_tokens += pulled_tokens;
             }
             Event::Started { .. } => {}
             Event::Scored(picks) => choice.scored.extend(picks),

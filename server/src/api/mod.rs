@@ -1,11 +1,13 @@
 //! The HTTP routes, and the state that they share.
 
 mod body;
+mod cache;
 mod chat;
 mod choice;
 mod completions;
 mod error;
 mod generation;
+mod handoff;
 mod params;
 mod prompt;
 mod reply;
@@ -21,12 +23,13 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use terrace_kvcache::Namespace;
-use terrace_scheduler::{Config, Limits, TokenId};
+use terrace_scheduler::{Limits, TokenId};
 use tokio::net::TcpListener;
 
 pub use self::body::MAX_BODY_BYTES;
 use self::error::ApiError;
 use crate::metrics::Metrics;
+use crate::peer::{self, Network};
 use crate::worker::Worker;
 use crate::{Engine, Recording, Tokenizer};
 
@@ -45,31 +48,37 @@ struct App {
     worker: Worker,
     metrics: Arc<Metrics>,
     recording: OnceLock<Recording>,
+    network: Option<Arc<Network>>,
+    on_loopback: OnceLock<bool>,
 }
 
 /// A running engine behind the OpenAI API.
 pub struct Server(Arc<App>);
 
 impl Server {
-    /// Starts the engine's thread. Clients ask for the model by `name`.
+    /// Starts the engine's threads. Clients ask for the model by `name`.
     pub fn new(name: String, engine: Engine, tokenizer: Tokenizer) -> io::Result<Self> {
-        let Engine { backend, limits, namespace, vocab, mut eos_tokens } = engine;
+        let Engine { namespace, vocab, .. } = engine;
+        let (limits, max_requests) = (engine.config.limits(), engine.config.max_requests());
+        let (mut eos_tokens, network) = (engine.eos_tokens.clone(), engine.network.clone());
         eos_tokens.extend(tokenizer.eos_token().filter(|&token| (token as usize) < vocab));
-        let metrics = Arc::new(Metrics::new(&name, &limits));
-        let worker = Worker::spawn(backend, limits, Arc::clone(&metrics))?;
+        let metrics = Arc::new(Metrics::new(&name, &limits, engine.block_bytes));
+        let worker = Worker::spawn(engine, Arc::clone(&metrics))?;
         let started = jiff::Timestamp::now().as_second();
         Ok(Self(Arc::new(App {
             model: name,
             started,
             tokenizer,
             limits,
-            max_requests: Config::from(limits).max_requests(),
+            max_requests,
             namespace,
             vocab,
             eos_tokens,
             worker,
             metrics,
             recording: OnceLock::new(),
+            network,
+            on_loopback: OnceLock::new(),
         })))
     }
 
@@ -80,6 +89,8 @@ impl Server {
 
     /// Answers requests until the future is dropped.
     pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
+        let address = listener.local_addr()?;
+        self.0.on_loopback.get_or_init(|| address.ip().is_loopback());
         let registry = self.0.metrics.registry.clone();
         let upkeep = async move {
             loop {
@@ -107,6 +118,10 @@ fn router(app: Arc<App>) -> Router {
         .route("/v1/completions", post(completions::create))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
+        .route("/v1/kv/lookup", post(cache::lookup))
+        .route("/v1/kv/prefetch", post(cache::prefetch))
+        .route("/v1/kv/demote", post(cache::demote))
+        .route(peer::ROUTE, get(handoff::connect))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/health", get(status::health))

@@ -9,6 +9,7 @@ use terrace_scheduler::{Sampling, TokenId};
 use super::App;
 use super::body::{Fields, convert};
 use super::error::{ApiError, ApiResult};
+use super::handoff::TransferParams;
 
 const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 32;
@@ -61,6 +62,7 @@ pub(super) struct Params {
     pub(super) stop_tokens: Vec<TokenId>,
     pub(super) skip_special_tokens: bool,
     pub(super) cache_salt: Option<String>,
+    pub(super) transfer: TransferParams,
     /// `None` if the answer is not streamed.
     pub(super) stream: Option<StreamOptions>,
 }
@@ -73,14 +75,17 @@ impl Params {
         for name in ["max_tokens", "max_completion_tokens"] {
             max_tokens = fields.take(name)?.map(|limit| (limit, name)).or(max_tokens);
         }
-        let cache_salt: Option<String> = fields.take("cache_salt")?;
-        if cache_salt.as_ref().is_some_and(|salt| salt.len() > MAX_SALT_BYTES) {
-            return Err(ApiError::invalid(
-                "cache_salt",
-                format!("may have at most {MAX_SALT_BYTES} bytes"),
-            ));
+        let transfer = TransferParams::take(app, fields)?;
+        let mut min_tokens = fields.take("min_tokens")?.unwrap_or(0);
+        let (stream, mut options) = (fields.flag("stream", false)?, fields.take("stream_options")?);
+        if transfer.is_prefill() {
+            // A router may leave in what applies only to the other leg.
+            (min_tokens, options) = (0, None);
         }
-        let stream = match (fields.flag("stream", false)?, fields.take("stream_options")?) {
+        let stream = match (stream, options) {
+            (true, _) if transfer.is_prefill() => {
+                return Err(ApiError::invalid("stream", "a prefill leg cannot be streamed"));
+            }
             (true, options) => Some(options.unwrap_or_default()),
             (false, None) => None,
             (false, Some(_)) => {
@@ -91,13 +96,23 @@ impl Params {
             sampling: sampling(app, fields)?,
             n,
             max_tokens,
-            min_tokens: fields.take("min_tokens")?.unwrap_or(0),
+            min_tokens,
             stops: stops(fields)?,
             stop_tokens: stop_tokens(app, fields)?,
             skip_special_tokens: fields.flag("skip_special_tokens", true)?,
-            cache_salt,
+            cache_salt: cache_salt(fields)?,
+            transfer,
             stream,
         })
+    }
+}
+
+pub(super) fn cache_salt(fields: &mut Fields) -> ApiResult<Option<String>> {
+    match fields.take::<String>("cache_salt")? {
+        Some(salt) if salt.len() > MAX_SALT_BYTES => {
+            Err(ApiError::invalid("cache_salt", format!("may have at most {MAX_SALT_BYTES} bytes")))
+        }
+        salt => Ok(salt),
     }
 }
 

@@ -75,7 +75,7 @@ impl App {
                 if list.len() > most {
                     return Err(ApiError::invalid(
                         "prompt",
-                        format!("may list at most {most} prompts with this `n`"),
+                        format!("may list at most {most} prompts in this request"),
                     ));
                 }
                 list.into_iter().map(one).collect()

@@ -8,6 +8,8 @@ use std::time::Instant;
 
 use axum::Json;
 use axum::extract::Request;
+use axum::http::header;
+use axum::http::uri::Authority;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures::stream::{self, StreamExt};
@@ -40,6 +42,7 @@ pub(super) async fn answer(
     dialect: &'static Dialect,
 ) -> ApiResult<Response> {
     let arrived = Instant::now();
+    let host = request.headers().get(header::HOST).and_then(|host| host.as_bytes().try_into().ok());
     let parse = |app: &App, fields: &mut Fields| {
         let order = (dialect.parse)(app, fields)?;
         Ok((order.requests(app)?, order))
@@ -53,7 +56,7 @@ pub(super) async fn answer(
     };
     match reply.generation.order.params.stream {
         Some(options) => Ok(reply.streamed(options)),
-        None => reply.whole().await,
+        None => reply.whole(host).await,
     }
 }
 
@@ -65,7 +68,7 @@ struct Reply {
 }
 
 impl Reply {
-    async fn whole(mut self) -> ApiResult<Response> {
+    async fn whole(mut self, host: Option<Authority>) -> ApiResult<Response> {
         let mut answers: Vec<_> =
             (0..self.generation.choices()).map(|_| Delta::default()).collect();
         while let Some((index, delta)) = self.generation.next().await? {
@@ -77,6 +80,9 @@ impl Reply {
             .map(|(index, answer)| self.choice(index, answer, false));
         let mut body = self.envelope(self.dialect.object, choices.collect());
         body["usage"] = self.generation.usage();
+        if let Some((key, params)) = self.generation.handover(host.as_ref()) {
+            body[key] = params;
+        }
         Ok(Json(body).into_response())
     }
 

@@ -1,150 +1,94 @@
-//! The worker thread: feeds commands to the scheduler, batches to the backend, and events back.
+//! The scheduler's thread: tells it what happened, and hands out what it asks for.
+//!
+//! It never waits for a step or a copy, so a request that arrives during either is acted on at once.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::Receiver;
-use terrace_scheduler::{
-    Backend, BackendError, Event, FinishReason, Limits, RequestId, Scheduler, turn,
-};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use terrace_scheduler::{BackendError, Command, HintId, Scheduler};
+use tokio::sync::oneshot;
 
-use super::{Command, Indexed, Submission};
-use crate::metrics::Metrics;
+use super::clients::Clients;
+use super::core::{Core, Message};
+use super::runner::Runner;
+use crate::peer::Watcher;
+use crate::transfer::{Copied, Transfers};
 
-/// Runs until the inbox closes or the backend fails. Requests in progress then lose their channel.
-pub(super) fn drive(
-    mut backend: Box<dyn Backend + Send>,
-    limits: Limits,
-    inbox: &Receiver<Command>,
-    metrics: &Metrics,
-) -> Result<(), BackendError> {
-    let mut scheduler = Scheduler::new(limits);
-    let mut clients = Clients { by_id: HashMap::new(), metrics, waiting: 0 };
-    loop {
-        inbox.try_iter().for_each(|command| clients.apply(command, &mut scheduler));
-        if !turn(&mut scheduler, &mut *backend, |scheduler| clients.report(scheduler))? {
-            let Ok(command) = inbox.recv() else { return Ok(()) };
-            clients.apply(command, &mut scheduler);
-        }
-    }
+pub(super) struct Driver {
+    pub(super) scheduler: Scheduler,
+    pub(super) clients: Clients,
+    pub(super) runners: Vec<Runner>,
+    pub(super) transfers: Option<Box<dyn Transfers>>,
+    pub(super) watcher: Watcher,
+    pub(super) core: Core,
+    pub(super) hints: HashMap<HintId, oneshot::Sender<usize>>,
 }
 
-struct Client {
-    index: usize,
-    events: mpsc::UnboundedSender<Indexed>,
-    prompt_tokens: u64,
-    arrived: Instant,
-    queued: Instant,
-    last_token: Option<Instant>,
-    answered: bool,
-    seat: Option<OwnedSemaphorePermit>,
-}
-
-struct Clients<'a> {
-    by_id: HashMap<RequestId, Client>,
-    metrics: &'a Metrics,
-    /// Our part of the gauge of waiting requests. The rest of it is still in the inbox.
-    waiting: usize,
-}
-
-impl Clients<'_> {
-    fn apply(&mut self, command: Command, scheduler: &mut Scheduler) {
-        match command {
-            Command::Submit(submissions) => {
-                for Submission { request, index, arrived, queued, events, seat } in submissions {
-                    let (id, prompt_tokens) = (request.id, request.content.known() as u64);
-                    self.waiting += 1;
-                    if let Err(refusal) = scheduler.add(request) {
-                        tracing::error!(
-                            "the scheduler refused a request that had been checked: {refusal}"
-                        );
-                        continue;
-                    }
-                    let (last_token, answered, seat) = (None, false, Some(seat));
-                    self.by_id.insert(
-                        id,
-                        Client {
-                            index,
-                            events,
-                            prompt_tokens,
-                            arrived,
-                            queued,
-                            last_token,
-                            answered,
-                            seat,
-                        },
-                    );
-                }
-            }
-            Command::Cancel { id, answered } => {
-                if let Some(client) = self.by_id.get_mut(&id) {
-                    client.answered = answered;
-                    scheduler.cancel(id);
+impl Driver {
+    /// Runs until it is stopped or a backend fails. Requests in progress then lose their channel.
+    pub(super) fn run(mut self, inbox: &Receiver<Message>) -> Result<(), BackendError> {
+        let start = Instant::now();
+        loop {
+            self.act();
+            let first = match self.scheduler.next_timer() {
+                Some(timer) => inbox.recv_timeout(timer.saturating_sub(start.elapsed())).ok(),
+                None => inbox.recv().ok(),
+            };
+            self.scheduler.set_time(start.elapsed());
+            for message in first.into_iter().chain(inbox.try_iter().take(inbox.len())) {
+                if let Some(result) = self.apply(message) {
+                    return result;
                 }
             }
         }
     }
 
-    /// Metrics go first, so that a client that has its answer also finds it counted.
-    fn report(&mut self, scheduler: &mut Scheduler) {
-        let (metrics, stats, now) = (self.metrics, scheduler.stats(), Instant::now());
-        let blocks = stats.blocks;
-        metrics.waiting.increment(stats.waiting as f64 - self.waiting as f64);
-        self.waiting = stats.waiting;
-        metrics.running.set(stats.running as f64);
-        metrics
-            .cache_usage
-            .set(blocks.held as f64 / (blocks.free + blocks.held + blocks.cached) as f64);
-        metrics.free_blocks.set(blocks.free as f64);
-        metrics.held_blocks.set(blocks.held as f64);
-        metrics.cached_blocks.set(blocks.cached as f64);
-        metrics.preemptions.absolute(stats.preemptions);
-
-        for (id, event) in scheduler.events() {
-            let client = self.by_id.get_mut(&id).expect("a request has a client until it finishes");
-            client.note(&event, now, metrics);
-            let finished = matches!(event, Event::Finished(_));
-            // If the client is gone, its cancellation is on the way.
-            let _ = client.events.send((client.index, event));
-            if finished {
-                self.by_id.remove(&id);
+    /// Returns something if the thread is to end.
+    fn apply(&mut self, message: Message) -> Option<Result<(), BackendError>> {
+        let scheduler = &mut self.scheduler;
+        match message {
+            Message::Submit(all) => all.into_iter().for_each(|s| self.clients.add(s, scheduler)),
+            Message::Cancel { id, answered } => self.clients.cancel(id, answered, scheduler),
+            Message::Stepped(rank, outputs) => {
+                self.runners[rank.index()].collecting = false;
+                scheduler.complete(rank, outputs);
             }
+            Message::Hint(hint, names, reply) => {
+                let (done, end) = oneshot::channel();
+                let accepted = scheduler.hint(hint, names).map(|id| self.hints.insert(id, done));
+                let _ = reply.send(accepted.map(|_| end));
+            }
+            Message::Call(call) => call(scheduler),
+            Message::Stop(result) => return Some(result),
         }
+        None
     }
-}
 
-impl Client {
-    fn note(&mut self, event: &Event, now: Instant, metrics: &Metrics) {
-        match *event {
-            Event::Started { cached_tokens, .. } => {
-                metrics.queue_time.record(now - self.queued);
-                metrics.cache_queries.increment(self.prompt_tokens);
-                metrics.cache_hits.increment(cached_tokens as u64);
-            }
-            Event::Scored(_) => {}
-            Event::Token(_) => {
-                metrics.generation_tokens.increment(1);
-                match self.last_token.replace(now) {
-                    Some(last) => metrics.inter_token.record(now - last),
-                    None => {
-                        metrics.first_token.record(now - self.arrived);
-                        metrics.prompt_tokens.increment(self.prompt_tokens);
+    fn act(&mut self) {
+        while let Some(rank) = self.scheduler.next_ready() {
+            self.runners[rank.index()].feed(&mut self.scheduler);
+        }
+        // Metrics go first, so that a client that has its answer also finds it counted.
+        self.clients.measure(&self.scheduler);
+        for command in self.scheduler.commands() {
+            match command {
+                Command::Copy(transfer) => {
+                    let (core, id) = (self.core.clone(), transfer.id);
+                    let done: Copied = Box::new(move |copied, took| {
+                        core.tell(move |scheduler| scheduler.transfer_done(id, copied, took));
+                    });
+                    match &mut self.transfers {
+                        Some(transfers) => transfers.start(transfer, done),
+                        None => done(0, Duration::ZERO),
                     }
                 }
-            }
-            Event::Finished(reason) => {
-                // The seat is free before the client can hear of the end and ask again.
-                self.seat = None;
-                match reason {
-                    FinishReason::Cancelled if !self.answered => {
-                        return metrics.cancelled.increment(1);
-                    }
-                    FinishReason::Cancelled | FinishReason::Stop => metrics.stopped.increment(1),
-                    FinishReason::Length => metrics.reached_length.increment(1),
+                Command::EndLease { peer, lease } => self.watcher.end_lease(peer, lease),
+                Command::HintDone { id, held } => {
+                    let _ = self.hints.remove(&id).map(|done| done.send(held));
                 }
-                metrics.end_to_end.record(now - self.arrived);
             }
         }
+        self.clients.report(&mut self.scheduler);
     }
 }

@@ -1,38 +1,42 @@
-//! The handle by which request handlers reach the thread that drives the model.
+//! The handle by which request handlers reach the threads that drive the model.
 
+mod clients;
+mod core;
 mod driver;
+mod runner;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use crossbeam::channel::{Sender, unbounded};
-use terrace_scheduler::{Backend, Config, Event, Limits, Request, RequestId};
+use crossbeam::channel::unbounded;
+use terrace_scheduler::{
+    Event, Handoff, Leg, RankConfig, RankId, Request, RequestId, Role, Scheduler,
+};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use self::clients::Clients;
+pub(crate) use self::core::Core;
+use self::core::Message;
+use self::driver::Driver;
+use self::runner::Runner;
+use crate::Engine;
 use crate::metrics::Metrics;
+use crate::peer::Watcher;
 
 /// An event, with the index of its request among those that were submitted together.
 type Indexed = (usize, Event);
 
 struct Submission {
     request: Request,
+    leg: Leg,
     index: usize,
     arrived: Instant,
     queued: Instant,
     events: mpsc::UnboundedSender<Indexed>,
     seat: OwnedSemaphorePermit,
-}
-
-/// The channel of these needs no bound of its own: each request has a seat, and sends at most two.
-enum Command {
-    Submit(Vec<Submission>),
-    /// `answered` says that a stop string ended it, and not its client.
-    Cancel {
-        id: RequestId,
-        answered: bool,
-    },
 }
 
 /// Why requests were not taken.
@@ -43,7 +47,7 @@ pub(crate) enum Rejection {
 }
 
 pub(crate) struct Worker {
-    commands: Sender<Command>,
+    pub(crate) core: Core,
     /// One for each request that may be running or waiting. Counting them here lets a full queue
     /// answer at once, without waiting for a step to end.
     seats: Arc<Semaphore>,
@@ -53,22 +57,36 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// The thread ends when this handle and every [`Ticket`] are gone.
-    pub(crate) fn spawn(
-        backend: Box<dyn Backend + Send>,
-        limits: Limits,
-        metrics: Arc<Metrics>,
-    ) -> std::io::Result<Self> {
-        let (commands, inbox) = unbounded();
-        let reporting = Arc::clone(&metrics);
-        let thread =
-            std::thread::Builder::new().name("terrace-worker".into()).spawn(move || {
-                if let Err(error) = driver::drive(backend, limits, &inbox, &reporting) {
-                    tracing::error!("the model stopped: {error}");
-                }
-            })?;
-        let seats = Arc::new(Semaphore::new(Config::from(limits).max_requests()));
-        Ok(Self { commands, seats, next_id: AtomicU64::new(0), metrics, thread })
+    /// The threads end when this handle is dropped.
+    pub(crate) fn spawn(engine: Engine, metrics: Arc<Metrics>) -> std::io::Result<Self> {
+        let Engine { backends, config, transfers, network, on_disk, .. } = engine;
+        let (sender, inbox) = unbounded();
+        let (core, seats) = (Core(sender), Arc::new(Semaphore::new(config.max_requests())));
+        let spawn = |((backend, rank), id): ((_, &RankConfig), _)| {
+            let by_layer =
+                config.strategy.handoff == Handoff::Layerwise && rank.role == Role::Prefill;
+            Runner::spawn(RankId(id), backend, by_layer, core.clone())
+        };
+        let runners = backends.into_iter().zip(&config.ranks).zip(0..).map(spawn);
+        let runners = runners.collect::<std::io::Result<_>>()?;
+        let watcher = network.map(|network| {
+            let core = core.clone();
+            Watcher::spawn(&network, move |peer, blocks| core.tell(move |s| s.borrow(peer, blocks)))
+        });
+        let mut scheduler = Scheduler::new(config);
+        (0..).zip(on_disk).for_each(|(rank, blocks)| scheduler.preload_disk(RankId(rank), blocks));
+        let mut clients = Clients::new(Arc::clone(&metrics));
+        clients.measure(&scheduler);
+        let watcher = watcher.transpose()?.unwrap_or_default();
+        let hints = HashMap::new();
+        let driver =
+            Driver { scheduler, clients, runners, transfers, watcher, core: core.clone(), hints };
+        let thread = std::thread::Builder::new().name("terrace-core".into()).spawn(move || {
+            if let Err(error) = driver.run(&inbox) {
+                tracing::error!("the model stopped: {error}");
+            }
+        })?;
+        Ok(Self { core, seats, next_id: AtomicU64::new(0), metrics, thread })
     }
 
     pub(crate) fn is_alive(&self) -> bool {
@@ -79,10 +97,11 @@ impl Worker {
         RequestId(self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Queues all of `requests` or none. Each must pass [`Limits::check`].
+    /// Queues all of `requests` or none. Each must pass [`Limits::check`](terrace_scheduler::Limits::check).
     pub(crate) fn submit(
         &self,
         requests: Vec<Request>,
+        leg: impl Fn(usize) -> Leg,
         arrived: Instant,
     ) -> Result<Ticket, Rejection> {
         let count = requests.len() as u32;
@@ -95,14 +114,28 @@ impl Worker {
             (requests.iter().map(|request| Some(request.id)).collect(), Instant::now());
         let submissions = requests.into_iter().enumerate().map(|(index, request)| {
             let seat = seats.split(1).expect("there is a seat for each");
-            Submission { request, index, arrived, queued, events: sender.clone(), seat }
+            Submission {
+                request,
+                leg: leg(index),
+                index,
+                arrived,
+                queued,
+                events: sender.clone(),
+                seat,
+            }
         });
         self.metrics.waiting.increment(count);
-        self.commands.send(Command::Submit(submissions.collect())).map_err(|_| {
+        if !self.core.send(Message::Submit(submissions.collect())) {
             self.metrics.waiting.decrement(count);
-            Rejection::Stopped
-        })?;
-        Ok(Ticket { commands: self.commands.clone(), events, open })
+            return Err(Rejection::Stopped);
+        }
+        Ok(Ticket { core: self.core.clone(), events, open })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.core.send(Message::Stop(Ok(())));
     }
 }
 
@@ -110,7 +143,7 @@ impl Worker {
 ///
 /// Events queue up for a slow client, but never more than its `max_tokens`.
 pub(crate) struct Ticket {
-    commands: Sender<Command>,
+    core: Core,
     events: mpsc::UnboundedReceiver<Indexed>,
     open: Vec<Option<RequestId>>,
 }
@@ -132,7 +165,7 @@ impl Ticket {
 
     fn cancel(&mut self, index: usize, answered: bool) {
         if let Some(id) = self.open[index].take() {
-            let _ = self.commands.send(Command::Cancel { id, answered });
+            self.core.send(Message::Cancel { id, answered });
         }
     }
 }

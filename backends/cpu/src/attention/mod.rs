@@ -7,15 +7,15 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use half::f16;
-use terrace_model::exp;
 use terrace_model::sampler::{maximum, total};
+use terrace_model::{KvDtype, exp};
 use terrace_scheduler::Chunk;
 use terrace_shape::Shape;
 
 use crate::cache::KvCache;
-use crate::simd::{LANES, Line, Simd};
+use crate::simd::{FP8_DIVISOR, LANES, Line, Simd};
 use crate::threads::{Disjoint, Threads};
-use crate::tile::{F16, Product, TILE_ROWS};
+use crate::tile::{F16, Fp8, Packing, Product, TILE_ROWS};
 
 /// Query rows in one task.
 const TASK_ROWS: usize = 2 * TILE_ROWS;
@@ -109,7 +109,10 @@ impl<'a> Attention<'a> {
         threads.run(self.shape.kv_heads * self.tasks.len(), |index| {
             let (head, task) = (index / self.tasks.len(), &self.tasks[index % self.tasks.len()]);
             let work = Work { attention: self, task, cache, layer, head };
-            SCRATCH.with_borrow_mut(|scratch| work.run(simd, qkv, scratch, &out));
+            SCRATCH.with_borrow_mut(|scratch| match cache.layout.dtype {
+                KvDtype::Auto => work.run::<S, F16>(simd, qkv, scratch, &out),
+                KvDtype::Fp8 => work.run::<S, Fp8>(simd, qkv, scratch, &out),
+            });
         });
     }
 }
@@ -124,7 +127,13 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    fn run<S: Simd>(&self, simd: S, qkv: &[f32], scratch: &mut Scratch, out: &Disjoint<f32>) {
+    fn run<S: Simd, W: Packing>(
+        &self,
+        simd: S,
+        qkv: &[f32],
+        scratch: &mut Scratch,
+        out: &Disjoint<f32>,
+    ) {
         let Self { task, cache, .. } = *self;
         let Scratch { pages, queries, scores, sums } = scratch;
         let (shape, layout) = (self.attention.shape, &cache.layout);
@@ -153,7 +162,7 @@ impl Work<'_> {
             row_stride: page_count,
             panel_stride: 1,
         };
-        product.run::<S, F16>(simd, |page, _| cache.bytes_from(pages[page]));
+        product.run::<S, W>(simd, |page, _| cache.page(pages[page]));
 
         let weights: &mut [f32] = bytemuck::cast_slice_mut(scores);
         let mut totals = [0.0; TASK_ROWS];
@@ -179,8 +188,8 @@ impl Work<'_> {
             row_stride: layout.value_panels,
             panel_stride: 1,
         };
-        product.run::<S, F16>(simd, |panel, page| {
-            cache.bytes_from(pages[page] + layout.value_offset(panel))
+        product.run::<S, W>(simd, |panel, page| {
+            &cache.page(pages[page])[layout.value_offset(panel)..]
         });
 
         for ((row, sums), total) in
@@ -190,7 +199,7 @@ impl Work<'_> {
             // SAFETY: only this task has this head of this token.
             let out = unsafe { out.slice(start..start + dim) };
             let sums: &[f32] = bytemuck::cast_slice(sums);
-            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total);
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total * self.shortfall());
         }
     }
 
@@ -205,14 +214,22 @@ impl Work<'_> {
                 block[layout.block_size..].fill(f32::NEG_INFINITY);
             }
         }
-        let (best, scale) =
-            (maximum(scores), (self.attention.shape.head_dim as f32).sqrt().recip());
+        let (best, scale) = (
+            maximum(scores),
+            (self.attention.shape.head_dim as f32).sqrt().recip() * self.shortfall(),
+        );
         for score in scores.iter_mut() {
             // A weight this small adds nothing, and its subnormal products are slow on some cores.
             let exponent = (*score - best) * scale;
             *score = if exponent > -60.0 { exp(exponent) } else { 0.0 };
         }
         total(scores)
+    }
+
+    /// What a product with cached values comes out short by.
+    #[inline(always)]
+    fn shortfall(&self) -> f32 {
+        if self.cache.layout.dtype == KvDtype::Fp8 { FP8_DIVISOR } else { 1.0 }
     }
 
     fn round(&self, values: &mut [f32]) {

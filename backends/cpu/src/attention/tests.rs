@@ -7,6 +7,8 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use terrace_kvcache::BlockId;
+use terrace_model::KvDtype;
+use terrace_model::minifloat::{decode_e4m3, encode_e4m3};
 use terrace_scheduler::{Chunk, Input, RequestId};
 use terrace_shape::Shape;
 
@@ -17,7 +19,8 @@ use crate::simd::dispatch;
 use crate::threads::Threads;
 
 /// The output at each position of one sequence.
-fn reference(shape: &Shape, qkv: &[f32]) -> Vec<f32> {
+fn reference(shape: &Shape, qkv: &[f32], dtype: KvDtype) -> Vec<f32> {
+    let cached = |x: f32| if dtype == KvDtype::Fp8 { decode_e4m3(encode_e4m3(x)) } else { x };
     let (dim, frequencies) = (shape.head_dim, shape.rope.frequencies(shape.head_dim));
     let head =
         |position: usize, head: usize| &qkv[position * shape.qkv_width() + head * dim..][..dim];
@@ -34,12 +37,14 @@ fn reference(shape: &Shape, qkv: &[f32]) -> Vec<f32> {
         for index in 0..shape.heads {
             let (query, key) =
                 (rotated(position, index), shape.heads + index * shape.kv_heads / shape.heads);
-            let score = |at| query.iter().zip(rotated(at, key)).map(|(q, k)| q * k).sum::<f32>();
+            let score =
+                |at| query.iter().zip(rotated(at, key)).map(|(q, k)| q * cached(k)).sum::<f32>();
             let weights: Vec<f32> =
                 (0..=position).map(|at| (score(at) / (dim as f32).sqrt()).exp()).collect();
             let total: f32 = weights.iter().sum();
-            let value =
-                |at: usize, d: usize| weights[at] * head(at, key + shape.kv_heads)[d] / total;
+            let value = |at: usize, d: usize| {
+                weights[at] * cached(head(at, key + shape.kv_heads)[d]) / total
+            };
             out.extend((0..dim).map(|d| (0..=position).map(|at| value(at, d)).sum::<f32>()));
         }
     }
@@ -52,6 +57,7 @@ proptest! {
     #[test]
     fn scattered_blocks_and_mixed_chunks_agree_with_the_reference(
         seed: u64,
+        dtype in prop_oneof![Just(KvDtype::Auto), Just(KvDtype::Fp8)],
         (kv_heads, group, half_dim) in (1..3_usize, 1..6_usize, 1..25_usize),
         block_size in prop_oneof![Just(16), 1..40_usize],
         sequences in prop::collection::vec((1..40_usize, 1..12_usize), 1..4),
@@ -67,10 +73,10 @@ proptest! {
         blocks.shuffle(rng);
         let mut random = |len: usize| -> Vec<f32> { (0..len).map(|_| rng.random_range(-2.0..2.0)).collect() };
         let inputs: Vec<_> = sequences.iter().map(|(a, b)| random((a + b) * shape.qkv_width())).collect();
-        let expected: Vec<_> = inputs.iter().map(|qkv| reference(&shape, qkv)).collect();
+        let expected: Vec<_> = inputs.iter().map(|qkv| reference(&shape, qkv, dtype)).collect();
 
         for isa in Isa::supported() {
-            let mut cache = KvCache::new(Layout::new(&shape, block_size), 150).unwrap();
+            let mut cache = KvCache::new(Layout::new(&shape, block_size, dtype), 150).unwrap();
             for second_step in [false, true] {
                 let (mut chunks, mut qkv, mut wanted) = (Vec::new(), Vec::new(), Vec::<f32>::new());
                 for (index, &(first, second)) in sequences.iter().enumerate() {

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::json;
 use terrace_cpu::{CpuBackend, CpuOptions};
 use terrace_kvcache::Size;
-use terrace_model::{Capacity, Model, ModelInfo, Quant, Result, Weights};
+use terrace_model::{Capacity, KvDtype, Model, ModelInfo, Quant, Result, Weights};
 use terrace_scheduler::{
     Backend, Batch, ChunkOutput, Content, Event, Limits, Pick, Request, RequestId, Sampling,
     Scheduler, Stopping, TokenId, turn,
@@ -60,7 +60,8 @@ fn run(
 }
 
 fn capacity(block_size: usize) -> Capacity {
-    Capacity { block_size, kv_device: Some(Size::Tokens(8192)), max_tokens: 300, max_seqs: 20 }
+    let (kv_device, kv_dtype) = (Some(Size::Tokens(8192)), KvDtype::Auto);
+    Capacity { block_size, kv_device, kv_dtype, max_tokens: 300, max_seqs: 20 }
 }
 
 /// Long, short and single-token prompts; the last shares most of the first.
@@ -105,11 +106,11 @@ impl Backend for SwapBlocks<'_> {
 fn mean_difference(
     gpu: &Gpu,
     weights: &Weights,
-    block_size: usize,
+    capacity: Capacity,
     lengths: &[usize],
     swap: bool,
 ) -> f32 {
-    let mut cuda = CudaBackend::load(gpu.clone(), weights, &capacity(block_size)).unwrap();
+    let mut cuda = CudaBackend::load(gpu.clone(), weights, &capacity).unwrap();
     let (info, prompts) = (cuda.info().clone(), prompts(lengths));
     let sampling = |index: usize| Sampling {
         temperature: 1.0,
@@ -131,7 +132,9 @@ fn mean_difference(
         known.iter().copied().chain(picks.iter().map(|pick| pick.token)).collect()
     };
     let texts: Vec<Vec<TokenId>> = found.iter().enumerate().map(whole).collect();
-    let mut cpu = CpuBackend::load(weights, &capacity(16), CpuOptions::default()).unwrap();
+    let mut cpu =
+        CpuBackend::load(weights, &Capacity { block_size: 16, ..capacity }, CpuOptions::default())
+            .unwrap();
     let (info, scoring) =
         (cpu.info().clone(), |_| Sampling { prompt_logprobs: Some(0), ..Sampling::default() });
     let expected = run(&mut cpu, &info, &texts, scoring, 1);
@@ -150,7 +153,7 @@ fn assert_agreement(shape: &Shape, block_size: usize, lengths: &[usize]) {
     let Some(gpu) = gpu() else { return };
     for quant in [Quant::Bf16, Quant::Fp8, Quant::Nvfp4] {
         let weights = Weights::dummy(shape.clone(), Some(quant)).unwrap();
-        let difference = mean_difference(&gpu, &weights, block_size, lengths, false);
+        let difference = mean_difference(&gpu, &weights, capacity(block_size), lengths, false);
         println!("{quant:?}: mean logprob difference {difference:.4}");
         assert!(difference <= TOLERANCE, "{quant:?}: {difference}");
     }
@@ -174,12 +177,26 @@ fn wide_heads_an_untied_head_and_odd_blocks_agree_with_the_cpu() {
     assert_agreement(&shape, 7, &[350, 70, 1]);
 }
 
+/// One layer, because a value that rounds the other way in FP8 moves the next layer's by a step.
+#[test]
+fn an_fp8_cache_agrees_with_the_cpu() {
+    let Some(gpu) = gpu() else { return };
+    for (head_dim, block_size) in [(64, 16), (128, 7), (16, 16)] {
+        let shape = json!({"num_hidden_layers": 1, "num_attention_heads": 6, "head_dim": head_dim});
+        let weights = Weights::dummy(shape_with(shape), None).unwrap();
+        let capacity = Capacity { kv_dtype: KvDtype::Fp8, ..capacity(block_size) };
+        let difference = mean_difference(&gpu, &weights, capacity, &[700, 64, 1, 17], false);
+        println!("FP8 cache: mean logprob difference {difference:.4}");
+        assert!(difference <= TOLERANCE, "{difference}");
+    }
+}
+
 #[test]
 fn swapping_two_kv_blocks_fails_the_comparison() {
     let Some(gpu) = gpu() else { return };
     let weights = Weights::dummy(shape_with(json!({})), None).unwrap();
     let [intact, swapped] =
-        [false, true].map(|swap| mean_difference(&gpu, &weights, 16, &[100, 100], swap));
+        [false, true].map(|swap| mean_difference(&gpu, &weights, capacity(16), &[100, 100], swap));
     println!("mean logprob difference {intact:.4} intact, {swapped:.4} swapped");
     assert!(intact <= TOLERANCE && swapped > 2.0 * TOLERANCE);
 }

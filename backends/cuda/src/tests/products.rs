@@ -3,7 +3,7 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
-use terrace_model::{Capacity, Format, Matrix, Ops};
+use terrace_model::{Capacity, Format, KvDtype, Matrix, Ops};
 
 use super::{gpu, shape_with};
 use crate::memory::Buffer;
@@ -27,7 +27,13 @@ fn random_matrix(
 /// `parts` gives the rows, largest value and format of each matrix.
 fn check(formats: &[Format], cols: usize, parts: &[(usize, f32, Format)]) {
     let Some(gpu) = gpu() else { return };
-    let capacity = Capacity { block_size: 16, kv_device: None, max_tokens: 1, max_seqs: 1 };
+    let capacity = Capacity {
+        block_size: 16,
+        kv_device: None,
+        kv_dtype: KvDtype::Auto,
+        max_tokens: 1,
+        max_seqs: 1,
+    };
     let ops = CudaOps::new(&gpu, &shape_with(json!({})), formats, &capacity).unwrap();
     let rng = &mut StdRng::seed_from_u64(0);
     let matrices: Vec<_> = parts

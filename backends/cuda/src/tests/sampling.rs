@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
-use terrace_model::{Capacity, Format, Want, Wanted, sampler};
+use terrace_model::{Capacity, Format, KvDtype, Want, Wanted, sampler};
 use terrace_scheduler::{Draw, Sampling, TokenMask};
 
 use super::{gpu, shape_with};
@@ -44,7 +44,13 @@ fn settings(row: usize) -> Sampling {
 fn the_device_draws_the_tokens_that_the_host_draws() {
     let Some(gpu) = gpu() else { return };
     let shape = shape_with(json!({}));
-    let capacity = Capacity { block_size: 16, kv_device: None, max_tokens: ROWS, max_seqs: 1 };
+    let capacity = Capacity {
+        block_size: 16,
+        kv_device: None,
+        kv_dtype: KvDtype::Auto,
+        max_tokens: ROWS,
+        max_seqs: 1,
+    };
     let ops = CudaOps::new(&gpu, &shape, &[Format::Bf16], &capacity).unwrap();
     let mut rng = StdRng::seed_from_u64(0);
     let logits: Vec<f32> = (0..ROWS * shape.vocab)

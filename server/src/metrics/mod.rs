@@ -1,8 +1,13 @@
 //! The Prometheus metrics. Those that vLLM also has keep its names, for gateways and dashboards.
 
+mod cache;
+
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use terrace_kvcache::Bytes;
 use terrace_scheduler::Limits;
+
+use self::cache::CacheMetrics;
 
 /// Seconds, from a GPU's decode step to a long answer on a CPU.
 const BUCKETS: [f64; 22] = [
@@ -16,9 +21,7 @@ pub(crate) struct Metrics {
     pub(crate) waiting: Gauge,
     pub(crate) running: Gauge,
     pub(crate) cache_usage: Gauge,
-    pub(crate) free_blocks: Gauge,
-    pub(crate) held_blocks: Gauge,
-    pub(crate) cached_blocks: Gauge,
+    pub(crate) cache: CacheMetrics,
     pub(crate) prompt_tokens: Counter,
     pub(crate) generation_tokens: Counter,
     pub(crate) cache_queries: Counter,
@@ -35,12 +38,13 @@ pub(crate) struct Metrics {
 }
 
 impl Metrics {
-    pub(crate) fn new(model: &str, limits: &Limits) -> Self {
+    pub(crate) fn new(model: &str, limits: &Limits, block_bytes: Bytes) -> Self {
         let builder = PrometheusBuilder::new()
             .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &BUCKETS);
         let recorder = builder
             .expect("there are buckets")
-            .add_global_label("model_name", model)
+            // The exporter takes a backslash before a quote or another backslash to be an escape.
+            .add_global_label("model_name", model.replace('\\', r"\\"))
             .build_recorder();
         metrics::with_local_recorder(&recorder, || {
             let config = [
@@ -49,19 +53,13 @@ impl Metrics {
             ];
             described_gauge("vllm:cache_config_info", "The size of the device pool.", &config)
                 .set(1);
-            let blocks = |state: &str| {
-                described_gauge(
-                    "terrace_kv_blocks",
-                    "Device blocks by state.",
-                    &[("state", state.into())],
-                )
-            };
             let finished = |reason: &'static str| {
-                metrics::describe_counter!(
+                let labels = [("finished_reason", reason.into())];
+                described_counter(
                     "vllm:request_success_total",
-                    "Requests that ran to their end."
-                );
-                counter!("vllm:request_success_total", "finished_reason" => reason)
+                    "Requests that ran to their end.",
+                    &labels,
+                )
             };
             Self {
                 registry: recorder.handle(),
@@ -80,38 +78,43 @@ impl Metrics {
                     "The share of blocks held, from 0 to 1.",
                     &[],
                 ),
-                free_blocks: blocks("free"),
-                held_blocks: blocks("held"),
-                cached_blocks: blocks("cached"),
+                cache: CacheMetrics::new(block_bytes),
                 prompt_tokens: described_counter(
                     "vllm:prompt_tokens_total",
                     "Prompt tokens, cached or not.",
+                    &[],
                 ),
                 generation_tokens: described_counter(
                     "vllm:generation_tokens_total",
                     "Tokens drawn.",
+                    &[],
                 ),
                 cache_queries: described_counter(
                     "vllm:prefix_cache_queries_total",
                     "Prompt tokens looked up.",
+                    &[],
                 ),
                 cache_hits: described_counter(
                     "vllm:prefix_cache_hits_total",
                     "Prompt tokens found.",
+                    &[],
                 ),
                 preemptions: described_counter(
                     "vllm:num_preemptions_total",
                     "Requests sent back to the queue.",
+                    &[],
                 ),
                 stopped: finished("stop"),
                 reached_length: finished("length"),
                 cancelled: described_counter(
                     "terrace_requests_cancelled_total",
                     "Requests whose client left.",
+                    &[],
                 ),
                 rejected: described_counter(
                     "terrace_requests_rejected_total",
                     "Requests that found the queue full.",
+                    &[],
                 ),
                 queue_time: described_histogram(
                     "vllm:request_queue_time_seconds",
@@ -143,9 +146,13 @@ fn described_gauge(
     gauge!(name, labels)
 }
 
-fn described_counter(name: &'static str, help: &'static str) -> Counter {
+fn described_counter(
+    name: &'static str,
+    help: &'static str,
+    labels: &[(&'static str, String)],
+) -> Counter {
     metrics::describe_counter!(name, help);
-    counter!(name)
+    counter!(name, labels)
 }
 
 fn described_histogram(name: &'static str, help: &'static str) -> Histogram {

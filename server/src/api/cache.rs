@@ -1,0 +1,99 @@
+//! `POST /v1/kv/lookup`, `/v1/kv/prefetch` and `/v1/kv/demote`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+use terrace_kvcache::{PerTier, Tier};
+use terrace_scheduler::{Content, Hint, HintRefusal, Refusal};
+
+use super::body::{self, Fields};
+use super::error::{ApiError, ApiResult};
+use super::{App, params};
+
+const MAX_TTL_S: f64 = 3600.0;
+
+pub(super) async fn lookup(
+    State(app): State<Arc<App>>,
+    request: Request,
+) -> ApiResult<Json<Value>> {
+    let content = body::parse(&app, request, content).await?;
+    whereabouts(&app, &content).await.map(Json)
+}
+
+pub(super) async fn prefetch(
+    State(app): State<Arc<App>>,
+    request: Request,
+) -> ApiResult<Json<Value>> {
+    let hint = |fields: &mut Fields| {
+        let ttl = fields.within("ttl_s", 0.0..=MAX_TTL_S)?.unwrap_or(0.0);
+        Ok(Hint::Prefetch(Duration::from_secs_f64(ttl)))
+    };
+    follow(&app, request, hint).await
+}
+
+pub(super) async fn demote(
+    State(app): State<Arc<App>>,
+    request: Request,
+) -> ApiResult<Json<Value>> {
+    follow(&app, request, |_| Ok(Hint::Demote)).await
+}
+
+/// An object with the name of each tier.
+pub(super) fn by_tier(tokens: PerTier<usize>) -> Value {
+    Value::from_iter(Tier::ALL.map(|tier| (tier.name(), tokens[tier])))
+}
+
+async fn follow(
+    app: &Arc<App>,
+    request: Request,
+    hint: fn(&mut Fields) -> ApiResult<Hint>,
+) -> ApiResult<Json<Value>> {
+    let parse = move |app: &App, fields: &mut Fields| {
+        Ok((hint(fields)?, fields.flag("wait", false)?, content(app, fields)?))
+    };
+    let (hint, wait, content) = body::parse(app, request, parse).await?;
+    let accepted = app.worker.core.hint(hint, content.names().clone()).await;
+    let end = accepted.ok_or_else(ApiError::worker_stopped)?.map_err(|refusal| {
+        let status = match refusal {
+            HintRefusal::TooMany => StatusCode::TOO_MANY_REQUESTS,
+            HintRefusal::NoLowerTier => StatusCode::BAD_REQUEST,
+        };
+        ApiError::new(status, refusal.to_string())
+    })?;
+    let held = if wait { Some(end.await.map_err(|_| ApiError::worker_stopped())?) } else { None };
+    let mut answer = whereabouts(app, &content).await?;
+    if let (Hint::Prefetch(_), Some(blocks)) = (hint, held) {
+        answer["held_tokens"] = (blocks * app.limits.block_size).into();
+    }
+    Ok(Json(answer))
+}
+
+async fn whereabouts(app: &App, content: &Content) -> ApiResult<Value> {
+    let names = content.names().clone();
+    let found = app.worker.core.ask(move |scheduler| scheduler.lookup(&names).1).await;
+    let blocks = found.ok_or_else(ApiError::worker_stopped)?;
+    let cached = by_tier(PerTier(blocks.0.map(|blocks| blocks * app.limits.block_size)));
+    Ok(json!({"tokens": content.known(), "cached": cached}))
+}
+
+/// The prompt, tokenized and named as a completion of it would be.
+fn content(app: &App, fields: &mut Fields) -> ApiResult<Content> {
+    let namer = app.namespace.namer(params::cache_salt(fields)?.as_deref());
+    let (field, prompt) = match fields.take("messages")? {
+        Some(messages) => {
+            let (text, add_special_tokens) = app.render_messages(messages, fields)?;
+            ("messages", app.text_prompt("messages", text, add_special_tokens)?)
+        }
+        None => ("prompt", app.take_prompts(fields, 1)?.remove(0)),
+    };
+    let (tokens, context) = (prompt.tokens, app.limits.max_model_len);
+    if tokens.len() > context {
+        let refusal = Refusal::PromptTooLong { prompt: tokens.len(), context };
+        return Err(ApiError::invalid(field, refusal).with_code("context_length_exceeded"));
+    }
+    Ok(Content::from_tokens(tokens, namer))
+}

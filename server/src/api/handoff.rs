@@ -1,0 +1,133 @@
+//! The server's part in a handoff between processes: the `kv_transfer_params` that a router relays,
+//! and the route by which peers connect.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use terrace_scheduler::{Leg, RequestId, Role};
+
+use super::App;
+use super::body::Fields;
+use super::error::{ApiError, ApiResult};
+use crate::peer::{Network, PROTOCOL};
+
+const FIELD: &str = "kv_transfer_params";
+
+/// The leg that a request is, by what the router put in it.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct TransferParams {
+    do_remote_decode: Option<bool>,
+    do_remote_prefill: Option<bool>,
+    remote_engine_id: Option<String>,
+    /// The lease of each choice. Blocks themselves are asked for by name.
+    remote_block_ids: Option<Vec<u64>>,
+    remote_host: Option<String>,
+    remote_port: Option<u16>,
+    /// The prompt tokens that the prefill worker found in its cache.
+    remote_cached_tokens: Option<usize>,
+}
+
+impl TransferParams {
+    pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
+        let params: Self = fields.take(FIELD)?.unwrap_or_default();
+        if params.is_prefill() && app.open_network()?.role == Role::Decode {
+            return Err(ApiError::invalid(FIELD, "this server runs with --role decode"));
+        }
+        Ok(params)
+    }
+
+    pub(super) fn is_prefill(&self) -> bool {
+        self.do_remote_decode == Some(true)
+    }
+
+    /// The leg of each choice. A prefill worker that is not a configured peer is not contacted, and
+    /// the prompt is computed here.
+    pub(super) fn legs(&self, app: &App) -> impl Fn(usize) -> Leg {
+        let (engine, host) = (self.remote_engine_id.as_deref(), self.remote_host.as_deref());
+        let peer = app.network.as_ref().filter(|_| self.do_remote_prefill == Some(true));
+        let peer = peer.and_then(|network| {
+            let port = self.remote_port.unwrap_or_default();
+            let peer = network.find(engine.unwrap_or_default(), host.unwrap_or_default(), port);
+            if peer.is_none() {
+                tracing::warn!(
+                    "a request was prefilled by a worker that is no --kv-peer; computing it again"
+                );
+            }
+            peer
+        });
+        move |index| match peer {
+            _ if self.is_prefill() => Leg::Prefill,
+            Some(peer) => {
+                let lease = self.remote_block_ids.as_ref().and_then(|leases| leases.get(index));
+                Leg::Decode { peer, lease: lease.copied().unwrap_or(u64::MAX) }
+            }
+            None => Leg::Whole,
+        }
+    }
+
+    /// The prompt tokens that neither worker computed, of a request that found `cached` here and
+    /// pulled `pulled` more.
+    pub(super) fn reused(&self, cached: usize, pulled: usize) -> usize {
+        self.remote_cached_tokens.unwrap_or(0).clamp(cached, cached + pulled)
+    }
+
+    /// What a prefill leg answers with. `host` is the address that the router reached it by.
+    pub(super) fn reply(
+        &self,
+        app: &App,
+        host: Option<&Authority>,
+        leases: &[RequestId],
+        cached_tokens: usize,
+    ) -> Option<(&'static str, Value)> {
+        let network = app.network.as_ref().filter(|_| self.is_prefill())?;
+        let params = json!({
+            "do_remote_decode": false,
+            "do_remote_prefill": true,
+            "remote_engine_id": network.engine(),
+            "remote_block_ids": leases.iter().map(|id| id.0).collect::<Vec<_>>(),
+            "remote_host": host.map(Authority::host),
+            "remote_port": host.map(|host| host.port_u16().unwrap_or(80)),
+            "remote_cached_tokens": cached_tokens,
+        });
+        Some((FIELD, params))
+    }
+}
+
+/// `GET /v1/kv/peer`
+pub(super) async fn connect(
+    State(app): State<Arc<App>>,
+    mut request: Request,
+) -> ApiResult<Response> {
+    let network = app.open_network()?.clone();
+    if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != PROTOCOL) {
+        let problem = format!("this route is for peers, which upgrade to {PROTOCOL}");
+        return Err(ApiError::new(StatusCode::UPGRADE_REQUIRED, problem));
+    }
+    if !network.accept(hyper::upgrade::on(&mut request), app.worker.core.clone()) {
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many peers are connected"));
+    }
+    let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)];
+    Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+}
+
+impl App {
+    /// The network, if peers may connect.
+    fn open_network(&self) -> ApiResult<&Arc<Network>> {
+        let closed = |why| Err(ApiError::new(StatusCode::FORBIDDEN, why));
+        match &self.network {
+            Some(network) if network.has_secret || self.on_loopback.get() == Some(&true) => {
+                Ok(network)
+            }
+            Some(_) => closed(
+                "this server is not on loopback, so it hands over blocks only with --kv-secret-file",
+            ),
+            None => closed("this backend has no blocks to hand over"),
+        }
+    }
+}

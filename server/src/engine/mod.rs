@@ -1,0 +1,168 @@
+//! Puts together what a server runs on: its workers' backends, their tiers, and its peers.
+
+mod models;
+mod options;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use terrace_kvcache::store::DiskStore;
+use terrace_kvcache::{BlockId, BlockName, Bytes, Namespace, PerTier, RankTiers, Size};
+use terrace_model::{BackendError, Model, Result};
+use terrace_scheduler::{Backend, Config, Limits, RankConfig, Role, TokenId};
+
+pub use self::models::load_model;
+pub use self::options::{BackendKind, ClusterOptions, EngineOptions};
+use crate::peer::{Identity, Network};
+use crate::transfer::{Lanes, RankStorage, Storage, Transfers};
+
+/// Bytes a second that each tier is taken to deliver until it has been measured.
+const ASSUMED_SPEED: PerTier<f64> = PerTier([f64::INFINITY, 10e9, 1e9, 0.5e9]);
+
+/// Backends, and what their driver must know about them.
+#[non_exhaustive]
+pub struct Engine {
+    /// Runs the batches of each rank.
+    pub backends: Vec<Box<dyn Backend + Send>>,
+    /// The ranks and policies to schedule for.
+    pub config: Config,
+    /// Copies blocks. Without it every transfer fails.
+    pub transfers: Option<Box<dyn Transfers>>,
+    /// The size of a block, for metrics.
+    pub block_bytes: Bytes,
+    /// Names its blocks.
+    pub namespace: Namespace,
+    /// Token ids are below this.
+    pub vocab: usize,
+    /// Tokens that end an answer.
+    pub eos_tokens: Vec<TokenId>,
+    pub(crate) network: Option<Arc<Network>>,
+    /// What the disk pool of each rank holds from an earlier run.
+    pub(crate) on_disk: Vec<Vec<(BlockId, BlockName)>>,
+}
+
+impl Engine {
+    /// An engine over backends that hold no real blocks, one for each rank of `config`.
+    pub fn new(
+        backends: Vec<Box<dyn Backend + Send>>,
+        config: Config,
+        namespace: Namespace,
+        vocab: usize,
+    ) -> Self {
+        assert_eq!(backends.len(), config.ranks.len(), "each rank has a backend");
+        Self {
+            backends,
+            config,
+            transfers: None,
+            block_bytes: Bytes(0),
+            namespace,
+            vocab,
+            eos_tokens: Vec::new(),
+            network: None,
+            on_disk: Vec::new(),
+        }
+    }
+
+    /// Loads the model in `folder`, and opens the tiers. It must be called within a tokio runtime.
+    pub fn load(folder: &Path, options: &EngineOptions, cluster: &ClusterOptions) -> Result<Self> {
+        let models = models::load_models(folder, options, cluster.workers.len(), &cluster.devices)?;
+        let info = models[0].0.info().clone();
+        let (mut ranks, mut stores, mut on_disk) = (Vec::new(), Vec::new(), Vec::new());
+        for ((model, limits), &role) in models.iter().zip(&cluster.workers) {
+            let rank = size_rank(&**model, *limits, role, cluster)?;
+            let (store, found) = open_tiers(&**model, &rank, cluster)?;
+            ranks.push(rank);
+            stores.push(store);
+            on_disk.push(found);
+        }
+        // Several workers lend to each other; one alone lends to other processes.
+        let for_peers = match &mut ranks[..] {
+            [only] => std::mem::take(&mut only.tiers.lent_blocks),
+            _ => 0,
+        };
+        let config = Config { ranks, layers: info.shape.layers, strategy: cluster.strategy };
+        let limits = config.limits();
+        if limits.cache_tokens() < limits.max_model_len {
+            tracing::warn!(
+                "the KV cache holds {} tokens, fewer than the context of {}: longer requests will be refused (see --kv-device)",
+                limits.cache_tokens(),
+                limits.max_model_len
+            );
+        }
+
+        let block_bytes = info.block_bytes.0 as usize;
+        let storage = Arc::new(Storage { block_bytes, layers: info.shape.layers, ranks: stores });
+        let network = Network::new(&cluster.peers, Identity::of(&info), storage.clone(), for_peers);
+        let network = Arc::new(network.map_err(BackendError::new)?);
+        let backends = models.into_iter().map(|(model, _)| model as Box<dyn Backend + Send>);
+        Ok(Self {
+            transfers: Some(Box::new(Lanes::new(storage, network.clone()))),
+            block_bytes: info.block_bytes,
+            network: Some(network),
+            on_disk,
+            eos_tokens: info.shape.eos_tokens.clone(),
+            ..Self::new(backends.collect(), config, info.namespace(), info.shape.vocab)
+        })
+    }
+}
+
+fn size_rank(
+    model: &dyn Model,
+    mut limits: Limits,
+    role: Role,
+    cluster: &ClusterOptions,
+) -> Result<RankConfig> {
+    let (block_size, block_bytes) = (limits.block_size, model.info().block_bytes);
+    let blocks = |flag: &str, size: Size| match size.blocks(block_size, block_bytes) {
+        0 if !size.is_zero() => Err(BackendError(format!(
+            "{flag} has no room for one block of {block_size} tokens, {block_bytes}"
+        ))),
+        blocks => i32::try_from(blocks).map(i32::cast_unsigned).map_err(|_| {
+            BackendError(format!("{flag} may hold at most {} blocks, not {blocks}", i32::MAX))
+        }),
+    };
+    let tiers = RankTiers {
+        host_blocks: blocks("--kv-host", cluster.kv_host)?,
+        disk_blocks: blocks("--kv-disk", cluster.kv_disk)?,
+        lent_blocks: blocks("--kv-remote", cluster.kv_remote)?,
+        load_time: PerTier(
+            ASSUMED_SPEED.0.map(|speed| Duration::from_secs_f64(block_bytes.0 as f64 / speed)),
+        ),
+    };
+    if tiers.lent_blocks >= limits.device_blocks {
+        return Err(BackendError(format!(
+            "--kv-remote lends {} tokens out of the device pool, which has only {} (see --kv-device)",
+            tiers.lent_blocks as usize * block_size,
+            limits.cache_tokens()
+        )));
+    }
+    limits.device_blocks -= tiers.lent_blocks;
+    Ok(RankConfig { role, limits, tiers })
+}
+
+fn open_tiers(
+    model: &dyn Model,
+    RankConfig { limits, tiers, .. }: &RankConfig,
+    cluster: &ClusterOptions,
+) -> Result<(RankStorage, Vec<(BlockId, BlockName)>)> {
+    let (info, device) = (model.info(), model.device());
+    let block_bytes = info.block_bytes.0 as usize;
+    let host_bytes = block_bytes.saturating_mul(tiers.host_blocks as usize);
+    let host = device.host_memory(host_bytes).map_err(|error| {
+        let size = Bytes(host_bytes as u64);
+        BackendError(format!("no memory for a host pool (--kv-host) of {size}: {error}"))
+    })?;
+    let (mut disk, mut found, folder) = (None, Vec::new(), &cluster.kv_disk_dir);
+    if tiers.disk_blocks > 0 {
+        let opened = DiskStore::open(folder, &info.namespace(), block_bytes, tiers.disk_blocks);
+        let (store, blocks) = opened.map_err(|error| {
+            BackendError(format!("cannot keep a disk pool in {}: {error}", folder.display()))
+        })?;
+        let tokens = blocks.len() * limits.block_size;
+        tracing::info!("the disk pool is {}, with {tokens} tokens in it", store.path().display());
+        (disk, found) = (Some(store), blocks);
+    }
+    let first_lent = limits.device_blocks as usize;
+    Ok((RankStorage { pool: device.pool(), device, first_lent, host, disk }, found))
+}

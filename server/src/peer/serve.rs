@@ -1,0 +1,152 @@
+//! The server's side of the peer protocol.
+
+use std::io;
+use std::sync::Arc;
+
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper_util::rt::TokioIo;
+use terrace_kvcache::{BlockName, Place, RankId};
+use terrace_scheduler::RequestId;
+use tokio::runtime::Handle;
+
+use super::wire::{Ask, Hello, Nonce, Welcome, Wire, invalid, within};
+use super::{Grant, Network, PATIENCE};
+use crate::transfer::Stage;
+use crate::worker::Core;
+
+/// Each has a thread once it has proved the secret.
+pub(super) const MAX_CONNECTIONS: usize = 1024;
+
+type Socket = Wire<TokioIo<Upgraded>>;
+
+impl Network {
+    /// Serves a connection once HTTP has handed it over. Says whether there is room for it.
+    pub(crate) fn accept(self: Arc<Self>, upgrade: OnUpgrade, core: Core) -> bool {
+        let Ok(permit) = self.connections.clone().try_acquire_owned() else { return false };
+        tokio::spawn(async move {
+            let wire = match within(PATIENCE, self.greet(upgrade)).await {
+                Ok(wire) => wire,
+                Err(error) => return tracing::debug!("a peer was turned away: {error}"),
+            };
+            let runtime = Handle::current();
+            // Copies block, so they get a thread of their own.
+            let work = move || {
+                let mut guest =
+                    Guest { network: self, core, wire, stage: None, grant: Grant::default() };
+                let ended = runtime.block_on(guest.serve());
+                tracing::debug!("a peer has left: {ended}");
+                drop(permit);
+            };
+            drop(std::thread::Builder::new().name("terrace-peer".into()).spawn(work));
+        });
+        true
+    }
+
+    async fn greet(&self, upgrade: OnUpgrade) -> io::Result<Socket> {
+        let mut wire = Wire(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
+        let (ours, nonce): (_, Nonce) = (&self.credentials, rand::random());
+        wire.send(&nonce).await?;
+        let hello: Hello = wire.receive().await?;
+        let answer = if ours.proof("client", &nonce, &hello.nonce) != hello.proof {
+            Err("the secrets differ".to_owned())
+        } else if hello.identity != ours.identity {
+            let (here, there) = (&ours.identity.description, &hello.identity.description);
+            Err(format!("it has {here}, and this worker has {there}"))
+        } else {
+            let proof = ours.proof("server", &nonce, &hello.nonce).into();
+            Ok(Welcome { proof, engine: ours.engine.clone() })
+        };
+        wire.send(&answer).await?;
+        answer.map(|_| wire).map_err(invalid)
+    }
+}
+
+/// A peer that has proved itself.
+struct Guest {
+    network: Arc<Network>,
+    core: Core,
+    wire: Socket,
+    stage: Option<Stage>,
+    grant: Grant,
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.network.lending.take_back(self.grant);
+    }
+}
+
+impl Guest {
+    /// Answers until something fails or the peer falls silent, and says which.
+    async fn serve(&mut self) -> io::Error {
+        loop {
+            let answered = match within(3 * PATIENCE, self.wire.receive()).await {
+                Ok(ask) => within(PATIENCE, self.answer(ask)).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = answered {
+                return error;
+            }
+        }
+    }
+
+    async fn answer(&mut self, ask: Ask) -> io::Result<()> {
+        let (lending, lent) = (&self.network.lending, Place::Lent(RankId(0)));
+        match ask {
+            Ask::Borrow => {
+                if self.grant.blocks == 0 {
+                    self.grant = lending.grant();
+                }
+                self.wire.send(&Ok::<_, String>(self.grant)).await
+            }
+            Ask::EndLease(lease) => {
+                self.core.tell(move |scheduler| scheduler.end_lease(RequestId(lease)));
+                self.wire.send(&Ok::<_, String>(())).await
+            }
+            Ask::Pull(mut names) => {
+                let stage = stage(&mut self.stage, &self.network, names.len())?;
+                let wanted: Vec<_> = names.iter().copied().map(BlockName::from_bytes).collect();
+                let held =
+                    self.core.hold_for_peer(wanted).await.ok_or(io::ErrorKind::BrokenPipe)?;
+                // SAFETY: the blocks are complete, and held until `held` is dropped.
+                unsafe { stage.gather(Place::Device(held.rank), &held.blocks)? };
+                names.truncate(held.blocks.len());
+                drop(held);
+                self.wire.send(&Ok::<_, String>(&names)).await?;
+                self.wire.send_frame(stage.buffer(names.len())).await
+            }
+            Ask::Put(grant, ids) => {
+                let stage = stage(&mut self.stage, &self.network, ids.len())?;
+                self.wire.receive_frame(stage.buffer(ids.len())).await?;
+                // SAFETY: `with_blocks` gives exclusive use of them.
+                let put =
+                    lending.with_blocks(grant, &ids, |ids| unsafe { stage.scatter(lent, ids) });
+                self.wire.send(&put).await
+            }
+            Ask::Get(grant, ids) => {
+                let stage = stage(&mut self.stage, &self.network, ids.len())?;
+                // SAFETY: `with_blocks` gives exclusive use of them.
+                let got =
+                    lending.with_blocks(grant, &ids, |ids| unsafe { stage.gather(lent, ids) });
+                self.wire.send(&got).await?;
+                got.map_err(invalid)?;
+                self.wire.send_frame(stage.buffer(ids.len())).await
+            }
+        }
+    }
+}
+
+/// The connection's stage, if it can hold this many blocks.
+fn stage<'a>(
+    slot: &'a mut Option<Stage>,
+    network: &Network,
+    blocks: usize,
+) -> io::Result<&'a mut Stage> {
+    if blocks > network.storage.stage_blocks() {
+        return Err(invalid(format!("{blocks} blocks at once are over the limit")));
+    }
+    match slot {
+        Some(stage) => Ok(stage),
+        None => Ok(slot.insert(Stage::new(network.storage.clone(), RankId(0))?)),
+    }
+}

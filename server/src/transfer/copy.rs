@@ -1,0 +1,131 @@
+//! One transfer between any two places.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use terrace_kvcache::{BlockCopy, BlockId, Place, RankId, Transfer};
+
+use super::{Stage, Storage};
+use crate::peer::{Network, PATIENCE, Session};
+
+/// A peer that moves fewer bytes a second than this, after [`PATIENCE`], is given up on.
+const SLOWEST_PEER: f64 = 10e6;
+
+/// What one lane keeps between its transfers.
+pub(super) struct Lane {
+    storage: Arc<Storage>,
+    network: Arc<Network>,
+    stage: Option<Stage>,
+    session: Option<Session>,
+}
+
+impl Lane {
+    /// A lane for transfers over the same link as `first`.
+    pub(super) fn new(storage: Arc<Storage>, network: Arc<Network>, first: &Transfer) -> Self {
+        let session = [first.from, first.to].into_iter().find_map(|place| match place {
+            Place::Borrowed(peer) | Place::Peer(peer) => Some(network.session(peer)),
+            _ => None,
+        });
+        Self { storage, network, stage: None, session }
+    }
+
+    pub(super) fn prepare(&mut self, transfer: &Transfer) -> io::Result<()> {
+        if self.stage.is_none() {
+            let rank = [transfer.to, transfer.from].into_iter().find_map(|place| match place {
+                Place::Device(rank) | Place::Host(rank) | Place::Disk(rank) => Some(rank),
+                _ => None,
+            });
+            self.stage = Some(Stage::new(self.storage.clone(), rank.unwrap_or(RankId(0)))?);
+        }
+        Ok(())
+    }
+
+    /// Counts the leading blocks that have arrived in `copied`.
+    pub(super) fn copy(&mut self, transfer: &Transfer, copied: &mut usize) -> io::Result<()> {
+        let in_memory = |place| matches!(place, Place::Device(_) | Place::Host(_) | Place::Lent(_));
+        if in_memory(transfer.from) && in_memory(transfer.to) {
+            // SAFETY: the transfer's end is reported only after this returns.
+            unsafe { self.stage.as_mut().expect("it is prepared").direct(transfer)? };
+            *copied = transfer.blocks.len();
+            return Ok(());
+        }
+        assert!(transfer.layers.is_none(), "layers move only between devices");
+        let start = Instant::now();
+        for batch in transfer.blocks.chunks(self.storage.stage_blocks()) {
+            let bytes = *copied * self.storage.block_bytes;
+            let allowed = PATIENCE + Duration::from_secs_f64(bytes as f64 / SLOWEST_PEER);
+            if self.session.is_some() && start.elapsed() > allowed {
+                return Err(io::Error::other("the peer is too slow"));
+            }
+            let (read, shortfall) = self.read(transfer.from, batch)?;
+            self.write(transfer.to, &batch[..read], *copied)?;
+            *copied += read;
+            shortfall.map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn describe(&self, place: Place) -> String {
+        match place {
+            Place::Device(rank) => format!("worker {}", rank.0),
+            Place::Host(_) => "the host pool".into(),
+            Place::Disk(rank) => self.storage.disk(rank).path().display().to_string(),
+            Place::Lent(rank) => format!("the memory that worker {} lends", rank.0),
+            Place::Borrowed(peer) | Place::Peer(peer) => self.network.url(peer).to_string(),
+        }
+    }
+
+    /// Fills the buffer. Returns how many leading blocks are intact, and why the next is not.
+    fn read(
+        &mut self,
+        place: Place,
+        batch: &[BlockCopy],
+    ) -> io::Result<(usize, Option<io::Error>)> {
+        let stage = self.stage.as_mut().expect("it is prepared");
+        let (read, cause) = match (place, &mut self.session) {
+            (Place::Disk(rank), _) => {
+                let (disk, buffer) = (self.storage.disk(rank), stage.buffer(batch.len()));
+                let blocks = batch.iter().zip(buffer.chunks_mut(self.storage.block_bytes));
+                let mut results = blocks.map(|(block, out)| disk.read(block.from, block.name, out));
+                let failure =
+                    results.by_ref().enumerate().find_map(|(at, read)| Some((at, read.err()?)));
+                return Ok(failure.map_or((batch.len(), None), |(at, error)| (at, Some(error))));
+            }
+            (Place::Borrowed(_), Some(session)) => (
+                session.get(batch, stage.buffer(batch.len()))?,
+                "it returned other bytes than it was given",
+            ),
+            (Place::Peer(_), Some(session)) => {
+                (session.pull(batch, stage.buffer(batch.len()))?, "it no longer has them")
+            }
+            _ => {
+                let ids: Vec<BlockId> = batch.iter().map(|block| block.from).collect();
+                // SAFETY: the cache pins the sources of a transfer.
+                unsafe { stage.gather(place, &ids)? };
+                return Ok((batch.len(), None));
+            }
+        };
+        Ok((read, (read < batch.len()).then(|| io::Error::other(cause))))
+    }
+
+    /// Empties the buffer, whose first block is at `first` in its transfer.
+    fn write(&mut self, place: Place, batch: &[BlockCopy], first: usize) -> io::Result<()> {
+        let stage = self.stage.as_mut().expect("it is prepared");
+        match (place, &mut self.session) {
+            (Place::Disk(rank), _) => {
+                let (disk, buffer) = (self.storage.disk(rank), stage.buffer(batch.len()));
+                let mut blocks = (first..).zip(batch).zip(buffer.chunks(self.storage.block_bytes));
+                blocks.try_for_each(|((at, block), bytes)| {
+                    disk.write(block.to, block.name, at, bytes)
+                })
+            }
+            (Place::Borrowed(_), Some(session)) => session.put(batch, stage.buffer(batch.len())),
+            _ => {
+                let ids: Vec<BlockId> = batch.iter().map(|block| block.to).collect();
+                // SAFETY: the cache pins the targets of a transfer.
+                unsafe { stage.scatter(place, &ids) }
+            }
+        }
+    }
+}

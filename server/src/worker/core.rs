@@ -1,0 +1,85 @@
+//! The handle by which other threads reach the scheduler.
+
+use std::sync::Arc;
+
+use crossbeam::channel::Sender;
+use terrace_kvcache::{BlockId, BlockName, HoldId, RankId};
+use terrace_scheduler::{BackendError, ChunkOutput, Hint, HintRefusal, RequestId, Scheduler};
+use tokio::sync::oneshot;
+
+use super::Submission;
+
+/// Hears that a hint was accepted, and later how many blocks it holds.
+pub(crate) type HintReply = Result<oneshot::Receiver<usize>, HintRefusal>;
+
+/// The channel of these needs no bound of its own: each belongs to a request with a seat, a step, a
+/// transfer, or a connection that waits for its answer.
+pub(super) enum Message {
+    Submit(Vec<Submission>),
+    /// `answered` says that a stop string ended it, and not its client.
+    Cancel {
+        id: RequestId,
+        answered: bool,
+    },
+    Stepped(RankId, Vec<ChunkOutput>),
+    Hint(Hint, Arc<Vec<BlockName>>, oneshot::Sender<HintReply>),
+    Call(Box<dyn FnOnce(&mut Scheduler) + Send>),
+    /// A backend has failed, or the server is done.
+    Stop(Result<(), BackendError>),
+}
+
+/// Each answer is `None` if the engine has stopped.
+#[derive(Clone)]
+pub(crate) struct Core(pub(super) Sender<Message>);
+
+impl Core {
+    pub(super) fn send(&self, message: Message) -> bool {
+        self.0.send(message).is_ok()
+    }
+
+    /// Has the scheduler's thread run `call`.
+    pub(crate) fn tell(&self, call: impl FnOnce(&mut Scheduler) + Send + 'static) {
+        self.send(Message::Call(Box::new(call)));
+    }
+
+    /// The same, with its result.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.tell(move |scheduler| drop(reply.send(call(scheduler))));
+        answer.await.ok()
+    }
+
+    pub(crate) async fn hint(&self, hint: Hint, names: Arc<Vec<BlockName>>) -> Option<HintReply> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Message::Hint(hint, names, reply));
+        answer.await.ok()
+    }
+
+    /// Holds the longest prefix of `names` that a device has.
+    pub(crate) async fn hold_for_peer(&self, names: Vec<BlockName>) -> Option<Held> {
+        let core = self.clone();
+        self.ask(move |scheduler| {
+            let (id, rank, blocks) = scheduler.hold_for_peer(&names);
+            Held { core, id, rank, blocks }
+        })
+        .await
+    }
+}
+
+/// Device blocks that stay as they are until this is dropped.
+pub(crate) struct Held {
+    core: Core,
+    id: HoldId,
+    pub(crate) rank: RankId,
+    pub(crate) blocks: Vec<BlockId>,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let id = self.id;
+        self.core.tell(move |scheduler| scheduler.let_go(id));
+    }
+}

@@ -1,0 +1,77 @@
+//! The thread of one backend.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use terrace_scheduler::{Backend, BackendError, Batch, RankId, Scheduler};
+
+use super::core::{Core, Message};
+
+enum Order {
+    Submit(Batch),
+    Collect,
+}
+
+/// Feeds a backend. The thread ends when this is dropped.
+pub(super) struct Runner {
+    rank: RankId,
+    depth: usize,
+    orders: Sender<Order>,
+    /// The thread is waiting for a step, so a batch made now would only grow stale.
+    pub(super) collecting: bool,
+}
+
+impl Runner {
+    pub(super) fn spawn(
+        rank: RankId,
+        mut backend: Box<dyn Backend + Send>,
+        by_layer: bool,
+        core: Core,
+    ) -> io::Result<Self> {
+        if by_layer {
+            let core = core.clone();
+            backend.report_layers(Box::new(move |n| core.tell(move |s| s.layers_done(rank, n))));
+        }
+        let (depth, (orders, inbox)) = (backend.depth(), unbounded());
+        std::thread::Builder::new().name(format!("terrace-worker-{}", rank.0)).spawn(
+            move || {
+                let work = AssertUnwindSafe(|| run(rank, &mut *backend, &inbox, &core));
+                let panicked = |_| Err(BackendError::new("its thread panicked"));
+                core.send(Message::Stop(catch_unwind(work).unwrap_or_else(panicked)));
+            },
+        )?;
+        Ok(Self { rank, depth, orders, collecting: false })
+    }
+
+    /// Fills the backend's pipeline, and has it report its oldest step.
+    pub(super) fn feed(&mut self, scheduler: &mut Scheduler) {
+        if self.collecting {
+            return;
+        }
+        // If the thread is gone, the news is on its way.
+        while scheduler.steps_in_flight(self.rank) < self.depth {
+            let Some(batch) = scheduler.schedule(self.rank) else { break };
+            let _ = self.orders.send(Order::Submit(batch));
+        }
+        if scheduler.steps_in_flight(self.rank) > 0 {
+            self.collecting = true;
+            let _ = self.orders.send(Order::Collect);
+        }
+    }
+}
+
+fn run(
+    rank: RankId,
+    backend: &mut dyn Backend,
+    inbox: &Receiver<Order>,
+    core: &Core,
+) -> Result<(), BackendError> {
+    for order in inbox {
+        match order {
+            Order::Submit(batch) => backend.submit(&batch)?,
+            Order::Collect => _ = core.send(Message::Stepped(rank, backend.collect()?)),
+        }
+    }
+    Ok(())
+}

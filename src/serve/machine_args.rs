@@ -1,0 +1,105 @@
+//! The flags that only a real server has: its GPUs, its disk and its peers.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::Url;
+use terrace_scheduler::{Handoff, Role, Strategy};
+use terrace_server::ClusterOptions;
+
+use crate::cluster_args::ClusterArgs;
+use crate::engine_args::count;
+
+const SECRET_VARIABLE: &str = "TERRACE_KV_SECRET";
+const MIN_SECRET_BYTES: usize = 16;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Devices and peers")]
+pub(super) struct MachineArgs {
+    /// The GPUs that the workers take in turn [default: all]
+    #[arg(long, value_name = "0,1", value_delimiter = ',')]
+    devices: Vec<usize>,
+    /// Where --kv-disk keeps its files [default: terrace/kv in the user's cache folder]
+    #[arg(long, value_name = "DIR")]
+    kv_disk_dir: Option<PathBuf>,
+    /// This process's part behind a router
+    #[arg(long, value_enum, default_value_t, conflicts_with = "prefill_workers")]
+    role: Role,
+    /// A server to pull prefilled blocks from, and to borrow memory of; may be repeated
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    kv_peer: Vec<Url>,
+    /// A file with the secret that all peers share; needed off loopback [or: TERRACE_KV_SECRET]
+    #[arg(long, value_name = "FILE")]
+    kv_secret_file: Option<PathBuf>,
+    /// How long prefilled blocks are kept for a decode worker that does not come
+    #[arg(long, value_name = "SECONDS", default_value_t = Strategy::default().lease.as_secs() as usize, value_parser = count(1..=3600))]
+    kv_lease_s: usize,
+}
+
+impl MachineArgs {
+    /// The options of a server that listens on `address`.
+    pub(super) fn options(
+        &self,
+        cluster: &ClusterArgs,
+        address: SocketAddr,
+    ) -> Result<ClusterOptions> {
+        let mut options = ClusterOptions::default();
+        options.workers = cluster.roles();
+        options.devices.clone_from(&self.devices);
+        (options.kv_host, options.kv_remote) = (cluster.kv_host, cluster.kv_remote);
+        options.strategy = cluster.strategy();
+        options.strategy.lease = Duration::from_secs(self.kv_lease_s as u64);
+        options.kv_disk = cluster.kv_disk;
+        if !cluster.kv_disk.is_zero() {
+            let default = || Some(dirs::cache_dir()?.join("terrace").join("kv"));
+            let folder = self.kv_disk_dir.clone().or_else(default);
+            options.kv_disk_dir = folder.context("--kv-disk needs --kv-disk-dir here")?;
+        } else if self.kv_disk_dir.is_some() {
+            tracing::warn!("--kv-disk-dir has no effect without a size in --kv-disk");
+        }
+        let peers = &mut options.peers;
+        (peers.role, peers.urls, peers.secret) = (self.role, self.kv_peer.clone(), self.secret()?);
+        peers.check().map_err(anyhow::Error::msg)?;
+
+        let lends = !cluster.kv_remote.is_zero() && options.workers.len() == 1;
+        if (lends || self.role == Role::Prefill)
+            && !address.ip().is_loopback()
+            && peers.secret.is_none()
+        {
+            bail!(
+                "peers would connect to {address}, which is not loopback, so they need a shared secret (--kv-secret-file or {SECRET_VARIABLE})"
+            );
+        }
+        if self.role != Role::Both && options.strategy.handoff != Handoff::Pull {
+            bail!(
+                "a router sends one leg after the other, so --role works only with --kv-transfer pull"
+            );
+        }
+        if self.role == Role::Decode && self.kv_peer.is_empty() {
+            tracing::warn!(
+                "no --kv-peer names a prefill worker, so every prompt will be computed here"
+            );
+        }
+        Ok(options)
+    }
+
+    fn secret(&self) -> Result<Option<String>> {
+        let read = |path: &PathBuf| {
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let text = self.kv_secret_file.as_ref().map(read).transpose()?;
+        let Some(text) = text.or_else(|| std::env::var(SECRET_VARIABLE).ok()) else {
+            return Ok(None);
+        };
+        let secret = text.trim_start_matches('\u{feff}').trim();
+        ensure!(!secret.is_empty(), "the peers' secret is empty");
+        if secret.len() < MIN_SECRET_BYTES {
+            tracing::warn!(
+                "the peers' secret is easy to guess; use {MIN_SECRET_BYTES} random bytes or more"
+            );
+        }
+        Ok(Some(secret.to_owned()))
+    }
+}
