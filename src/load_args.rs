@@ -52,6 +52,9 @@ pub(crate) struct LoadArgs {
     /// Scale all lengths down to fit this context, keeping who shares what
     #[arg(long, value_name = "TOKENS")]
     shrink_to: Option<u32>,
+    /// Ask the server to prefetch each prompt this long before its request, as few real clients could
+    #[arg(long, value_name = "MS")]
+    hint_lead_ms: Option<f64>,
     /// Seeds the arrivals at --rate
     #[arg(long, default_value_t = 0)]
     pub(crate) seed: u64,
@@ -83,6 +86,7 @@ impl LoadArgs {
             max_think_s: self.max_think,
             max_output: self.max_output,
             shrink_to: self.shrink_to,
+            hint_lead_ms: self.hint_lead_ms,
             seed: self.seed,
         }
     }

@@ -55,6 +55,7 @@ async fn once(
 ) -> anyhow::Result<()> {
     let workload = args.load().workload(args.requests().await?)?;
     let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
+    replay.check_hints(&args.load()).await?;
     let cannot_write = |path: &Path| format!("cannot write {}", path.display());
     let mut rows_file = None;
     if let Some(path) = rows {
@@ -85,6 +86,7 @@ async fn sweep(
     let mut sweep = Sweep::new(load.rate.unwrap_or(1.0), percentile, &settings.targets)?;
     let trace = args.requests().await?;
     let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
+    replay.check_hints(&load).await?;
     let mut console = Console::new()?;
     replay.sweep(&mut sweep, (&trace, &load), interrupt(), &mut console).await?;
     console.remove_bar();

@@ -24,6 +24,8 @@ pub struct Load {
     pub max_output: Option<u32>,
     /// Shrink the trace to fit a context of this many tokens.
     pub shrink_to: Option<u32>,
+    /// Tell the server of each prompt this many milliseconds before its request is due.
+    pub hint_lead_ms: Option<f64>,
     /// Seeds the arrivals at `rate`.
     pub seed: u64,
 }
@@ -36,6 +38,7 @@ pub struct Workload {
     pub(crate) users: Option<usize>,
     pub(crate) max_in_flight: usize,
     pub(crate) max_think: Duration,
+    hint_lead: Option<Duration>,
     warnings: Vec<String>,
 }
 
@@ -59,6 +62,9 @@ impl Load {
         }
         let max_think = self.max_think_s.map(|most| Invalid::unless_seconds("--max-think", most));
 
+        let hint_lead_ms =
+            self.hint_lead_ms.map(|ms| Invalid::unless_in("--hint-lead-ms", ms, 1.0..=600_000.0));
+
         let requests = trace.requests().iter();
         let empty = requests.filter(|r| r.input_tokens == 0 || r.output_tokens == 0).count();
         let warning = (empty > 0).then(|| {
@@ -71,13 +77,26 @@ impl Load {
         let Self { speed, rate, burstiness, max_output, shrink_to, seed, .. } = *self;
         let edits =
             Edits { speed, rate, burstiness, max_output, shrink_to, seed, ..Edits::default() };
-        Ok(Workload {
+        let mut workload = Workload {
             trace: edits.apply(trace.without_zero_lengths())?,
             users: self.concurrency.filter(|_| speed.is_none() && rate.is_none()),
             max_in_flight: self.concurrency.unwrap_or(usize::MAX),
             max_think: max_think.transpose()?.unwrap_or(Duration::MAX),
+            hint_lead: hint_lead_ms.transpose()?.map(|ms| Duration::from_micros((ms * 1e3) as u64)),
             warnings: warning.into_iter().collect(),
-        })
+        };
+        if workload.hint_lead.is_some() && workload.users.is_some() {
+            let cause = "under --concurrency alone a request is sent as soon as another ends";
+            let mut thinks = workload.trace.requests().iter().filter_map(|r| r.follows?.think);
+            if thinks.all(|think| think.min(workload.max_think).is_zero()) {
+                return Err(Invalid(format!(
+                    "--hint-lead-ms needs send times that are known ahead, and {cause}; add --rate \
+                     or --speed, or use a trace with think times"
+                )));
+            }
+            workload.warnings.push(format!("{cause}, so only turns with a think time get a hint"));
+        }
+        Ok(workload)
     }
 }
 
@@ -85,6 +104,11 @@ impl Workload {
     /// The requests, with the lengths and times that they are offered with.
     pub fn trace(&self) -> &Trace {
         &self.trace
+    }
+
+    /// How long before each request its hint is due, if there are hints.
+    pub fn hint_lead(&self) -> Option<Duration> {
+        self.hint_lead
     }
 
     /// What had to be changed in the trace. These belong in the report.

@@ -82,6 +82,11 @@ impl<'a> Schedule<'a> {
 
     /// Notes that `request`, which was in flight, ended at `now`.
     pub fn finished(&mut self, request: usize, now: Duration) {
+        self.finished_with(request, now, |_| {});
+    }
+
+    /// As [`finished`](Self::finished), and tells `on_turn` when each turn that follows is due.
+    pub fn finished_with(&mut self, request: usize, now: Duration, mut on_turn: impl FnMut(Due)) {
         self.in_flight -= 1;
         let Workload { users, max_think, .. } = *self.workload;
         let first_turn = self.turns.partition_point(|&(before, _)| before < request);
@@ -91,7 +96,9 @@ impl<'a> Schedule<'a> {
             let next = &self.workload.trace().requests()[turn];
             let until_arrival = users.map_or(next.arrival.saturating_sub(now), |_| Duration::ZERO);
             let think = next.follows.and_then(|follows| follows.think).unwrap_or(until_arrival);
-            self.queue.push(Reverse(Due { at: now + think.min(max_think), request: turn }));
+            let due = Due { at: now + think.min(max_think), request: turn };
+            self.queue.push(Reverse(due));
+            on_turn(due);
         }
         if let Some(&first) = self.first_of.get(request) {
             self.left[first] -= 1;

@@ -125,6 +125,9 @@ impl fmt::Display for Sweep {
             let missed = if report.interrupted { "interrupted" } else { "missed" };
             writeln!(f, "  {}", if *met { "met" } else { missed })?;
         }
+        if let Some(hints) = self.steps.first().and_then(|step| step.report.hints.as_ref()) {
+            writeln!(f, "\nWith hints {} ms ahead; {}.", hints.lead_ms, hints.note)?;
+        }
         let goal = format!("{}% of requests meet the targets", self.percentile);
         match (self.max_rate_rps, self.failed_rate_rps) {
             (Some(met), Some(failed)) => {

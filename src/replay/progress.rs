@@ -35,6 +35,10 @@ impl Observer for Console {
         self.warning(&format!("a request failed with {kind}: {message}"));
     }
 
+    fn hint_failure(&mut self, Failure { kind, message }: &Failure) {
+        self.warning(&format!("a hint failed with {kind}: {message}"));
+    }
+
     fn progress(&mut self, Progress { total, ended, failed, in_flight }: Progress) {
         self.bar.set_length(total);
         self.bar.set_position(ended);

@@ -2,6 +2,7 @@
 
 mod command_line;
 mod examples;
+mod hints;
 mod recording;
 mod sharing;
 
@@ -90,9 +91,14 @@ impl Desk {
 
     /// Serves the tiny model with random weights, on a free port.
     fn serve(&self, flags: &str) -> Server {
+        self.serve_with_pool(1_000_000, flags)
+    }
+
+    /// The same, with a device pool of `tokens`.
+    fn serve_with_pool(&self, tokens: u32, flags: &str) -> Server {
         let mut command = self.command(&format!(
             "serve model --load-format dummy --backend cpu --threads 1 --port 0 \
-             --block-size {BLOCK_SIZE} --kv-device 1000000tok {flags}"
+             --block-size {BLOCK_SIZE} --kv-device {tokens}tok {flags}"
         ));
         let mut process = Running(command.stdout(Stdio::piped()).spawn().unwrap());
         let mut announcement = String::new();

@@ -3,12 +3,12 @@
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use sse_core::{SseDecoder, SseEvent};
 
 use super::error_message;
-use crate::report::{Failure, FailureKind};
+use crate::report::{Failure, FailureKind, HitTokens};
 
 const MAX_EVENT_BYTES: NonZeroUsize = NonZeroUsize::new(16 << 20).expect("it is not zero");
 
@@ -64,6 +64,13 @@ struct Usage {
 #[derive(Clone, Copy, Deserialize)]
 struct Details {
     cached_tokens: Option<u32>,
+    #[serde(default, deserialize_with = "tiers_if_ours")]
+    hit_tokens: Option<HitTokens>,
+}
+
+/// The key is not OpenAI's, so another server may mean something else by it.
+fn tiers_if_ours<'de, D: Deserializer<'de>>(json: D) -> Result<Option<HitTokens>, D::Error> {
+    Ok(HitTokens::deserialize(serde_json::Value::deserialize(json)?).ok())
 }
 
 fn is_filled(value: Option<&RawValue>) -> bool {
@@ -110,6 +117,10 @@ impl Answer {
 
     pub(crate) fn cached_tokens(&self) -> Option<u32> {
         self.usage.prompt_tokens_details?.cached_tokens
+    }
+
+    pub(crate) fn hit_tokens(&self) -> Option<HitTokens> {
+        self.usage.prompt_tokens_details?.hit_tokens
     }
 
     /// The server's count, or without one the number of chunks.

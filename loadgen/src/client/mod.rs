@@ -63,6 +63,16 @@ pub enum SetupError {
         /// The server's words.
         message: String,
     },
+    /// Hints were asked for, and the server does not take them.
+    #[error("--hint-lead-ms needs POST {route}, which {url} does not take ({}: {})", cause.kind, cause.message)]
+    NoHints {
+        /// The address that was tried.
+        url: String,
+        /// The path of the route.
+        route: String,
+        /// What became of a trial hint.
+        cause: Failure,
+    },
     /// The tokenizer cannot make prompts of a given length.
     #[error("cannot build prompts with this tokenizer: {0}")]
     Tokenizer(String),
@@ -128,6 +138,17 @@ impl Client {
             }
         }
         Ok(response)
+    }
+
+    /// Posts a hint.
+    pub(crate) async fn prefetch(&self, body: Vec<u8>) -> Result<(), Failure> {
+        let request = self.http.post(self.routes.prefetch.clone()).body(body);
+        let response = request.send().await.map_err(transport_failure)?;
+        if !response.status().is_success() {
+            return Err(refusal(response).await);
+        }
+        bounded_body(response).await;
+        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
 use super::{Client, SetupError, bounded_body, refusal, root_cause};
+use crate::report::{Failure, FailureKind};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -47,6 +48,17 @@ impl Client {
                 .filter(|_| card.is_none())
                 .map(str::to_owned),
         })
+    }
+
+    /// Checks that the server takes `hint`. One that is only too busy for it will do.
+    pub(crate) async fn try_hint(&self, hint: Vec<u8>) -> Result<(), SetupError> {
+        let cause = match tokio::time::timeout(PROBE_TIMEOUT, self.prefetch(hint)).await {
+            Ok(Ok(()) | Err(Failure { kind: FailureKind::Http(429), .. })) => return Ok(()),
+            Ok(Err(failure)) => failure,
+            Err(_) => Failure::new(FailureKind::Timeout, "no answer in time"),
+        };
+        let route = self.routes.prefetch.path().to_owned();
+        Err(SetupError::NoHints { url: self.routes.origin(), route, cause })
     }
 
     /// The size of the server's cache blocks, from the metric that vLLM and Terrace export.

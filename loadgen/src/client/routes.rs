@@ -40,6 +40,7 @@ pub(super) struct Routes {
     pub(super) endpoint: Endpoint,
     pub(super) generate: Url,
     pub(super) models: Url,
+    pub(super) prefetch: Url,
     pub(super) tokenize: Url,
     pub(super) metrics: Url,
 }
@@ -76,6 +77,7 @@ impl Routes {
             endpoint,
             generate: at(&api, endpoint.path()),
             models: at(&api, "/models"),
+            prefetch: at(&api, "/kv/prefetch"),
             tokenize: at(root, "/tokenize"),
             metrics: at(root, "/metrics"),
         })

@@ -103,7 +103,7 @@ impl Lexicon {
     }
 
     /// Appends the entries at `positions`, of which there is at least one, as a JSON value.
-    pub(super) fn write(&self, positions: impl Iterator<Item = u32>, out: &mut Vec<u8>) {
+    pub(crate) fn write(&self, positions: impl Iterator<Item = u32>, out: &mut Vec<u8>) {
         let start = out.len();
         if self.format == PromptFormat::Text {
             out.push(b'"');

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use terrace_traces::Invalid;
@@ -15,11 +16,15 @@ use crate::prompt::Prompts;
 /// How many bytes of bodies wait at most.
 const AHEAD_BYTES: usize = 128 << 20;
 
-/// The JSON around a prompt, up to the length of its answer.
+/// The JSON around a prompt, in a request and in a hint.
 #[derive(Clone)]
 pub(super) struct Template {
     before_prompt: String,
+    /// Up to the length of the answer.
     after_prompt: String,
+    /// Has the extra body too, whose salt or tools decide which blocks the prompt has.
+    hint_before_prompt: String,
+    hint_after_prompt: &'static str,
 }
 
 impl Template {
@@ -36,23 +41,40 @@ impl Template {
                 "--extra-body cannot set {key:?}, on which the run relies"
             )));
         }
-        let mut fields = Map::new();
-        fields.insert("model".into(), json!(model));
-        fields.insert("stream".into(), json!(true));
-        fields.insert("stream_options".into(), json!({"include_usage": true}));
-        fields.insert("ignore_eos".into(), json!(true));
-        fields.extend(extra.clone());
-        fields.retain(|_, value| !value.is_null());
-        let mut before_prompt = Value::Object(fields).to_string();
-        before_prompt.pop();
         let (opening, closing) = match endpoint {
-            Endpoint::Completions => (r#","prompt":"#, ""),
-            Endpoint::Chat => (r#","messages":[{"role":"user","content":"#, "}]"),
+            Endpoint::Completions => (r#""prompt":"#, ""),
+            Endpoint::Chat => (r#""messages":[{"role":"user","content":"#, "}]"),
+        };
+        let start = |ours: Value| {
+            let mut fields: Map<_, _> = ours.as_object().cloned().unwrap_or_default();
+            fields.extend(extra.clone());
+            let kept = fields.iter().filter(|(_, value)| !value.is_null());
+            let kept: String =
+                kept.map(|(key, value)| format!("{}:{value},", json!(key))).collect();
+            format!("{{{kept}{opening}")
         };
         let limit =
             if settings.max_completion_tokens { "max_completion_tokens" } else { "max_tokens" };
-        let after_prompt = format!(r#"{closing},"{limit}":"#);
-        Ok(Self { before_prompt: before_prompt + opening, after_prompt })
+        Ok(Self {
+            before_prompt: start(json!({
+                "model": model,
+                "stream": true,
+                "stream_options": {"include_usage": true},
+                "ignore_eos": true,
+            })),
+            after_prompt: format!(r#"{closing},"{limit}":"#),
+            hint_before_prompt: start(json!({"model": model})),
+            hint_after_prompt: closing,
+        })
+    }
+
+    /// A hint about the prompt that `write_prompt` appends as a JSON value.
+    pub(super) fn hint(&self, ttl: Duration, write_prompt: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        let mut body = self.hint_before_prompt.clone().into_bytes();
+        write_prompt(&mut body);
+        let (after, ttl_s) = (self.hint_after_prompt, ttl.as_secs_f64());
+        write!(body, r#"{after},"ttl_s":{ttl_s}}}"#).expect("a Vec grows");
+        body
     }
 }
 
@@ -91,6 +113,12 @@ impl Bodies {
         let after = &self.template.after_prompt;
         write!(body, "{after}{}}}", request.output_tokens).expect("a Vec grows");
         body
+    }
+
+    /// Builds the hint for the request at `position`.
+    pub(super) fn build_hint(&self, position: usize, ttl: Duration) -> Vec<u8> {
+        let request = &self.workload.trace().requests()[position];
+        self.template.hint(ttl, |body| self.prompts.write(position, request, body))
     }
 
     /// The body of the request at `position`, if it is ready. If not, it is the caller's to build.

@@ -13,8 +13,10 @@ use tokio::sync::watch;
 
 use super::Progress;
 use super::bodies::Bodies;
+use super::hinter::Hinter;
 use crate::client::{Answer, Client};
-use crate::report::{Failure, FailureKind, Outcome, Tally};
+use crate::hints::Hints;
+use crate::report::{Failure, FailureKind, HintReport, Outcome, Tally};
 use crate::schedule::{Due, Schedule};
 
 /// How long a connection may take to end its body after the answer, before it is given up.
@@ -23,6 +25,8 @@ const LINGER: Duration = Duration::from_secs(1);
 pub(super) enum Event {
     /// A request has ended, with these gaps between its chunks.
     Ended(Box<Outcome>, Vec<Duration>),
+    /// A hint has ended, with this failure if any.
+    Hinted(Option<Failure>),
     /// The run is to stop, and to wait for its requests to be given up.
     Stop,
     /// Nobody waits for the run any more.
@@ -32,23 +36,29 @@ pub(super) enum Event {
 /// What the clock's thread and the tasks of the requests share.
 pub(super) struct Dispatcher {
     pub(super) client: Arc<Client>,
-    pub(super) bodies: Bodies,
+    pub(super) hinter: Arc<Hinter>,
+    pub(super) bodies: Arc<Bodies>,
     pub(super) timeout: Duration,
     pub(super) runtime: Handle,
     pub(super) events: Sender<Event>,
     pub(super) progress: watch::Sender<Progress>,
     /// The first failure of each kind so far.
     pub(super) failures: watch::Sender<Vec<Failure>>,
+    /// The first hint that failed.
+    pub(super) hint_failure: watch::Sender<Option<Failure>>,
     /// Set once the requests in flight are to be given up.
     pub(super) stopped: watch::Sender<bool>,
 }
 
 /// What a run leaves behind.
+#[derive(Default)]
 pub(super) struct Gathered {
     pub(super) outcomes: Vec<Outcome>,
     pub(super) interrupted: bool,
     /// Whether the cap on requests in flight ever held one back.
     pub(super) was_capped: bool,
+    pub(super) hints: Option<HintReport>,
+    pub(super) first_hint_failure: Option<Failure>,
 }
 
 impl Dispatcher {
@@ -67,19 +77,31 @@ impl Dispatcher {
         let workload = &self.bodies.workload;
         let mut schedule = Schedule::new(workload);
         let outcomes = Vec::with_capacity(workload.trace().requests().len());
-        let mut run = Gathered { outcomes, interrupted: false, was_capped: false };
+        let mut run = Gathered { outcomes, ..Gathered::default() };
+        let mut hints = Hints::new(workload);
+        let (mut open_hints, mut failed_hints) = (0_usize, 0);
         let mut next_event = events.try_recv().ok();
         let start = Instant::now();
         loop {
             match next_event {
                 Some(Event::Ended(outcome, gaps)) => {
                     run.was_capped |= schedule.is_held_back(outcome.end);
-                    schedule.finished(outcome.request, outcome.end);
+                    schedule.finished_with(outcome.request, outcome.end, |turn| {
+                        hints.iter_mut().for_each(|hints| hints.expect(turn, outcome.end));
+                    });
                     let failed = outcome.failure.is_some();
                     gaps.into_iter().filter(|_| !failed).for_each(|gap| tally.record_gaps(gap, 1));
                     self.progress.send_modify(|progress| progress.end(failed));
                     outcome.failure.iter().for_each(|failure| self.note_if_new(failure));
                     run.outcomes.push(*outcome);
+                }
+                Some(Event::Hinted(failure)) => {
+                    open_hints -= 1;
+                    failed_hints += u64::from(failure.is_some());
+                    if failure.is_some() && run.first_hint_failure.is_none() {
+                        self.hint_failure.send_replace(failure.clone());
+                        run.first_hint_failure = failure;
+                    }
                 }
                 Some(Event::Stop) => {
                     run.interrupted = true;
@@ -98,10 +120,23 @@ impl Dispatcher {
                 self.runtime.spawn(Arc::clone(self).send(due, body, start));
                 self.progress.send_modify(|progress| progress.in_flight += 1);
             }
-            if schedule.is_done() || run.interrupted && schedule.in_flight() == 0 {
+            // One at a time, so that a burst of hints does not come before a request.
+            if !run.interrupted
+                && let Some(hints) = &mut hints
+                && let Some(request) = hints.poll(start.elapsed())
+            {
+                self.runtime.spawn(Arc::clone(self).hint(request, hints.ttl()));
+                open_hints += 1;
+            }
+            let next_hint = hints.as_ref().and_then(Hints::next_due);
+            let is_done = schedule.is_done() && next_hint.is_none() && open_hints == 0;
+            if is_done || run.interrupted && schedule.in_flight() == 0 {
+                run.hints =
+                    hints.map(|hints| HintReport { failed: failed_hints, ..hints.finish() });
                 return run;
             }
-            next_event = match schedule.next_due().filter(|_| !run.interrupted) {
+            let next_due = schedule.next_due().into_iter().chain(next_hint).min();
+            next_event = match next_due.filter(|_| !run.interrupted) {
                 Some(due) => events.recv_timeout(due.saturating_sub(start.elapsed())).ok(),
                 None => events.recv().ok(),
             };
@@ -112,6 +147,16 @@ impl Dispatcher {
         let is_new = self.failures.borrow().iter().all(|known| known.kind != failure.kind);
         if is_new {
             self.failures.send_modify(|failures| failures.push(failure.clone()));
+        }
+    }
+
+    async fn hint(self: Arc<Self>, request: usize, ttl: Duration) {
+        let mut stopped = self.stopped.subscribe();
+        tokio::select! {
+            result = self.hinter.send(Arc::clone(&self.bodies), request, ttl) => {
+                self.events.send(Event::Hinted(result.err())).ok();
+            }
+            _ = stopped.wait_for(|&stopped| stopped) => {}
         }
     }
 
@@ -140,6 +185,7 @@ impl Dispatcher {
             input_tokens: answer.prompt_tokens(),
             output_tokens: answer.output_tokens(),
             cached_tokens: answer.cached_tokens(),
+            hit_tokens: answer.hit_tokens(),
             expected_cached_tokens: 0,
             failure: result.as_ref().err().cloned(),
         };

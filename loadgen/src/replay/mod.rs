@@ -2,6 +2,7 @@
 
 mod bodies;
 mod dispatch;
+mod hinter;
 
 use std::num::NonZeroU32;
 use std::pin::pin;
@@ -16,10 +17,11 @@ use crate::client::{Client, Connection, Served, SetupError};
 use crate::expected::ExpectedHits;
 use crate::load::{Load, Workload};
 use crate::prompt::{Counter, Lexicon, PromptFormat, Prompts, Tokenizer};
-use crate::report::{Failure, Outcome, Report, Tally, Targets};
+use crate::report::{Failure, HintReport, Outcome, Report, Tally, Targets};
 use crate::sweep::{Step, Sweep};
 use bodies::{Bodies, Template};
 use dispatch::{Dispatcher, Event, Gathered};
+use hinter::Hinter;
 
 const DEFAULT_TIMEOUT_S: f64 = 600.0;
 const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).expect("it is not zero");
@@ -75,6 +77,8 @@ pub trait Observer {
     fn warning(&mut self, _warning: &str) {}
     /// A request has failed in a way that none before it did. The report counts them all.
     fn failure(&mut self, _failure: &Failure) {}
+    /// A hint has failed, for the first time in this run. The report counts them all.
+    fn hint_failure(&mut self, _failure: &Failure) {}
     /// Called ten times a second.
     fn progress(&mut self, _progress: Progress) {}
     /// A run of a sweep has ended.
@@ -95,6 +99,7 @@ pub struct Run {
 /// A server that has answered, and what is known about it.
 pub struct Replay {
     client: Arc<Client>,
+    hinter: Arc<Hinter>,
     served: Served,
     template: Template,
     lexicon: Arc<Lexicon>,
@@ -130,6 +135,7 @@ impl Replay {
         };
         Ok(Self {
             client: Arc::new(client),
+            hinter: Arc::new(Hinter::new(Client::new(&settings.connection)?, timeout)),
             served,
             template,
             lexicon: Arc::new(lexicon),
@@ -138,6 +144,15 @@ impl Replay {
             prompt_seed: settings.prompt_seed,
             targets,
         })
+    }
+
+    /// Checks that the server takes hints, if `load` has them.
+    pub async fn check_hints(&self, load: &Load) -> Result<(), SetupError> {
+        if load.hint_lead_ms.is_none() {
+            return Ok(());
+        }
+        let hint = self.template.hint(Duration::ZERO, |body| self.lexicon.write(0..1, body));
+        self.hinter.client.try_hint(hint).await
     }
 
     /// Runs `workload` to its end, or until `stop` completes. Either way there is a report.
@@ -150,8 +165,9 @@ impl Replay {
         let mut warnings = self.warnings_about(&workload);
         warnings.iter().for_each(|warning| observer.warning(warning));
         let workload = Arc::new(workload);
-        let (Gathered { mut outcomes, interrupted, was_capped }, mut tally) =
-            self.dispatch(Arc::clone(&workload), stop, observer).await;
+        let (gathered, mut tally) = self.dispatch(Arc::clone(&workload), stop, observer).await;
+        let Gathered { mut outcomes, interrupted, was_capped, hints, first_hint_failure } =
+            gathered;
 
         let requests = workload.trace().requests();
         let mut hits = ExpectedHits::new(workload.trace(), self.block_size, self.lexicon.frame);
@@ -170,8 +186,14 @@ impl Replay {
             let cap = workload.max_in_flight;
             warnings.push(format!("requests waited in the client for the cap of {cap} in flight"));
         }
+        if let Some(HintReport { sent, failed, .. }) = hints
+            && let Some(Failure { kind, message }) = first_hint_failure
+        {
+            warnings
+                .push(format!("{failed} of {sent} hints failed, the first with {kind}: {message}"));
+        }
         let unsent = (requests.len() - outcomes.len()) as u64;
-        Run { report: Report { interrupted, unsent, warnings, ..report }, outcomes }
+        Run { report: Report { interrupted, unsent, hints, warnings, ..report }, outcomes }
     }
 
     /// Runs `trace` at the rates that `sweep` asks for, until it has its answer or `stop` completes.
@@ -203,14 +225,17 @@ impl Replay {
         let (events, inbox) = mpsc::channel();
         let (progress, latest) = watch::channel(Progress { total, ..Progress::default() });
         let (failures, known_failures) = watch::channel(Vec::new());
+        let (hint_failure, mut known_hint_failure) = watch::channel(None);
         let dispatcher = Arc::new(Dispatcher {
             client: Arc::clone(&self.client),
-            bodies: Bodies::new(workload, self.template.clone(), prompts),
+            hinter: Arc::clone(&self.hinter),
+            bodies: Arc::new(Bodies::new(workload, self.template.clone(), prompts)),
             timeout: self.timeout,
             runtime: tokio::runtime::Handle::current(),
             events: events.clone(),
             progress,
             failures,
+            hint_failure,
             stopped: watch::Sender::new(false),
         });
         let mut tally = Tally::new(self.targets);
@@ -231,6 +256,9 @@ impl Replay {
                 () = &mut stop, if !stopping => {
                     stopping = true;
                     events.0.send(Event::Stop).ok();
+                }
+                Ok(()) = known_hint_failure.changed() => {
+                    known_hint_failure.borrow().iter().for_each(|failure| observer.hint_failure(failure));
                 }
                 _ = ticks.tick() => {
                     let new = known_failures.borrow()[told_failures..].to_vec();

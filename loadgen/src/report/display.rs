@@ -19,6 +19,7 @@ impl fmt::Display for Report {
         )?;
         self.write_goodput(f)?;
         self.write_hits(f)?;
+        self.hints.iter().try_for_each(|hints| writeln!(f, "{hints}"))?;
         write!(f, "\nMilliseconds      mean        p50        p90        p99        max")?;
         for (name, latency) in [
             ("TTFT", self.ttft_ms),

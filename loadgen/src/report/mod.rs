@@ -3,6 +3,7 @@
 //! The latencies follow vLLM's definitions. Token counts and latencies cover completed requests.
 
 mod display;
+mod hints;
 mod latency;
 mod outcome;
 mod rows;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use hints::HintReport;
 pub use latency::Latency;
 pub use outcome::{Failure, FailureKind, Outcome, Targets};
 pub use rows::{RowFormat, write_rows};
@@ -49,6 +51,9 @@ pub struct Report {
     /// The cached tokens by where they were found, if that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hit_tokens: Option<HitTokens>,
+    /// What the server was told ahead of the requests, if anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hints: Option<HintReport>,
     /// How far the server's count of prompt tokens was from the trace's.
     pub prompt_drift: Drift,
     /// Completed requests a second.
@@ -92,6 +97,16 @@ pub struct HitTokens {
     pub remote: u64,
     /// The disk.
     pub disk: u64,
+}
+
+impl std::ops::AddAssign for HitTokens {
+    /// The counts come from a server, and may be anything.
+    fn add_assign(&mut self, other: Self) {
+        self.device = self.device.saturating_add(other.device);
+        self.host = self.host.saturating_add(other.host);
+        self.remote = self.remote.saturating_add(other.remote);
+        self.disk = self.disk.saturating_add(other.disk);
+    }
 }
 
 /// Differences between the server's count of prompt tokens and the trace's.

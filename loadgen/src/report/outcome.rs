@@ -6,6 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use terrace_traces::Invalid;
 
+use super::HitTokens;
+
 /// What became of one request. Times count from the start of the run.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Outcome {
@@ -29,6 +31,8 @@ pub struct Outcome {
     pub output_tokens: u32,
     /// The prompt tokens that the server found in its cache, if it said.
     pub cached_tokens: Option<u32>,
+    /// Those tokens by tier, if it said that too.
+    pub hit_tokens: Option<HitTokens>,
     /// The prompt tokens that the trace predicts to be cached.
     pub expected_cached_tokens: u32,
     /// Why it failed, if it did.

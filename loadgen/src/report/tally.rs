@@ -73,6 +73,9 @@ impl Tally {
         if let Some(cached) = outcome.cached_tokens {
             *report.cached_tokens.get_or_insert(0) += u64::from(cached);
         }
+        if let Some(hits) = outcome.hit_tokens {
+            *report.hit_tokens.get_or_insert_default() += hits;
+        }
         let drift = &mut report.prompt_drift;
         drift.requests += u64::from(input != outcome.trace_input_tokens);
         drift.tokens += i64::from(input) - i64::from(outcome.trace_input_tokens);

@@ -2,6 +2,7 @@
 
 mod connecting;
 mod fetching;
+mod hinting;
 mod pitfalls;
 mod prompts;
 mod running;
