@@ -1,0 +1,32 @@
+//! The server as its clients and operators meet it: over HTTP, and from the command line.
+
+mod client;
+mod leaving;
+mod peers;
+mod pools;
+mod process;
+mod quality;
+mod reference;
+mod refusals;
+mod sampling;
+mod scripted;
+mod starting;
+mod text;
+mod tiers;
+
+use std::io::Write;
+
+/// Says that a test cannot run here, which in CI is a failure.
+fn skip(why: impl std::fmt::Display) {
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "{why}");
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    // This writes past the test harness, which hides what a passing test prints.
+    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+}
+
+/// The folder of SmolLM2-135M-Instruct, which is downloaded once.
+async fn smol() -> Option<String> {
+    let parts = terrace_hub::Parts { tokenizer: true, weights: true };
+    let folder = terrace_hub::locate("HuggingFaceTB/SmolLM2-135M-Instruct", parts).await;
+    folder.map(|folder| folder.display().to_string()).map_err(skip).ok()
+}

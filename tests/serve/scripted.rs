@@ -1,0 +1,67 @@
+//! A server in this process whose backend says given bytes, one token each, when it is allowed to.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use terrace_kvcache::Namespace;
+use terrace_scheduler::{Backend, BackendError, Batch, Chunk, ChunkOutput, Limits, Pick};
+use terrace_server::{Engine, Server, Tokenizer};
+use tokio::net::TcpListener;
+
+use crate::client::Client;
+
+pub(crate) const LIMITS: Limits = Limits {
+    block_size: 4,
+    device_blocks: 64,
+    max_model_len: 400,
+    max_num_seqs: 1,
+    max_num_batched_tokens: 16,
+    max_queued: 2,
+};
+
+struct Script {
+    bytes: Vec<u8>,
+    /// Each step waits for a message, until the sender is dropped.
+    permits: Receiver<Result<(), BackendError>>,
+    steps: VecDeque<Vec<ChunkOutput>>,
+}
+
+impl Backend for Script {
+    fn depth(&self) -> usize {
+        2
+    }
+
+    fn submit(&mut self, batch: &Batch) -> Result<(), BackendError> {
+        let output = |chunk: &Chunk| {
+            let drawn = chunk.draw.as_ref().map(|draw| {
+                let at = chunk.start + chunk.len - draw.prompt_len;
+                Pick { token: self.bytes[at % self.bytes.len()].into(), logprobs: None }
+            });
+            ChunkOutput { scored: Vec::new(), drawn }
+        };
+        self.steps.push_back(batch.chunks.iter().map(output).collect());
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<ChunkOutput>, BackendError> {
+        self.permits.recv().unwrap_or(Ok(()))?;
+        Ok(self.steps.pop_front().unwrap())
+    }
+}
+
+/// A server that repeats `bytes`, and the means to let its steps end.
+pub(crate) async fn gated(name: &str, bytes: &[u8]) -> (Client, Sender<Result<(), BackendError>>) {
+    let (gate, permits) = channel();
+    let backend = Box::new(Script { bytes: bytes.to_vec(), permits, steps: VecDeque::new() });
+    let namespace = Namespace::new(b"script", "", "", LIMITS.block_size);
+    let engine = Engine::new(vec![backend], LIMITS.into(), namespace, 300);
+    let server = Server::new(name.into(), engine, Tokenizer::synthetic(300)).unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let client = Client::new(format!("http://{}", listener.local_addr().unwrap()));
+    tokio::spawn(server.serve(listener));
+    (client, gate)
+}
+
+pub(crate) async fn saying(bytes: &[u8]) -> Client {
+    gated("script", bytes).await.0
+}
