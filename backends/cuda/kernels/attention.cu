@@ -54,6 +54,11 @@ DEVICE u32 e4m3_code(float value) {
 DEVICE void store_pair(u16* target, const float (&pair)[2]) { *(u32*)target = pack_f16(pair[0], pair[1]); }
 DEVICE void store_pair(u8* target, const float (&pair)[2]) { *(u16*)target = e4m3_code(pair[0]) | e4m3_code(pair[1]) << 8; }
 
+template <class T> DEVICE void store_halves(T* target, const float (&low)[2], const float (&high)[2]) {
+    store_pair(target, low);
+    store_pair(target + HEAD_DIM / 2, high);
+}
+
 // A thread takes dimensions d and d + 1 of both halves of one head.
 KERNEL(256) rope_store(Attention a, const float* qkv, const float* frequencies) {
     begin();
@@ -71,12 +76,8 @@ KERNEL(256) rope_store(Attention a, const float* qkv, const float* frequencies) 
         low[i] = x * cos - y * sin;
         high[i] = y * cos + x * sin;
     }
-    auto store = [&](auto* target) {
-        store_pair(target + d, low);
-        store_pair(target + HALF + d, high);
-    };
-    if (head < HEADS) store(a.queries + ((u64)blockIdx.x * HEADS + head) * HEAD_DIM);
-    else store(key_at(a, token.table, (head - HEADS) % KV_HEADS, token.position) + is_value * VALUES_OFFSET);
+    if (head < HEADS) return store_halves(a.queries + ((u64)blockIdx.x * HEADS + head) * HEAD_DIM + d, low, high);
+    store_halves(key_at(a, token.table, (head - HEADS) % KV_HEADS, token.position) + is_value * VALUES_OFFSET + d, low, high);
 }
 
 // Each thread moves pieces of eight dimensions.
