@@ -109,15 +109,19 @@ fn put_nvfp4(block: [f32; NVFP4_BLOCK], out: &mut [u8; NVFP4_BLOCK / 2]) -> u8 {
 }
 
 fn squared_error(magnitudes: &[f32; NVFP4_BLOCK], scale: f32) -> f32 {
-    let inverse = scale.recip();
-    let mut sums = [0.0; 4];
-    for quad in magnitudes.as_chunks::<4>().0 {
-        for (sum, magnitude) in sums.iter_mut().zip(quad) {
-            let error = round_e2m1(magnitude * inverse) * scale - magnitude;
-            *sum += error * error;
+    /// Out of line, and apart from the sum, this vectorizes.
+    #[inline(never)]
+    fn each(magnitudes: &[f32; NVFP4_BLOCK], scale: f32, out: &mut [f32; NVFP4_BLOCK]) {
+        let inverse = scale.recip();
+        for (out, magnitude) in out.iter_mut().zip(magnitudes) {
+            *out = (round_e2m1(magnitude * inverse) * scale - magnitude).powi(2);
         }
     }
-    sums.iter().sum()
+    let mut squares = [0.0; NVFP4_BLOCK];
+    each(magnitudes, scale, &mut squares);
+    let sums: [f32; 4] =
+        std::array::from_fn(|i| (squares[i] + squares[i + 4]) + (squares[i + 8] + squares[i + 12]));
+    (sums[0] + sums[2]) + (sums[1] + sums[3])
 }
 
 #[cfg(test)]
