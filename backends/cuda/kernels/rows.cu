@@ -1,4 +1,11 @@
-// Operations on each token's row by itself.
+// Copies, and operations on each token's row by itself.
+
+// Either side may be pinned host memory.
+KERNEL(256) copy_words(const u32* from, u32* to, u32 words) {
+    begin();
+    const u32 index = blockIdx.x * 256 + threadIdx.x;
+    if (index < words) to[index] = from[index];
+}
 
 KERNEL(256) select_rows(const int* rows, const float4* x, float4* out) {
     begin();

@@ -177,7 +177,7 @@ impl CudaBackend {
             self.graphs.clear();
             self.packet = Buffer::zeroed(&self.gpu, 2 * bytes)?;
         }
-        slot.packet.upload(&packet.words, &self.packet)?;
+        slot.packet.upload(&self.ops.kernels, &packet.words, &self.packet)?;
 
         let (step, rows) = (Step { layout, base: self.packet.address }, layout.tokens.len);
         let (marked, layers) =
@@ -241,7 +241,11 @@ impl Backend for CudaBackend {
                 choices.sample(&ops.kernels, base, first..first + count, logits, &ops.results)?
             };
         }
-        self.slots[self.latest].results.download::<Picked>(&ops.results, wanted.len())?;
+        self.slots[self.latest].results.download::<Picked>(
+            &ops.kernels,
+            &ops.results,
+            wanted.len(),
+        )?;
 
         let draws =
             wanted.iter().enumerate().filter(|(_, wanted)| matches!(wanted.want, Want::Draw(_)));

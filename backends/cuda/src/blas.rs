@@ -11,6 +11,7 @@ use cudarc::cublaslt::sys::{self, cudaDataType};
 use terrace_model::{Format, Result};
 
 use crate::device::{During, Gpu};
+use crate::graph::exclude_recording;
 use crate::memory::{Address, Buffer};
 
 /// What NVIDIA recommends for Hopper.
@@ -189,6 +190,8 @@ impl Drop for Plan {
 impl Drop for Blas {
     fn drop(&mut self) {
         let _ = self.gpu.synchronize();
+        // Destroying the handle waits for the whole device.
+        let _turn = exclude_recording();
         // SAFETY: each object that was created is destroyed once, after all work.
         unsafe {
             let _ = (!self.preference.is_null()).then(|| lt::destroy_matmul_pref(self.preference));

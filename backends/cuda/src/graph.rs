@@ -1,10 +1,18 @@
 //! Records a sequence of launches once, to replay it with one call.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use cudarc::driver::result::{graph, stream};
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use terrace_model::Result;
 
 use crate::device::{During, Gpu};
+
+/// Waiting for a whole device spoils the recording of any other thread, so the two take turns.
+pub(crate) fn exclude_recording() -> MutexGuard<'static, ()> {
+    static RECORDING: Mutex<()> = Mutex::new(());
+    RECORDING.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub(crate) struct Graph {
     gpu: Gpu,
@@ -17,7 +25,7 @@ unsafe impl Send for Graph {}
 impl Graph {
     /// Records what `launch` queues, without running it.
     pub(crate) fn record(gpu: &Gpu, launch: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let action = "recording a graph";
+        let (action, _turn) = ("recording a graph", exclude_recording());
         gpu.stream
             .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)
             .during(action)?;

@@ -6,6 +6,7 @@ use terrace_kvcache::Bytes;
 use terrace_model::Result;
 
 use crate::device::{During, Gpu};
+use crate::launch::{Grid, Kernels, arguments};
 
 /// An address in device memory, as kernels take it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -115,25 +116,51 @@ impl Pinned {
     }
 
     /// Queues a copy of `words` to the start of `target`.
-    pub(crate) fn upload(&mut self, words: &[u32], target: &Buffer) -> Result<()> {
+    pub(crate) fn upload(
+        &mut self,
+        kernels: &Kernels,
+        words: &[u32],
+        target: &Buffer,
+    ) -> Result<()> {
         assert!(size_of_val(words) <= target.bytes);
-        let stream = self.gpu.stream.cu_stream();
-        let staged = self.slice(words.len())?;
-        staged.copy_from_slice(words);
-        // SAFETY: both ranges are in bounds, and the event keeps the source untouched meanwhile.
-        unsafe { result::memcpy_htod_async(target.address.0, staged, stream) }
-            .during("copying a step")?;
-        self.copied.record(&self.gpu.stream).during("recording an event")
+        self.slice(words.len())?.copy_from_slice(words);
+        // SAFETY: both ranges are in bounds.
+        unsafe { self.copy(kernels, self.address(), target.address, words.len()) }
     }
 
     /// Queues a copy of the first `len` elements of `source`.
-    pub(crate) fn download<T: Pod>(&mut self, source: &Buffer, len: usize) -> Result<()> {
-        assert!(len * size_of::<T>() <= source.bytes);
-        if len > 0 {
-            let stream = self.gpu.stream.cu_stream();
-            // SAFETY: both ranges are in bounds, and the event keeps the target untouched meanwhile.
-            unsafe { result::memcpy_dtoh_async(self.slice::<T>(len)?, source.address.0, stream) }
-                .during("copying results")?;
+    pub(crate) fn download<T: Pod>(
+        &mut self,
+        kernels: &Kernels,
+        source: &Buffer,
+        len: usize,
+    ) -> Result<()> {
+        let bytes = size_of_val(self.slice::<T>(len)?);
+        assert!(bytes <= source.bytes);
+        // SAFETY: both ranges are in bounds.
+        unsafe { self.copy(kernels, source.address, self.address(), bytes / 4) }
+    }
+
+    /// With unified addressing, kernels reach pinned memory by its host address.
+    fn address(&self) -> Address {
+        Address(self.words.expose_provenance() as u64)
+    }
+
+    /// A kernel copies, because a copy engine would first finish the KV blocks that it has queued.
+    ///
+    /// # Safety
+    /// Both addresses must have this many words.
+    unsafe fn copy(
+        &mut self,
+        kernels: &Kernels,
+        from: Address,
+        to: Address,
+        words: usize,
+    ) -> Result<()> {
+        if words > 0 {
+            let grid = Grid::new(words.div_ceil(256), 1, 256);
+            // SAFETY: by the contract above; the event keeps the host away meanwhile.
+            unsafe { kernels.launch("copy_words", grid, arguments![from, to, words as u32])? };
         }
         self.copied.record(&self.gpu.stream).during("recording an event")
     }
