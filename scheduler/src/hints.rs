@@ -52,8 +52,18 @@ pub(crate) struct Pending {
 impl Scheduler {
     /// Starts on a hint about the chain `names`. [`Command::HintDone`] reports its end.
     pub fn hint(&mut self, hint: Hint, names: Arc<Vec<BlockName>>) -> Result<HintId, HintRefusal> {
+        let ranks: Vec<_> = match hint {
+            Hint::Prefetch(_) => vec![self.lookup(&names).0],
+            Hint::Demote => {
+                let has_tiers = |&rank: &RankId| self.cache().lower_tiers(rank).next().is_some();
+                self.ranks.iter().map(|rank| rank.id).filter(has_tiers).collect()
+            }
+        };
+        if ranks.is_empty() {
+            return Err(HintRefusal::NoLowerTier);
+        }
         let id = HintId(self.tick());
-        self.start_hint(Some(id), hint, names)?;
+        self.start_hint(Some(id), hint, names, ranks)?;
         self.settle();
         Ok(id)
     }
@@ -78,10 +88,15 @@ impl Scheduler {
         }
     }
 
+    /// The length of the next turn will decide which pool gets it, so both prepare.
     pub(crate) fn prefetch_turn(&mut self, turn: TurnId) {
-        if let Some(names) = self.conversations.awaited(turn) {
+        let Some(names) = self.conversations.awaited(turn) else { return };
+        for (rank, _) in
+            [true, false].map(|prefill| self.richest(&names, prefill)).into_iter().flatten()
+        {
             // A guess that finds no place is dropped.
-            let _ = self.start_hint(None, Hint::Prefetch(Duration::ZERO), names);
+            let _ =
+                self.start_hint(None, Hint::Prefetch(Duration::ZERO), names.clone(), vec![rank]);
         }
     }
 
@@ -90,18 +105,10 @@ impl Scheduler {
         id: Option<HintId>,
         hint: Hint,
         names: Arc<Vec<BlockName>>,
+        ranks: Vec<RankId>,
     ) -> Result<(), HintRefusal> {
-        let cache = &self.shared.cache;
-        let ranks = match hint {
-            _ if self.hints.len() >= MAX_HINTS => return Err(HintRefusal::TooMany),
-            Hint::Prefetch(_) => vec![self.lookup(&names).0],
-            Hint::Demote => {
-                let ranks = self.ranks.iter().map(|rank| rank.id);
-                ranks.filter(|&rank| cache.lower_tiers(rank).next().is_some()).collect()
-            }
-        };
-        if ranks.is_empty() {
-            return Err(HintRefusal::NoLowerTier);
+        if self.hints.len() >= MAX_HINTS {
+            return Err(HintRefusal::TooMany);
         }
         let mut pending = Pending { id, hint, names, ranks, started: false };
         if !self.advance(&mut pending) {

@@ -13,6 +13,10 @@ use crate::scheduler::{Placement, Timer};
 use crate::sequence::Sequence;
 use crate::{Command, Handoff, Limits, Request, RequestId, Scheduler, Stopping};
 
+/// The prefill pool does not take a prompt of which it would compute this many times more than the
+/// decode rank.
+const MAX_EXTRA_WORK: usize = 8;
+
 /// The part of a request that this process has, when a router outside splits it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Leg {
@@ -118,7 +122,7 @@ impl Scheduler {
                 let request = self.placement(id).other_leg.take();
                 self.start_prefill(request.expect("a request reserves once"), Duty::Feed(job));
             }
-            Notice::Answered => self.places += 1,
+            Notice::Answered => self.unfinished -= 1,
             Notice::Left(rank, seq, hold) => {
                 self.placement(seq.id).ranks.retain(|&other| other != rank);
                 match hold {
@@ -145,6 +149,11 @@ impl Scheduler {
         }
     }
 
+    /// The prefill legs whose blocks are being kept.
+    pub fn leases(&self) -> usize {
+        self.leases.len()
+    }
+
     fn lease(&mut self, id: RequestId, hold: HoldId) {
         if let Some(earlier) = self.leases.insert(id, hold) {
             self.shared.cache.let_go(earlier);
@@ -157,10 +166,15 @@ impl Scheduler {
         let (content, block_size) = (&request.content, self.limits.block_size);
         let fits = |limits: Limits| limits.check(content.known(), 1).is_ok();
         self.prefill_limits.is_some_and(fits)
-            && lacking >= self.strategy.min_prefill_tokens
             && content.known() > block_size
             && !content.names().is_empty()
             && request.sampling.prompt_logprobs.is_none()
+            && self.pays_to_split(lacking, || self.route(content, true).1)
+    }
+
+    /// The same, from just the tokens that the decode rank and the best prefill rank lack.
+    pub(crate) fn pays_to_split(&self, decode: usize, prefill: impl FnOnce() -> usize) -> bool {
+        decode >= self.strategy.min_prefill_tokens && prefill() <= MAX_EXTRA_WORK * decode
     }
 
     fn start_prefill(&mut self, request: Request, duty: Duty) {

@@ -60,13 +60,25 @@ impl Scheduler {
         (best, work(best).0)
     }
 
-    /// The rank that has the most of a chain, and the blocks that it has in each tier.
+    /// The rank that would best compute what follows a chain, and its blocks in each tier there.
     pub fn lookup(&self, names: &[BlockName]) -> (RankId, PerTier<usize>) {
-        let found = |rank: &Rank| (rank.id, self.shared.cache.lookup(rank.id, &Tier::ALL, names));
-        let best = self.ranks.iter().rev().map(found).max_by_key(|(rank, blocks)| {
-            let prefills = self.ranks[rank.index()].role == Role::Prefill;
-            (blocks.total(), blocks[Tier::Device], blocks[Tier::Host], prefills)
-        });
-        best.expect("there is a rank")
+        let decode = self.richest(names, false).expect("a rank decodes");
+        let lacking =
+            |found: PerTier<usize>| (names.len() - found.total()) * self.limits.block_size;
+        let splits =
+            |prefill: &(_, _)| self.pays_to_split(lacking(decode.1), || lacking(prefill.1));
+        self.richest(names, true).filter(splits).unwrap_or(decode)
+    }
+
+    /// The rank of the prefill pool, or of the others, that has the most of a chain.
+    pub(crate) fn richest(
+        &self,
+        names: &[BlockName],
+        prefill: bool,
+    ) -> Option<(RankId, PerTier<usize>)> {
+        let pool = self.ranks.iter().rev().filter(|rank| (rank.role == Role::Prefill) == prefill);
+        let found =
+            pool.map(|rank| (rank.id, self.shared.cache.lookup(rank.id, &Tier::ALL, names)));
+        found.max_by_key(|(_, blocks)| (blocks.total(), blocks[Tier::Device], blocks[Tier::Host]))
     }
 }

@@ -43,8 +43,9 @@ pub struct Scheduler {
     pub(crate) leases: FxHashMap<RequestId, HoldId>,
     pub(crate) hints: Vec<Pending>,
     pub(crate) conversations: Conversations,
-    /// The requests that may still be accepted.
-    pub(crate) places: usize,
+    /// The requests that have not ended, and the most that there may be.
+    pub(crate) unfinished: usize,
+    max_requests: usize,
     timers: BTreeMap<(Duration, u64), Timer>,
     ticks: u64,
     ready: VecDeque<RankId>,
@@ -73,7 +74,8 @@ impl Scheduler {
             leases: FxHashMap::default(),
             hints: Vec::new(),
             conversations: Conversations::default(),
-            places: config.max_requests(),
+            unfinished: 0,
+            max_requests: config.max_requests(),
             timers: BTreeMap::new(),
             ticks: 0,
             ready: VecDeque::new(),
@@ -110,8 +112,10 @@ impl Scheduler {
         if self.placed.contains_key(&request.id) {
             return Err(Refusal::DuplicateId);
         }
-        let full = Refusal::QueueFull { limit: self.limits.max_queued };
-        self.places = self.places.checked_sub(1).ok_or(full)?;
+        if self.unfinished == self.max_requests {
+            return Err(Refusal::QueueFull { limit: self.limits.max_queued });
+        }
+        self.unfinished += 1;
         if self.strategy.prefetch == Prefetch::NextTurn {
             let names = request.content.names();
             let cached = self.lookup(names).1.total();
@@ -127,7 +131,7 @@ impl Scheduler {
         let ranks = self.placed.get(&id).map(|placed| placed.ranks.clone()).unwrap_or_default();
         let cancel = |rank: &RankId| self.ranks[rank.index()].cancel(id, &mut self.shared);
         if ranks.iter().map(cancel).fold(false, |any, cancelled| any | cancelled) {
-            self.places += 1;
+            self.unfinished -= 1;
             self.shared.events.push((id, Event::Finished(FinishReason::Cancelled)));
             self.settle();
         }
@@ -251,8 +255,12 @@ impl Scheduler {
         }
     }
 
-    /// Checks that every block is free, cached, or held by exactly those that list it.
+    /// Checks that every block is free, cached, or held by exactly those that list it, and that
+    /// only requests in progress take places in the queue.
     pub fn audit(&self) -> Result<(), String> {
+        if self.unfinished > self.placed.len() {
+            return Err(format!("{} requests take {} places", self.placed.len(), self.unfinished));
+        }
         self.shared.cache.audit(self.ranks.iter().flat_map(Rank::holdings))
     }
 

@@ -36,6 +36,9 @@ impl Cache {
         };
         let blocks: Vec<_> = self.prefix(rank, names).into_iter().take_while(fits).collect();
         let count = blocks.len();
+        // The latest hint about a chain decides how long it stays.
+        let earlier = self.hinted(rank).find(|(_, hold)| hold.blocks == blocks);
+        earlier.map(|(id, _)| id).into_iter().for_each(|id| self.let_go(id));
         let allowed = count > 0 && self.hinted(rank).count() < MAX_HINT_HOLDS;
         allowed.then(|| (self.insert_hold(Hold { rank, blocks, hinted: true }), count))
     }
@@ -48,7 +51,7 @@ impl Cache {
         }
     }
 
-    /// Ends the oldest hold of a hint, for a request that could not run otherwise. Says whether
+    /// Ends the oldest hold of a hint, for a request that needs the room. Says whether
     /// there was one.
     pub fn revoke_hint(&mut self, rank: RankId) -> bool {
         let oldest = self.hinted(rank).next().map(|(id, _)| id);

@@ -15,6 +15,12 @@ impl Rank {
         let (block_size, cache) = (self.limits.block_size, &mut shared.cache);
         while !self.full && self.running.len() + *passed_over < self.limits.max_num_seqs {
             let Some(seq) = self.waiting.get_mut(*passed_over) else { break };
+            // A peer is farther away than any tier of our own.
+            if matches!(seq.duty.origin(), Origin::Peer(_))
+                && !std::mem::replace(&mut seq.prefetched, true)
+            {
+                cache.prefetch_queued(self.id, seq.reusable(block_size), self.running.len());
+            }
             let names = seq.reusable(block_size);
             let prefix = cache.prefix(self.id, names);
             // Requests that arrive together load or compute their common prefix once: the later

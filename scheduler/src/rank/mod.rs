@@ -233,7 +233,8 @@ impl Rank {
         }
     }
 
-    /// Finds blocks for `len` more positions of `running[index]`, preempting younger requests.
+    /// Finds blocks for `len` more positions of `running[index]`: from the holds of hints, and
+    /// then by preempting younger requests.
     ///
     /// It fails if blocks will come free anyway, the request is itself the youngest, or the victim
     /// is in flight. Scheduling then stops at this request, so that the victim will have landed by
@@ -247,6 +248,9 @@ impl Rank {
             if cache.is_draining(self.id) {
                 return false;
             }
+            if cache.revoke_hint(self.id) {
+                continue;
+            }
             // The blocks of a request that is loading are pinned, so preempting it gains nothing.
             let youngest = self.running.iter().rposition(|seq| seq.loading.is_none());
             match youngest.filter(|&victim| victim > index) {
@@ -258,7 +262,6 @@ impl Rank {
                     self.preemptions += 1;
                     self.full = false;
                 }
-                None if index == 0 && cache.revoke_hint(self.id) => {}
                 None => return false,
             }
         }

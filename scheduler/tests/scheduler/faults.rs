@@ -54,8 +54,6 @@ struct Run {
     rig: Rig,
     rng: StdRng,
     accepted: Vec<(Vec<TokenId>, Stopping)>,
-    /// Whether a lease may keep requests waiting with nothing else to do.
-    leased: bool,
     /// Leases that peers must hear the end of, and hints that must end.
     owed: [usize; 2],
 }
@@ -87,7 +85,6 @@ impl Run {
             Ok(()) => self.accepted.push((prompt, stopping)),
             Err(refusal) => return assert!(matches!(refusal, Refusal::CacheTooSmall { .. })),
         }
-        self.leased |= leg == Leg::Prefill;
         self.owed[0] += usize::from(matches!(leg, Leg::Decode { .. }));
     }
 
@@ -120,22 +117,26 @@ impl Run {
             }
         }
         self.rig.check();
-        assert!(self.rig.scheduler.is_idle() || self.rig.has_work() || self.leased, "it is stuck");
+        assert!(
+            self.rig.scheduler.is_idle() || self.rig.has_work() || self.rig.scheduler.leases() > 0,
+            "it is stuck"
+        );
     }
 }
 
 fn run(seed: u64) -> Rig {
     let mut rng = StdRng::seed_from_u64(seed);
     let (rig, copy_weight) = (any_rig(&mut rng), any(&mut rng, &[2, 10, 40]));
-    let mut run = Run { rig, rng, accepted: Vec::new(), leased: false, owed: [0; 2] };
+    let mut run = Run { rig, rng, accepted: Vec::new(), owed: [0; 2] };
     (0..ACTIONS).for_each(|_| run.act(copy_weight));
 
-    let Run { mut rig, accepted, owed, leased, .. } = run;
-    for _ in 0..if leased { accepted.len() } else { 0 } {
+    let Run { mut rig, accepted, owed, .. } = run;
+    for _ in 0..accepted.len() {
         while rig.has_work() {
             rig.finish_copies();
             rig.run_steps(2);
         }
+        assert!(rig.scheduler.is_idle() || rig.scheduler.leases() > 0, "it is stuck");
         rig.wait(rig.config.strategy.lease);
     }
     rig.drain(1 + seed as usize % 2);

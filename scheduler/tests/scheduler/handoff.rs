@@ -127,3 +127,23 @@ fn a_request_goes_to_its_prefix_unless_that_rank_is_much_busier() {
     assert!(rig.scheduler.rank_stats(RankId(0)).waiting > 0);
     assert!(rig.scheduler.rank_stats(RankId(1)).waiting > 1);
 }
+
+#[test]
+fn a_prompt_stays_on_the_decode_rank_that_has_nearly_all_of_it() {
+    let mut rig = pools(Handoff::Pull, 8);
+    rig.add(0, &[1; 5], 100);
+    rig.drain(2);
+    let next = [&[1; 5][..], &rig.outcome(0).tokens, &[2; 9]].concat();
+    assert_eq!((rig.serve(&next), rig.computed_tokens[0]), ([104, 0, 0, 0], 0));
+}
+
+#[test]
+fn a_decode_leg_loads_what_its_own_tiers_have_and_pulls_the_rest() {
+    let mut rig = Rig::with(vec![rank(Role::Both, [16, 64, 0])], Strategy::default());
+    rig.serve(&[1; 25]);
+    rig.serve(&[2; 64]);
+    let request = rig.request(0, &[1; 41], Stopping::after(1));
+    rig.scheduler.add_leg(request, Leg::Decode { peer: PeerId(0), lease: 0 }).unwrap();
+    rig.drain(2);
+    assert_eq!((rig.outcome(0).hit_tokens.0, handed_over(&rig)), ([0, 24, 0, 0], 4));
+}

@@ -106,3 +106,31 @@ fn cutting_a_trace_short_changes_no_earlier_decision() {
     assert!(short.transfers().any(|transfer| transfer.purpose == Purpose::Prefetch));
     assert!(long.log.starts_with(&short.log));
 }
+
+#[test]
+fn a_hold_ends_before_a_running_request_is_preempted() {
+    let mut rig = Rig::with(vec![rank(Role::Both, [16, 200, 0])], Strategy::default());
+    rig.serve(&[1; 33]);
+    rig.hint(Hint::Prefetch(MINUTE), &[1; 33]);
+    (0..4).for_each(|id| rig.add(id, &[2 + id as u32; 4], 12));
+    rig.drain(2);
+    assert_eq!((rig.scheduler.stats().preemptions, rig.held_blocks()), (0, 0));
+}
+
+#[test]
+fn in_pools_a_hint_warms_the_rank_that_will_compute_the_prompt() {
+    let ranks = [Role::Prefill, Role::Decode].map(|role| rank(role, [48, 200, 0]));
+    let mut rig =
+        Rig::with(ranks.into(), Strategy { min_prefill_tokens: 16, ..Strategy::default() });
+    rig.add(0, &[1; 41], 9);
+    rig.drain(2);
+    let history = [&[1; 41][..], &rig.outcome(0).tokens].concat();
+    for (more, hits) in [(2, 48), (30, 40)] {
+        let next = [&history[..], &vec![more as u32 % 7; more]].concat();
+        for hint in [Hint::Demote, Hint::Prefetch(Duration::ZERO)] {
+            rig.hint(hint, &next);
+            rig.drain(2);
+        }
+        assert_eq!(rig.serve(&next), [hits, 0, 0, 0]);
+    }
+}

@@ -1,7 +1,7 @@
 //! Each rule of the scheduler, shown on a small case.
 
 use terrace_kvcache::BlockName;
-use terrace_scheduler::{Content, FinishReason, Input, Limits, Refusal, Request, Stopping};
+use terrace_scheduler::{Content, FinishReason, Input, Leg, Limits, Refusal, Request, Stopping};
 
 use crate::rig::{FIRST, Rig, limits};
 use crate::toy::expected;
@@ -130,4 +130,18 @@ fn requests_without_tokens_share_blocks_by_name() {
     }
     assert_eq!(rig.outcome(1).cached_tokens, Some(8));
     assert_eq!(rig.outcome(1).tokens.len(), 5);
+}
+
+#[test]
+fn cancelling_the_head_of_the_queue_lets_the_next_request_start() {
+    let mut rig = Rig::new(limits(4, 8));
+    let leased = rig.request(0, &[1; 16], Stopping::after(1));
+    rig.scheduler.add_leg(leased, Leg::Prefill).unwrap();
+    rig.drain(1);
+    rig.add(1, &[2; 30], 1);
+    rig.add(2, &[3; 4], 1);
+    rig.run_steps(1);
+    rig.cancel(1);
+    rig.drain(1);
+    assert_eq!(rig.outcome(2).finish, Some(FinishReason::Length));
 }

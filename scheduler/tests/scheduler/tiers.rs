@@ -90,6 +90,7 @@ fn a_failed_load_is_computed_from_the_first_bad_block() {
     rig.run_steps(2);
     rig.wait(Duration::from_millis(7));
     rig.finish_copy(0, 3);
+    assert_eq!(rig.lookup(&[1; 28]), [12, 0, 0, 0], "what was not read is not offered again");
     rig.drain(2);
     assert_eq!(rig.outcome(0).hit_tokens.0, [0, 12, 0, 0]);
     let host = rig.scheduler.cache().stats().tiers[Tier::Host];
