@@ -256,3 +256,14 @@ async fn a_lender_that_lies_or_dies_costs_a_recompute() {
     server.until_metric("terrace_kv_blocks remote", 0.0).await;
     server.until_settled().await;
 }
+
+#[tokio::test]
+async fn a_decode_leg_that_is_refused_ends_its_lease() {
+    let first = Served::dummy("--role prefill --kv-lease-s 3600");
+    let second = Served::dummy(&format!("--role decode --kv-peer {}", first.url));
+    let body = json!({"prompt": prompt(0, 165), "max_tokens": 9999});
+    second
+        .refused(400, "/v1/completions", with(body, prefill(&first, &prompt(0, 165)).await))
+        .await;
+    first.until_settled().await;
+}

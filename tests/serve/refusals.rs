@@ -117,3 +117,12 @@ async fn the_cache_routes_check_their_fields() {
     let error = client.refused(400, "/v1/kv/demote", json!({"prompt": "?"})).await;
     assert!(error["message"].as_str().unwrap().contains("--kv-host"));
 }
+
+#[tokio::test]
+async fn a_huge_prompt_is_refused_after_its_first_part_and_so_are_too_many_logprobs() {
+    let client = saying(b"a").await;
+    let error = client.refused(400, COMPLETIONS, json!({"prompt": "é".repeat(3 << 20)})).await;
+    assert!(error["message"].as_str().unwrap().contains("over 32704 tokens"), "{error}");
+    let body = json!({"prompt": "?", "n": 2, "logprobs": 20, "max_tokens": 100_000});
+    assert_eq!(client.refused(400, COMPLETIONS, body).await["param"], "logprobs");
+}

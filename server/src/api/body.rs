@@ -18,6 +18,7 @@ use super::error::{ApiError, ApiResult};
 
 /// The largest request body.
 pub const MAX_BODY_BYTES: usize = 8 << 20;
+const LARGE_BODY_BYTES: usize = 64 << 10;
 
 /// Reads the body, and calls `parse` with it on a thread that may block.
 pub(super) async fn parse<T: Send + 'static>(
@@ -26,7 +27,13 @@ pub(super) async fn parse<T: Send + 'static>(
     parse: impl FnOnce(&App, &mut Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
     let (app, bytes) = (Arc::clone(app), read(request).await?);
+    // Parsing takes many times a body's size in memory, so large bodies take turns.
+    let turn = match bytes.len() > LARGE_BODY_BYTES {
+        true => Arc::clone(&app.parsing).acquire_many_owned(bytes.len() as u32).await.ok(),
+        false => None,
+    };
     let work = move || {
+        let _turn = turn;
         let invalid = |error| {
             ApiError::new(
                 StatusCode::BAD_REQUEST,

@@ -19,6 +19,9 @@ use super::params::Params;
 use super::prompt::Prompt;
 use crate::worker::{Rejection, Ticket};
 
+/// The most logprobs that several choices may ask for together. Each takes some 200 bytes.
+const MAX_LOGPROBS: usize = 1 << 21;
+
 /// A request that was parsed.
 pub(super) struct Order {
     /// The field that the prompts came from.
@@ -41,6 +44,7 @@ impl Order {
                 format!("this server takes at most {most} choices at once"),
             ));
         }
+        self.check_logprobs()?;
         let namer = app.namespace.namer(params.cache_salt.as_deref());
         let seeded = |choice| Sampling {
             seed: params.sampling.seed.wrapping_add(choice),
@@ -64,6 +68,23 @@ impl Order {
             }));
         }
         Ok(requests)
+    }
+
+    fn check_logprobs(&self) -> ApiResult<()> {
+        let Self { prompts, params, .. } = self;
+        let Some(top) = params.sampling.logprobs.filter(|_| prompts.len() * params.n > 1) else {
+            return Ok(());
+        };
+        let output = params.max_tokens.map_or(0, |(limit, _)| limit.min(MAX_LOGPROBS));
+        let tokens: usize =
+            prompts.iter().map(|p| usize::from(self.echo) * p.tokens.len() + output).sum();
+        match tokens.saturating_mul(params.n * (top + 1)) {
+            ..=MAX_LOGPROBS => Ok(()),
+            asked => Err(ApiError::invalid(
+                "logprobs",
+                format!("the choices would list {asked} logprobs, and the limit is {MAX_LOGPROBS}"),
+            )),
+        }
     }
 
     /// Whether the prompt is only echoed. The engine still draws one token, which is dropped.
@@ -110,12 +131,12 @@ pub(super) struct Generation {
 impl Generation {
     pub(super) fn start(
         app: Arc<App>,
-        order: Order,
+        mut order: Order,
         requests: Vec<Request>,
         arrived: Instant,
     ) -> ApiResult<Self> {
         let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
-        let ticket = app.worker.submit(requests, order.params.transfer.legs(&app), arrived);
+        let ticket = app.worker.submit(requests, |index| order.params.transfer.leg(index), arrived);
         let ticket = ticket.map_err(|rejection| match rejection {
             Rejection::Stopped => ApiError::worker_stopped(),
             Rejection::Full => {
@@ -124,6 +145,7 @@ impl Generation {
                     .with_code("queue_full")
             }
         })?;
+        order.params.transfer.submitted();
         let choices = (0..count).map(|_| Choice::default()).collect();
         let (unfinished, hit_tokens, pulled_tokens) = (count, PerTier::default(), 0);
         Ok(Self {

@@ -9,19 +9,23 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use terrace_kvcache::PeerId;
 use terrace_scheduler::{Leg, RequestId, Role};
 
 use super::App;
 use super::body::Fields;
 use super::error::{ApiError, ApiResult};
 use crate::peer::{Network, PROTOCOL};
+use crate::worker::Core;
 
 const FIELD: &str = "kv_transfer_params";
+/// The most leases that a refused request ends. Any more run out by themselves.
+const MAX_LEASES: usize = 128;
 
 /// The leg that a request is, by what the router put in it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct TransferParams {
+struct TransferParams {
     do_remote_decode: Option<bool>,
     do_remote_prefill: Option<bool>,
     remote_engine_id: Option<String>,
@@ -33,48 +37,74 @@ pub(super) struct TransferParams {
     remote_cached_tokens: Option<usize>,
 }
 
-impl TransferParams {
-    pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
-        let params: Self = fields.take(FIELD)?.unwrap_or_default();
-        if params.is_prefill() && app.open_network()?.role == Role::Decode {
-            return Err(ApiError::invalid(FIELD, "this server runs with --role decode"));
+/// A request's part in a handoff. If the request is refused, dropping this ends its leases.
+pub(super) struct Handover {
+    params: TransferParams,
+    /// The configured peer that had the prefill leg. Any other is not contacted.
+    source: Option<(PeerId, Core)>,
+}
+
+impl Drop for Handover {
+    fn drop(&mut self) {
+        if let Some((peer, core)) = &self.source {
+            let leases = self.params.remote_block_ids.iter().flatten().take(MAX_LEASES);
+            leases.for_each(|&lease| core.end_lease(*peer, lease));
         }
-        Ok(params)
     }
+}
 
-    pub(super) fn is_prefill(&self) -> bool {
-        self.do_remote_decode == Some(true)
-    }
-
-    /// The leg of each choice. A prefill worker that is not a configured peer is not contacted, and
-    /// the prompt is computed here.
-    pub(super) fn legs(&self, app: &App) -> impl Fn(usize) -> Leg {
-        let (engine, host) = (self.remote_engine_id.as_deref(), self.remote_host.as_deref());
-        let peer = app.network.as_ref().filter(|_| self.do_remote_prefill == Some(true));
-        let peer = peer.and_then(|network| {
-            let port = self.remote_port.unwrap_or_default();
-            let peer = network.find(engine.unwrap_or_default(), host.unwrap_or_default(), port);
+impl Handover {
+    pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
+        let params: TransferParams = fields.take(FIELD)?.unwrap_or_default();
+        let mut handover = Self { params, source: None };
+        if handover.is_prefill() {
+            return match app.open_network()?.role {
+                Role::Decode => {
+                    Err(ApiError::invalid(FIELD, "this server runs with --role decode"))
+                }
+                _ => Ok(handover),
+            };
+        }
+        let TransferParams { remote_engine_id: engine, remote_host: host, .. } = &handover.params;
+        if let (Some(network), Some(true)) = (&app.network, handover.params.do_remote_prefill) {
+            let [engine, host] = [engine, host].map(|text| text.as_deref().unwrap_or_default());
+            let peer = network.find(engine, host, handover.params.remote_port.unwrap_or_default());
             if peer.is_none() {
                 tracing::warn!(
                     "a request was prefilled by a worker that is no --kv-peer; computing it again"
                 );
             }
-            peer
-        });
-        move |index| match peer {
-            _ if self.is_prefill() => Leg::Prefill,
-            Some(peer) => {
-                let lease = self.remote_block_ids.as_ref().and_then(|leases| leases.get(index));
+            handover.source = peer.map(|peer| (peer, app.worker.core.clone()));
+        }
+        Ok(handover)
+    }
+
+    pub(super) fn is_prefill(&self) -> bool {
+        self.params.do_remote_decode == Some(true)
+    }
+
+    /// The leg of a choice.
+    pub(super) fn leg(&self, index: usize) -> Leg {
+        match self.source {
+            Some((peer, _)) => {
+                let lease =
+                    self.params.remote_block_ids.as_ref().and_then(|leases| leases.get(index));
                 Leg::Decode { peer, lease: lease.copied().unwrap_or(u64::MAX) }
             }
+            None if self.is_prefill() => Leg::Prefill,
             None => Leg::Whole,
         }
+    }
+
+    /// Leaves the leases to the scheduler, which has the request now.
+    pub(super) fn submitted(&mut self) {
+        self.source = None;
     }
 
     /// The prompt tokens that neither worker computed, of a request that found `cached` here and
     /// pulled `pulled` more.
     pub(super) fn reused(&self, cached: usize, pulled: usize) -> usize {
-        self.remote_cached_tokens.unwrap_or(0).clamp(cached, cached + pulled)
+        self.params.remote_cached_tokens.unwrap_or(0).clamp(cached, cached + pulled)
     }
 
     /// What a prefill leg answers with. `host` is the address that the router reached it by.

@@ -25,6 +25,7 @@ use axum::serve::ListenerExt;
 use terrace_kvcache::Namespace;
 use terrace_scheduler::{Limits, TokenId};
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 
 pub use self::body::MAX_BODY_BYTES;
 use self::error::ApiError;
@@ -50,6 +51,8 @@ struct App {
     recording: OnceLock<Recording>,
     network: Option<Arc<Network>>,
     on_loopback: OnceLock<bool>,
+    /// A permit for each byte of the large bodies that may be parsed at once.
+    parsing: Arc<Semaphore>,
 }
 
 /// A running engine behind the OpenAI API.
@@ -79,6 +82,7 @@ impl Server {
             recording: OnceLock::new(),
             network,
             on_loopback: OnceLock::new(),
+            parsing: Arc::new(Semaphore::new(MAX_BODY_BYTES)),
         })))
     }
 

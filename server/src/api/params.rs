@@ -9,7 +9,7 @@ use terrace_scheduler::{Sampling, TokenId};
 use super::App;
 use super::body::{Fields, convert};
 use super::error::{ApiError, ApiResult};
-use super::handoff::TransferParams;
+use super::handoff::Handover;
 
 const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 32;
@@ -62,20 +62,20 @@ pub(super) struct Params {
     pub(super) stop_tokens: Vec<TokenId>,
     pub(super) skip_special_tokens: bool,
     pub(super) cache_salt: Option<String>,
-    pub(super) transfer: TransferParams,
+    pub(super) transfer: Handover,
     /// `None` if the answer is not streamed.
     pub(super) stream: Option<StreamOptions>,
 }
 
 impl Params {
     pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
+        let transfer = Handover::take(app, fields)?;
         let n = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         refuse_unsupported(fields, n)?;
         let mut max_tokens = None;
         for name in ["max_tokens", "max_completion_tokens"] {
             max_tokens = fields.take(name)?.map(|limit| (limit, name)).or(max_tokens);
         }
-        let transfer = TransferParams::take(app, fields)?;
         let mut min_tokens = fields.take("min_tokens")?.unwrap_or(0);
         let (stream, mut options) = (fields.flag("stream", false)?, fields.take("stream_options")?);
         if transfer.is_prefill() {

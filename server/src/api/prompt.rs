@@ -33,11 +33,12 @@ impl App {
         text: String,
         add_special_tokens: bool,
     ) -> ApiResult<Prompt> {
-        let (fewest, context) = (self.tokenizer.fewest_tokens(&text), self.limits.max_model_len);
+        let context = self.limits.max_model_len;
         // A prompt of moderate size is always counted, so that the error can give its true length.
-        if fewest > context && text.len() > 1 << 20 {
+        let huge = text.len() > 1 << 19;
+        if let Some(count) = huge.then(|| self.tokenizer.count_past(&text, context)).flatten() {
             let problem = format!(
-                "the prompt has at least {fewest} tokens, but the model's maximum context length is {context} tokens"
+                "the prompt has over {count} tokens, but the model's maximum context length is {context} tokens"
             );
             return Err(ApiError::invalid(field, problem).with_code("context_length_exceeded"));
         }

@@ -21,6 +21,10 @@ impl Lending {
         Self { share_blocks, shares: (0..shares).map(|_| Mutex::default()).collect() }
     }
 
+    pub(super) fn shares(&self) -> usize {
+        self.shares.len()
+    }
+
     /// A share that no one has, or a grant of nothing.
     pub(super) fn grant(&self) -> Grant {
         let free = self.shares.iter().map(lock).find(|share| share.is_none());

@@ -31,8 +31,7 @@ impl Network {
             let runtime = Handle::current();
             // Copies block, so they get a thread of their own.
             let work = move || {
-                let mut guest =
-                    Guest { network: self, core, wire, stage: None, grant: Grant::default() };
+                let mut guest = Guest { network: self, core, wire, stage: None, grant: None };
                 let ended = runtime.block_on(guest.serve());
                 tracing::debug!("a peer has left: {ended}");
                 drop(permit);
@@ -67,12 +66,13 @@ struct Guest {
     core: Core,
     wire: Socket,
     stage: Option<Stage>,
-    grant: Grant,
+    /// The answer to its latest request to borrow.
+    grant: Option<Grant>,
 }
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        self.network.lending.take_back(self.grant);
+        self.network.lending.take_back(self.grant.unwrap_or_default());
     }
 }
 
@@ -94,10 +94,16 @@ impl Guest {
         let (lending, lent) = (&self.network.lending, Place::Lent(RankId(0)));
         match ask {
             Ask::Borrow => {
-                if self.grant.blocks == 0 {
-                    self.grant = lending.grant();
+                let grant =
+                    self.grant.filter(|grant| grant.blocks > 0).unwrap_or_else(|| lending.grant());
+                if let (None, 0, shares @ 1..) =
+                    (self.grant.replace(grant), grant.blocks, lending.shares())
+                {
+                    tracing::warn!(
+                        "a peer gets no memory, as all {shares} shares are lent; there is one for each --kv-peer"
+                    );
                 }
-                self.wire.send(&Ok::<_, String>(self.grant)).await
+                self.wire.send(&Ok::<_, String>(grant)).await
             }
             Ask::EndLease(lease) => {
                 self.core.tell(move |scheduler| scheduler.end_lease(RequestId(lease)));

@@ -28,7 +28,6 @@ pub struct Tokenizer {
     /// `None` for the synthetic tokenizer.
     real: Option<tokenizers::Tokenizer>,
     pieces: Vec<Piece>,
-    longest_piece: usize,
     template: Option<ChatTemplate>,
     eos_token: Option<TokenId>,
 }
@@ -69,8 +68,7 @@ impl Tokenizer {
         template: Option<ChatTemplate>,
         eos_token: Option<TokenId>,
     ) -> Self {
-        let longest_piece = pieces.iter().map(|piece| piece.bytes.len()).fold(1, usize::max);
-        Self { real, pieces, longest_piece, template, eos_token }
+        Self { real, pieces, template, eos_token }
     }
 
     /// The tokens of `text`. `add_special_tokens` adds those, such as BOS, that start a plain prompt.
@@ -130,8 +128,18 @@ impl Tokenizer {
         self.eos_token
     }
 
-    /// A lower bound on the tokens of `text`, which costs nothing to find.
-    pub(crate) fn fewest_tokens(&self, text: &str) -> usize {
-        text.len() / self.longest_piece
+    /// A number above `limit` that the tokens of `text` exceed, found without encoding much more
+    /// of it than that.
+    pub(crate) fn count_past(&self, mut text: &str, limit: usize) -> Option<usize> {
+        const PIECE_BYTES: usize = 32 << 10;
+        /// More than the tokens that cutting a text in two can add.
+        const CUT_TOKENS: usize = 64;
+        let mut count = 0;
+        while count <= limit && !text.is_empty() {
+            let piece;
+            (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            count += self.encode(piece, false).ok()?.len().saturating_sub(CUT_TOKENS);
+        }
+        (count > limit).then_some(count)
     }
 }

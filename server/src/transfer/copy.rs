@@ -9,8 +9,10 @@ use terrace_kvcache::{BlockCopy, BlockId, Place, RankId, Transfer};
 use super::{Stage, Storage};
 use crate::peer::{Network, PATIENCE, Session};
 
-/// A peer that moves fewer bytes a second than this, after [`PATIENCE`], is given up on.
-const SLOWEST_PEER: f64 = 10e6;
+/// A peer is slow while an exchange takes longer than the delay plus its bytes at this rate. A
+/// transfer waits for a slow peer only for [`PATIENCE`], its time in the queue included.
+const SLOW_DELAY: Duration = Duration::from_millis(500);
+const SLOW_BYTES_A_SECOND: f64 = 10e6;
 
 /// What one lane keeps between its transfers.
 pub(super) struct Lane {
@@ -18,6 +20,7 @@ pub(super) struct Lane {
     network: Arc<Network>,
     stage: Option<Stage>,
     session: Option<Session>,
+    slow_peer: bool,
 }
 
 impl Lane {
@@ -27,7 +30,7 @@ impl Lane {
             Place::Borrowed(peer) | Place::Peer(peer) => Some(network.session(peer)),
             _ => None,
         });
-        Self { storage, network, stage: None, session }
+        Self { storage, network, stage: None, session, slow_peer: false }
     }
 
     pub(super) fn prepare(&mut self, transfer: &Transfer) -> io::Result<()> {
@@ -42,7 +45,12 @@ impl Lane {
     }
 
     /// Counts the leading blocks that have arrived in `copied`.
-    pub(super) fn copy(&mut self, transfer: &Transfer, copied: &mut usize) -> io::Result<()> {
+    pub(super) fn copy(
+        &mut self,
+        transfer: &Transfer,
+        queued: Instant,
+        copied: &mut usize,
+    ) -> io::Result<()> {
         let in_memory = |place| matches!(place, Place::Device(_) | Place::Host(_) | Place::Lent(_));
         if in_memory(transfer.from) && in_memory(transfer.to) {
             // SAFETY: the transfer's end is reported only after this returns.
@@ -51,15 +59,15 @@ impl Lane {
             return Ok(());
         }
         assert!(transfer.layers.is_none(), "layers move only between devices");
-        let start = Instant::now();
         for batch in transfer.blocks.chunks(self.storage.stage_blocks()) {
-            let bytes = *copied * self.storage.block_bytes;
-            let allowed = PATIENCE + Duration::from_secs_f64(bytes as f64 / SLOWEST_PEER);
-            if self.session.is_some() && start.elapsed() > allowed {
+            if self.slow_peer && queued.elapsed() > PATIENCE {
                 return Err(io::Error::other("the peer is too slow"));
             }
+            let (start, bytes) = (Instant::now(), batch.len() * self.storage.block_bytes);
             let (read, shortfall) = self.read(transfer.from, batch)?;
             self.write(transfer.to, &batch[..read], *copied)?;
+            let allowed = SLOW_DELAY + Duration::from_secs_f64(bytes as f64 / SLOW_BYTES_A_SECOND);
+            self.slow_peer = self.session.is_some() && start.elapsed() > allowed;
             *copied += read;
             shortfall.map_or(Ok(()), Err)?;
         }

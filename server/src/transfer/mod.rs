@@ -28,13 +28,19 @@ pub trait Transfers: Send {
     fn start(&mut self, transfer: Transfer, done: Copied);
 }
 
+struct Queued {
+    transfer: Transfer,
+    since: Instant,
+    done: Copied,
+}
+
 /// Moves real bytes.
 pub(crate) struct Lanes {
     storage: Arc<Storage>,
     network: Arc<Network>,
     /// By the slower end, and whether that is the source. A queue is no longer than the blocks that
     /// can be pinned.
-    lanes: HashMap<(Place, bool), Sender<(Transfer, Copied)>>,
+    lanes: HashMap<(Place, bool), Sender<Queued>>,
 }
 
 impl Lanes {
@@ -57,9 +63,9 @@ impl Transfers for Lanes {
         {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let (queue, transfers) = unbounded::<(Transfer, Copied)>();
+                let (queue, transfers) = unbounded();
                 let mut lane = Lane::new(self.storage.clone(), self.network.clone(), &transfer);
-                let work = move || transfers.iter().for_each(|(t, done)| run(&mut lane, &t, done));
+                let work = move || transfers.iter().for_each(|queued| run(&mut lane, queued));
                 if let Err(error) =
                     std::thread::Builder::new().name("terrace-copy".into()).spawn(work)
                 {
@@ -69,21 +75,23 @@ impl Transfers for Lanes {
                 entry.insert(queue)
             }
         };
-        queue.send((transfer, done)).expect("a lane outlives its queue");
+        queue
+            .send(Queued { transfer, since: Instant::now(), done })
+            .expect("a lane outlives its queue");
     }
 }
 
-fn run(lane: &mut Lane, transfer: &Transfer, done: Copied) {
+fn run(lane: &mut Lane, Queued { transfer, since, done }: Queued) {
     let (mut start, mut copied) = (Instant::now(), 0);
     let result = catch_unwind(AssertUnwindSafe(|| {
         // Setting a lane up says nothing about its link.
-        lane.prepare(transfer)?;
+        lane.prepare(&transfer)?;
         start = Instant::now();
-        lane.copy(transfer, &mut copied)
+        lane.copy(&transfer, since, &mut copied)
     }));
     if let Ok(Err(error)) = result {
         let Transfer { from, to, blocks, .. } = transfer;
-        let (from, to, lost) = (lane.describe(*from), lane.describe(*to), blocks.len() - copied);
+        let (from, to, lost) = (lane.describe(from), lane.describe(to), blocks.len() - copied);
         tracing::warn!(
             "{lost} KV blocks did not get from {from} to {to}, and will be computed if needed: {error}"
         );

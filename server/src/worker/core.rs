@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crossbeam::channel::Sender;
-use terrace_kvcache::{BlockId, BlockName, HoldId, RankId};
+use terrace_kvcache::{BlockId, BlockName, HoldId, PeerId, RankId};
 use terrace_scheduler::{BackendError, ChunkOutput, Hint, HintRefusal, RequestId, Scheduler};
 use tokio::sync::oneshot;
 
@@ -23,6 +23,7 @@ pub(super) enum Message {
     },
     Stepped(RankId, Vec<ChunkOutput>),
     Hint(Hint, Arc<Vec<BlockName>>, oneshot::Sender<HintReply>),
+    EndLease(PeerId, u64),
     Call(Box<dyn FnOnce(&mut Scheduler) + Send>),
     /// A backend has failed, or the server is done.
     Stop(Result<(), BackendError>),
@@ -56,6 +57,11 @@ impl Core {
         let (reply, answer) = oneshot::channel();
         self.send(Message::Hint(hint, names, reply));
         answer.await.ok()
+    }
+
+    /// Tells a peer that no request will come for the blocks that it keeps.
+    pub(crate) fn end_lease(&self, peer: PeerId, lease: u64) {
+        self.send(Message::EndLease(peer, lease));
     }
 
     /// Holds the longest prefix of `names` that a device has.
