@@ -10,7 +10,7 @@ use crate::Rope;
 use crate::rope::RopeConfig;
 
 /// No real dimension is near this, and products of a few of them cannot overflow.
-const MAX_DIMENSION: usize = 1 << 20;
+pub(crate) const MAX_DIMENSION: usize = 1 << 20;
 
 /// A configuration that cannot be used.
 #[derive(Debug, thiserror::Error)]
