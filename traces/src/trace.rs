@@ -80,6 +80,18 @@ impl Trace {
         Ok(Self::new(vec![request; requests], None, false))
     }
 
+    /// Prompts and answers of these lengths, that share nothing and have no arrival times.
+    pub fn from_lengths(lengths: Vec<(u32, u32)>) -> Result<Self, Invalid> {
+        let request = |(input, output)| {
+            Ok(Request {
+                input_tokens: Invalid::unless_in("a prompt", input, 1..=MAX_TOKENS)?,
+                output_tokens: Invalid::unless_in("an answer", output, 1..=MAX_TOKENS)?,
+                ..Request::default()
+            })
+        };
+        Ok(Self::new(lengths.into_iter().map(request).collect::<Result<_, _>>()?, None, false))
+    }
+
     /// Establishes the invariants. `follows` refers to positions in `requests` as given, and no
     /// turn may arrive before the one that it follows.
     pub(crate) fn new(mut requests: Vec<Request>, block_size: Option<u32>, timed: bool) -> Self {

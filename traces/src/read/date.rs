@@ -31,6 +31,21 @@ impl Day {
     }
 }
 
+/// The year and month of a date.
+pub(super) fn month(text: &str, order: Option<DateOrder>) -> Result<(i16, i8), Fault> {
+    let (day, ..) = parse(text).ok_or_else(|| Fault::is_not(text, "a date"))?;
+    let under = |one| day.under(one).filter(|_| order.is_none_or(|named| named == one));
+    let months = [DateOrder::DayFirst, DateOrder::MonthFirst]
+        .map(|one| under(one).map(|date| (date.year(), date.month())));
+    match months {
+        [Some(one), Some(other)] if one != other => Err(Fault::Ambiguous(format!(
+            "{} can be day/month or month/day; pass --date-order dmy or mdy",
+            excerpt(text)
+        ))),
+        [one, other] => one.or(other).ok_or_else(|| Fault::is_not(text, "a date in that order")),
+    }
+}
+
 /// Reads the dates of one file. Only differences matter, so a file that stays within one day needs
 /// no order of day and month.
 pub(crate) struct Dates {

@@ -14,6 +14,7 @@ mod object;
 mod options;
 mod records;
 mod scan;
+mod sheet;
 mod source;
 mod table;
 mod text;
@@ -28,6 +29,7 @@ pub use error::{Place, Problem, ReadError};
 pub use options::{Columns, DateOrder, Decimal, Encode, ReadOptions, Role, TimeUnit};
 pub(crate) use scan::Row;
 use scan::Scan;
+pub use sheet::{SheetRow, read_sheet};
 
 use crate::{Invalid, MAX_TOKENS, Trace};
 

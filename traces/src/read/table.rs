@@ -12,7 +12,7 @@ use super::options::{ReadOptions, Role};
 use super::scan::Scan;
 use super::source::MAX_RECORD_BYTES;
 
-const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
+pub(super) const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 
 /// The line that names a table's columns.
 pub(crate) struct Header {
@@ -55,14 +55,14 @@ pub(crate) fn read(header: Header, mut text: impl BufRead, scan: &mut Scan) -> R
 }
 
 /// Reading bytes with rows of any width, the parser has no errors but those of its input.
-fn io_error(error: csv::Error) -> std::io::Error {
+pub(super) fn io_error(error: csv::Error) -> std::io::Error {
     match error.into_kind() {
         csv::ErrorKind::Io(error) => error,
         other => std::io::Error::other(format!("{other:?}")),
     }
 }
 
-fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
+pub(super) fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
     csv::ReaderBuilder::new()
         .delimiter(separator)
         .has_headers(false)
@@ -119,7 +119,7 @@ fn positions(layout: &Layout, names: &[String]) -> Result<[Option<usize>; Role::
 }
 
 /// A cell without the space around it, or the quotes that a space before them hid from the parser.
-fn clean(cell: &[u8]) -> Cow<'_, str> {
+pub(super) fn clean(cell: &[u8]) -> Cow<'_, str> {
     let cell = cell.trim_ascii();
     let bare = cell.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(cell);
     match std::str::from_utf8(bare) {
