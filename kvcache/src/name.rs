@@ -16,6 +16,11 @@ impl BlockName {
         Self(bytes)
     }
 
+    /// Its place in a pool's index. A name is a hash already.
+    pub(crate) fn key(&self) -> u64 {
+        u64::from_le_bytes(*self.0.first_chunk().expect("a name has 32 bytes"))
+    }
+
     /// Its bytes, for a file or a peer.
     pub fn to_bytes(self) -> [u8; 32] {
         self.0

@@ -8,10 +8,9 @@ mod order;
 #[cfg(test)]
 mod tests;
 
-use std::collections::hash_map::Entry;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use hashbrown::HashTable;
 
 use self::order::{Order, Queue};
 use crate::{BlockName, Eviction, PerTier, Tier};
@@ -105,7 +104,9 @@ pub(crate) struct BlockPool {
     slots: Vec<Slot>,
     /// A stack: reusing the latest block first keeps the touched memory small.
     freed: Vec<BlockId>,
-    index: FxHashMap<BlockName, BlockId>,
+    /// The blocks that have a name, by its hash. The names stay in the slots, so that the table is
+    /// small enough for the processor's caches.
+    index: HashTable<BlockId>,
     order: Order,
     held: usize,
     /// Blocks that only transfers hold, and those of them that are spent.
@@ -122,7 +123,7 @@ impl BlockPool {
             end: blocks as usize,
             slots: Vec::new(),
             freed: Vec::new(),
-            index: FxHashMap::default(),
+            index: HashTable::new(),
             order: Order::new(),
             held: 0,
             draining: 0,
@@ -158,7 +159,8 @@ impl BlockPool {
 
     /// The block that has this name, or will have it once it has arrived.
     pub(crate) fn claimant(&self, name: &BlockName) -> Option<BlockId> {
-        self.index.get(name).copied()
+        let has_it = |id: &BlockId| self.slots[id.index()].name.as_ref() == Some(name);
+        self.index.find(name.key(), has_it).copied()
     }
 
     /// The block that holds this name's contents.
@@ -253,10 +255,9 @@ impl BlockPool {
     /// Claims a name for a held block whose contents are on the way, so that no one else sends for
     /// them too.
     pub(crate) fn announce(&mut self, id: BlockId, name: BlockName) {
-        if let Entry::Vacant(entry) = self.index.entry(name) {
-            entry.insert(id);
-            let slot = &mut self.slots[id.index()];
-            (slot.name, slot.arriving) = (Some(name), true);
+        if self.claimant(&name).is_none() {
+            self.name(id, name);
+            self.slots[id.index()].arriving = true;
         }
     }
 
@@ -277,8 +278,7 @@ impl BlockPool {
             self.slots[id.index()].reused |= old.reused;
             self.forget(twin);
         }
-        self.index.insert(name, id);
-        self.slots[id.index()].name = Some(name);
+        self.name(id, name);
     }
 
     /// Takes a block's name away. It is free at once, or when its last holder lets go.
@@ -286,7 +286,8 @@ impl BlockPool {
         let slot = &mut self.slots[id.index()];
         let Some(name) = slot.name.take() else { return };
         slot.arriving = false;
-        self.index.remove(&name);
+        let entry = self.index.find_entry(name.key(), |&other| other == id);
+        entry.expect("a block with a name is in the index").remove();
         if !slot.is_held() {
             self.order.remove(id);
             self.free(id);
@@ -295,11 +296,11 @@ impl BlockPool {
 
     /// Fills an unused pool with what its memory still holds, the first to evict first.
     pub(crate) fn preload(&mut self, blocks: impl IntoIterator<Item = (BlockId, BlockName)>) {
-        for (id, name) in blocks.into_iter().filter(|(id, _)| id.index() < self.end) {
+        let end = self.end;
+        for (id, name) in blocks.into_iter().filter(|(id, _)| id.index() < end) {
             self.slots.resize(self.slots.len().max(id.index() + 1), Slot::default());
-            if self.slots[id.index()].name.is_none() && !self.index.contains_key(&name) {
-                self.slots[id.index()].name = Some(name);
-                self.index.insert(name, id);
+            if self.slots[id.index()].name.is_none() && self.claimant(&name).is_none() {
+                self.name(id, name);
                 self.order.push(id, Queue::Ordinary);
             }
         }
@@ -379,6 +380,14 @@ impl BlockPool {
         self.held = self.held + after[0] - before[0];
         self.draining = self.draining + after[1] - before[1];
         self.leaving = self.leaving + after[2] - before[2];
+    }
+
+    /// Gives a block without a name one that no other block has.
+    fn name(&mut self, id: BlockId, name: BlockName) {
+        self.slots[id.index()].name = Some(name);
+        let hash =
+            |id: &BlockId| self.slots[id.index()].name.expect("it is indexed by its name").key();
+        self.index.insert_unique(hash(&id), id, hash);
     }
 
     fn victim(&self) -> Option<BlockId> {
