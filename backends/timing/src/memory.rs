@@ -1,0 +1,122 @@
+//! What a model takes of each device's memory, and what is left for the KV cache.
+
+use terrace_kvcache::Bytes;
+use terrace_shape::{Architecture, FeedForward, Formats, Mixer};
+
+use crate::profile::Precision;
+use crate::{Layout, Profile, TimingError};
+
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvFormat {
+    /// In 16 bits.
+    Bf16,
+    /// In 8 bits.
+    Fp8,
+}
+
+impl KvFormat {
+    /// The bytes of one number.
+    pub fn bytes(self) -> f64 {
+        match self {
+            Self::Bf16 => 2.0,
+            Self::Fp8 => 1.0,
+        }
+    }
+
+    /// The arithmetic of attention over such a cache.
+    pub fn precision(self) -> Precision {
+        match self {
+            Self::Bf16 => Precision::Bf16,
+            Self::Fp8 => Precision::Fp8,
+        }
+    }
+}
+
+/// The bytes that a model takes on one device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Footprint {
+    /// Its weights.
+    pub weights: f64,
+    /// The activations of one token of a step.
+    pub activations_per_token: f64,
+    /// The keys and values of one token, in the layers that see every token.
+    pub kv_per_token: f64,
+    /// What a running request holds whatever its length: sliding windows and linear states.
+    pub state_per_request: f64,
+}
+
+impl Footprint {
+    /// The footprint of `model` on each device of a worker.
+    pub fn new(model: &Architecture, formats: Formats, kv: KvFormat, layout: Layout) -> Self {
+        let (hidden, tp) = (model.hidden as f64, layout.tp);
+        let tables = if model.tied_embeddings { 1.0 } else { 2.0 };
+        let mut weights = tables * 2.0 * hidden * model.vocab.div_ceil(tp) as f64;
+        let (mut widest, mut kv_per_token, mut state_per_request) = (0.0_f64, 0.0, 0.0);
+        // A model whose every layer slides has nothing else to put in its blocks.
+        let all_slide =
+            model.mixers.iter().all(|(m, _)| matches!(m, Mixer::Grouped { window: Some(_), .. }));
+        for &(mixer, layers) in &model.mixers {
+            let layers = layers as f64;
+            for (n, k) in mixer.matrices(model.hidden, tp) {
+                weights += layers * n as f64 * k as f64 * formats.attention.bytes();
+                widest = widest.max(n as f64);
+            }
+            match mixer {
+                Mixer::Grouped { kv_heads, head_dim, window, .. } => {
+                    let bytes = layers * (2 * kv_heads.div_ceil(tp) * head_dim) as f64 * kv.bytes();
+                    match window.filter(|_| !all_slide) {
+                        Some(window) => state_per_request += bytes * window as f64,
+                        None => kv_per_token += bytes,
+                    }
+                }
+                Mixer::Latent { kv_rank, rope_dim, .. } => {
+                    kv_per_token += layers * (kv_rank + rope_dim) as f64 * kv.bytes();
+                }
+                Mixer::Linear { value_heads, key_dim, value_dim, .. } => {
+                    state_per_request +=
+                        layers * 4.0 * (value_heads / tp * key_dim * value_dim) as f64;
+                }
+            }
+        }
+        for &(block, layers) in &model.feed_forwards {
+            let (stored, used, router) = match block {
+                FeedForward::Dense { inner } => (inner.div_ceil(tp), inner.div_ceil(tp), 0),
+                FeedForward::Experts { experts, active, inner, shared_inner } => {
+                    let shared = shared_inner.div_ceil(tp);
+                    let routed = experts.div_ceil(layout.ep) * inner.div_ceil(layout.expert_tp());
+                    (routed + shared, active * (inner + model.hidden) / tp + shared, experts)
+                }
+            };
+            let row = 3.0 * stored as f64 * formats.feed_forward.bytes() + 2.0 * router as f64;
+            weights += layers as f64 * hidden * row;
+            widest = widest.max(3.0 * used as f64);
+        }
+        let activations_per_token = 2.0 * (4.0 * hidden + widest);
+        Self { weights, activations_per_token, kv_per_token, state_per_request }
+    }
+
+    /// The bytes of a device that are left for the cache and for states, if this `share` of its
+    /// memory may be used and steps have up to `step_tokens`.
+    pub fn room(
+        &self,
+        profile: &Profile,
+        share: f64,
+        step_tokens: usize,
+    ) -> Result<f64, TimingError> {
+        let memory = profile.chip.hbm_gb.giga() / profile.devices_per_chip() as f64;
+        let usable = memory * share;
+        let activations = self.activations_per_token * step_tokens as f64;
+        if self.weights + activations < usable {
+            return Ok(usable - self.weights - activations);
+        }
+        let [weights, activations, usable, memory] =
+            [self.weights, activations, usable, memory].map(|bytes| Bytes(bytes as u64));
+        Err(TimingError(format!(
+            "the model does not fit: each device needs {weights} for weights and {activations} for \
+             activations, but a device of {} can use {usable} of its {memory} of memory; raise \
+             --tp or --dp, or lower the precision with --quant",
+            profile.name
+        )))
+    }
+}

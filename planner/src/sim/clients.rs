@@ -1,0 +1,241 @@
+//! The clients of a simulation: they send requests when those fall due, and time the answers.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use terrace_kvcache::{BlockName, PerTier};
+use terrace_loadgen::expected::{ExpectedHits, Frame};
+use terrace_loadgen::hints::Hints;
+use terrace_loadgen::load::Workload;
+use terrace_loadgen::report::{
+    Failure, FailureKind, HintReport, HitTokens, Outcome, Report, Tally,
+};
+use terrace_loadgen::schedule::{Due, Schedule};
+use terrace_scheduler::{
+    Content, Event, Hint, Limits, Refusal, Request, RequestId, Sampling, Scheduler, Stopping,
+};
+use terrace_timing::cluster::{Cluster, Step};
+
+use super::{Observer, Settings, names};
+
+/// A request in flight.
+#[derive(Debug)]
+struct Flight {
+    outcome: Outcome,
+    hits: PerTier<usize>,
+    /// When it reached the scheduler, began to be computed, and had its prompt computed.
+    marks: [Option<Duration>; 3],
+    last_token: Option<Duration>,
+}
+
+/// The time of all completed requests in the front end, in a queue, computing their prompts and being
+/// handed over.
+pub(super) type Phases = [Duration; 4];
+
+pub(super) struct Clients<'a> {
+    workload: &'a Workload,
+    schedule: Schedule<'a>,
+    limits: Limits,
+    hints: Option<Hints>,
+    failed_hints: u64,
+    sampling: Arc<Sampling>,
+    expected: ExpectedHits,
+    /// The requests in the front end, by when they leave it.
+    entering: BinaryHeap<Reverse<(Duration, usize)>>,
+    flights: FxHashMap<usize, Flight>,
+    /// Equal gaps come in runs, which are counted at once.
+    gaps: (Duration, u64),
+    tally: Tally,
+    phases: Phases,
+    pub(super) observer: &'a mut dyn Observer,
+}
+
+impl<'a> Clients<'a> {
+    pub(super) fn new(
+        workload: &'a Workload,
+        limits: Limits,
+        settings: &Settings,
+        observer: &'a mut dyn Observer,
+    ) -> Self {
+        let block_size = NonZeroU32::new(limits.block_size as u32).expect("a block has a token");
+        Self {
+            workload,
+            schedule: Schedule::new(workload),
+            limits,
+            hints: Hints::new(workload),
+            failed_hints: 0,
+            sampling: Arc::default(),
+            expected: ExpectedHits::new(workload.trace(), block_size, Frame::default()),
+            entering: BinaryHeap::new(),
+            flights: FxHashMap::default(),
+            gaps: Default::default(),
+            tally: Tally::new(settings.targets),
+            phases: Phases::default(),
+            observer,
+        }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.schedule.is_done()
+    }
+
+    pub(super) fn in_flight(&self) -> usize {
+        self.schedule.in_flight()
+    }
+
+    /// When [`act`](Self::act) next has something to do.
+    pub(super) fn next_due(&self) -> Option<Duration> {
+        let entering = self.entering.peek().map(|&Reverse((at, _))| at);
+        let hint = self.hints.as_ref().and_then(Hints::next_due);
+        [self.schedule.next_due(), entering, hint].into_iter().flatten().min()
+    }
+
+    /// Sends the hints and requests that are due, and lets in those that have passed the front end.
+    pub(super) fn act(&mut self, core: &mut Scheduler, cluster: &Cluster, now: Duration) {
+        while let Some((index, ttl)) =
+            self.hints.as_mut().and_then(|hints| Some((hints.poll(now)?, hints.ttl())))
+        {
+            let taken = self.check(index).is_ok()
+                && core.hint(Hint::Prefetch(ttl), Arc::new(self.names(index))).is_ok();
+            self.failed_hints += u64::from(!taken);
+        }
+        while let Some(due) = self.schedule.poll(now) {
+            self.send(due, cluster, now);
+        }
+        while let Some(&Reverse((_, index))) = self.entering.peek().filter(|next| next.0.0 <= now) {
+            self.entering.pop();
+            self.enter(index, core, now);
+        }
+    }
+
+    /// Takes in what has happened to requests, in `step` if one has just ended.
+    pub(super) fn hear(&mut self, core: &mut Scheduler, step: Option<&Step>, now: Duration) {
+        for id in step.iter().flat_map(|step| &step.prefilled) {
+            self.flight(id.0 as usize).marks[2] = Some(now);
+        }
+        let repeats = step.map_or(1, |step| step.repeats);
+        let each = step.map_or(Duration::ZERO, |step| step.duration / repeats);
+        let first = now - each * (repeats - 1);
+        let mut repeated = 0;
+        for (RequestId(id), event) in core.events() {
+            let (index, flight) = (id as usize, self.flight(id as usize));
+            match event {
+                Event::Started { hit_tokens, .. } => {
+                    (flight.marks[1], flight.hits) = (Some(now), hit_tokens)
+                }
+                Event::Token(_) => match flight.last_token.replace(now) {
+                    Some(last) => {
+                        self.gap(first - last, 1);
+                        repeated += u64::from(repeats - 1);
+                    }
+                    None => {
+                        flight.outcome.first_token = Some(now);
+                        self.observer.first_token(index);
+                    }
+                },
+                Event::Finished(_) => self.end(index, None, now),
+                Event::Scored(_) => {}
+            }
+        }
+        if repeated > 0 {
+            self.gap(each, repeated);
+        }
+    }
+
+    pub(super) fn finish(mut self) -> (Report, Phases) {
+        self.gap(Duration::MAX, 0);
+        let hints =
+            self.hints.map(|hints| HintReport { failed: self.failed_hints, ..hints.finish() });
+        (Report { hints, ..self.tally.finish() }, self.phases)
+    }
+
+    fn send(&mut self, due: Due, cluster: &Cluster, now: Duration) {
+        let request = &self.workload.trace().requests()[due.request];
+        let outcome = Outcome {
+            request: due.request,
+            due: due.at,
+            sent: now,
+            trace_input_tokens: request.input_tokens,
+            trace_output_tokens: request.output_tokens,
+            expected_cached_tokens: self.expected.send(request),
+            ..Outcome::default()
+        };
+        let flight =
+            Flight { outcome, hits: PerTier::default(), marks: [None; 3], last_token: None };
+        self.flights.insert(due.request, flight);
+        let at = now + cluster.front_end(request.input_tokens as usize);
+        self.entering.push(Reverse((at, due.request)));
+    }
+
+    fn enter(&mut self, index: usize, core: &mut Scheduler, now: Duration) {
+        let added = self.check(index).and_then(|(prompt, output)| {
+            core.add(Request {
+                id: RequestId(index as u64),
+                content: Content::from_names(prompt, self.names(index)),
+                sampling: self.sampling.clone(),
+                stopping: Stopping::after(output),
+            })
+        });
+        self.flight(index).marks[0] = Some(now);
+        match added {
+            Ok(()) => self.observer.entered(index),
+            Err(refusal) => self.end(index, Some(refusal), now),
+        }
+    }
+
+    fn end(&mut self, index: usize, refusal: Option<Refusal>, now: Duration) {
+        let Flight { mut outcome, hits, marks, .. } =
+            self.flights.remove(&index).expect("a request ends once");
+        outcome.end = now;
+        if let Some(refusal) = refusal {
+            let status = if matches!(refusal, Refusal::QueueFull { .. }) { 429 } else { 400 };
+            outcome.failure = Some(Failure::new(FailureKind::Http(status), &refusal.to_string()));
+        } else {
+            outcome.input_tokens = Some(outcome.trace_input_tokens);
+            outcome.output_tokens = outcome.trace_output_tokens;
+            outcome.cached_tokens = Some(hits.total() as u32);
+            let [device, host, remote, disk] = hits.0.map(|tokens| tokens as u64);
+            outcome.hit_tokens = Some(HitTokens { device, host, remote, disk });
+            let (first, mut last) = (outcome.first_token.unwrap_or(now), outcome.sent);
+            for (sum, mark) in self.phases.iter_mut().zip(marks.into_iter().chain([None])) {
+                let mark = mark.unwrap_or(first).clamp(last, first);
+                *sum += mark - std::mem::replace(&mut last, mark);
+            }
+        }
+        self.tally.record(&outcome);
+        self.observer.ended(&outcome);
+        let hints = &mut self.hints;
+        self.schedule
+            .finished_with(index, now, |turn| hints.iter_mut().for_each(|h| h.expect(turn, now)));
+    }
+
+    fn gap(&mut self, gap: Duration, count: u64) {
+        if gap != self.gaps.0 {
+            let (gap, count) = std::mem::replace(&mut self.gaps, (gap, 0));
+            if count > 0 {
+                self.tally.record_gaps(gap, count);
+            }
+        }
+        self.gaps.1 += count;
+    }
+
+    /// The lengths of a request, if the scheduler could take it.
+    fn check(&self, index: usize) -> Result<(usize, usize), Refusal> {
+        let request = &self.workload.trace().requests()[index];
+        let (prompt, output) = (request.input_tokens as usize, request.output_tokens as usize);
+        self.limits.check(prompt, output).map(|()| (prompt, output))
+    }
+
+    fn names(&self, index: usize) -> Vec<BlockName> {
+        let trace = self.workload.trace();
+        names::names(&trace.requests()[index], index, trace.block_size(), self.limits.block_size)
+    }
+
+    fn flight(&mut self, index: usize) -> &mut Flight {
+        self.flights.get_mut(&index).expect("a request is in flight until it ends")
+    }
+}

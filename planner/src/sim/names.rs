@@ -1,0 +1,42 @@
+//! Names a prompt's blocks from the ids of its trace, without making tokens.
+
+use terrace_kvcache::BlockName;
+use terrace_traces::Request;
+
+/// The names of the full blocks of the prompt of the `index`th request.
+///
+/// A block is named after the trace's block that holds its last token, whose id stands for all before
+/// it. Where the trace has no id, the block is the request's own. An answer has no ids in any trace,
+/// so its blocks get no names.
+pub(super) fn names(
+    request: &Request,
+    index: usize,
+    trace_block: Option<u32>,
+    block_size: usize,
+) -> Vec<BlockName> {
+    let trace_block = trace_block.map_or(usize::MAX, |size| size as usize);
+    let per_id = trace_block.div_ceil(block_size) as u64;
+    let name = |position: usize| {
+        let shared = request.blocks.get(((position + 1) * block_size - 1) / trace_block);
+        let (owner, serial) = match shared.map(|id| id.index() as u64) {
+            Some(id) => (id, id * per_id + position as u64 % per_id),
+            None => (!(index as u64), (index << 24 | position) as u64),
+        };
+        let mut bytes = [0; 32];
+        for (word, value) in bytes.chunks_mut(8).zip([key(serial), owner, position as u64]) {
+            word.copy_from_slice(&value.to_le_bytes());
+        }
+        BlockName::from_bytes(bytes)
+    };
+    (0..request.input_tokens as usize / block_size).map(name).collect()
+}
+
+/// The first word of a name, whose low bits place it in an index and whose top bits tell it from its
+/// neighbours there. The blocks of a prompt come and go together, so they are put side by side:
+/// scattering them would spend half of a simulation on waiting for memory.
+fn key(serial: u64) -> u64 {
+    const SIDE_BY_SIDE: u64 = 8;
+    let (run, within) = (serial / SIDE_BY_SIDE, serial % SIDE_BY_SIDE);
+    let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    mix(mix(run)).rotate_left(32).wrapping_add(within << 57 | within)
+}

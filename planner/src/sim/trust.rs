@@ -1,0 +1,147 @@
+//! Says how far a prediction can be trusted, from what its profile was fitted to.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use terrace_kvcache::Tier;
+use terrace_timing::profile::{Calibration, Coverage, HeldOut, Op};
+use terrace_timing::{Deployment, Profile};
+use terrace_traces::Request;
+
+/// The error on fewer rows than this says less than the error on all rows of the machine.
+const TELLING: usize = 20;
+
+/// The calibration behind a prediction, its error, and where the run leaves it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trust {
+    /// The profile, the stack, and whose measurements they were fitted to.
+    pub calibration: String,
+    /// The error of the test that is most like this run, if there was one.
+    pub held_out: Option<HeldOut>,
+    /// What that test left out.
+    pub left_out: Option<String>,
+    /// Each way in which the run lies outside the calibration. With any, expect a larger error.
+    pub outside: Vec<String>,
+}
+
+impl Trust {
+    /// The trust in running `requests` on `deployment`.
+    pub fn new(deployment: &Deployment, requests: &[Request]) -> Self {
+        let Deployment { profile, stack, pools, .. } = deployment;
+        let Calibration { source, sweeps, new_model, new_chip } = &profile.calibration;
+        let traits = &pools[0].traits;
+        let coverage = profile.coverage.iter().find(|rows| rows.when.covers(traits));
+        let has = |like: &dyn Fn(&Coverage) -> bool| profile.coverage.iter().any(like);
+        let was_measured = profile.kernels_like.is_none() || !profile.coverage.is_empty();
+        let (held_out, left_out) = match coverage {
+            Some(rows) if rows.held_out.tpot_error.is_some() && rows.held_out.rows >= TELLING => {
+                (Some(rows.held_out), "whole sweeps of runs like this")
+            }
+            Some(_) => (*sweeps, "whole sweeps on this machine"),
+            None if profile.coverage.is_empty() => {
+                (new_chip.filter(|_| was_measured), "a whole type of chip")
+            }
+            None => (*new_model, "a whole model"),
+        };
+        let mut outside = profile.caveats.clone();
+        if coverage.is_none() {
+            let pools = if pools.len() > 1 { "split pools" } else { "one pool" };
+            let stack_note = match has(&|rows| rows.when.stack == traits.stack) {
+                true => "",
+                false => ", nor of any other model with that stack",
+            };
+            outside.push(format!(
+                "no end-to-end run of a {} model with {} and {pools} was fitted on {}{stack_note}",
+                deployment.model.family(),
+                stack.name,
+                profile.name
+            ));
+        }
+        outside.extend(lengths(profile, coverage, deployment, requests));
+        outside.extend(features(deployment));
+        let source = if source.is_empty() { "no end-to-end measurements" } else { source };
+        Self {
+            calibration: format!("{} with {stack}, fitted to {source}", profile.name),
+            left_out: held_out.map(|_| left_out.into()),
+            held_out,
+            outside,
+        }
+    }
+}
+
+fn lengths(
+    profile: &Profile,
+    coverage: Option<&Coverage>,
+    deployment: &Deployment,
+    requests: &[Request],
+) -> Vec<String> {
+    let prompts = || requests.iter().map(|request| f64::from(request.input_tokens));
+    let beyond = |limit: f64, what: &str| {
+        let share =
+            prompts().filter(|&tokens| tokens > limit).sum::<f64>() / prompts().sum::<f64>();
+        (share >= 0.005).then(|| {
+            format!("{:.0}% of prompt tokens are in prompts longer than the {limit} tokens that {what} reach", 100.0 * share)
+        })
+    };
+    let op = if deployment.model.family().starts_with("mla") {
+        Op::LatentPrefill
+    } else {
+        Op::PrefillAttention
+    };
+    let tables =
+        profile.kernels.iter().filter(|kernel| kernel.op == op).filter_map(|kernel| kernel.reach);
+    let runs = coverage.map(|rows| rows.longest_prompt).or(profile
+        .coverage
+        .iter()
+        .map(|rows| rows.longest_prompt)
+        .max());
+    let tables = tables.reduce(f64::max).and_then(|limit| beyond(limit, "the attention tables"));
+    tables
+        .into_iter()
+        .chain(runs.and_then(|limit| beyond(limit as f64, "the end-to-end runs")))
+        .collect()
+}
+
+fn features(deployment: &Deployment) -> impl Iterator<Item = String> {
+    let Deployment { options, pools, profile, .. } = deployment;
+    let widest = pools.iter().map(|pool| pool.layout.tp).max().unwrap_or(1);
+    let tiered = pools.iter().any(|pool| Tier::LOWER.iter().any(|&tier| pool.blocks[tier] > 0));
+    let measured_month = |month| {
+        profile
+            .software
+            .iter()
+            .any(|one| one.when.month.as_ref() == Some(month) && one.when.covers(&pools[0].traits))
+    };
+    [
+        (widest > 16, "no all-reduce over more than 16 devices was measured, so its gain from SHARP or a torus is assumed"),
+        (tiered, "no fitted run had a lower tier: loads take the time of the profile's link rates"),
+        (options.speculation.is_some(), "the acceptance length of speculation is your assumption, and no fitted run speculated"),
+        (pools[0].footprint.state_per_request > 0.0 , "a prefix hit is assumed to find the state of sliding and linear layers too, at no cost in memory"),
+        (deployment.stack.month.as_ref().is_some_and(|month| !measured_month(month)), "no run like this was fitted in that month, so a typical month is described"),
+    ]
+    .into_iter()
+    .filter(|(applies, _)| *applies)
+    .map(|(_, note)| note.into())
+}
+
+impl fmt::Display for Trust {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plain = |text: &str| text.replace(char::is_control, " ");
+        write!(f, "Calibration {}\nError       ", plain(&self.calibration))?;
+        match self.held_out.zip(self.left_out.as_ref()) {
+            Some((HeldOut { rows, tpot_error, ttft_error }, left_out)) => {
+                let [tpot, ttft] = [tpot_error, ttft_error]
+                    .map(|e| e.map_or("unknown".into(), |e| format!("{:.0}%", 100.0 * e)));
+                write!(
+                    f,
+                    "TPOT {tpot} (mean), TTFT {ttft} (median) on {rows} rows, with {left_out} left out of the fit"
+                )?;
+            }
+            None => write!(f, "unknown")?,
+        }
+        let mut notes = self.outside.iter().enumerate();
+        notes.try_for_each(|(at, note)| {
+            write!(f, "\n{:<12}{}", if at == 0 { "Outside it" } else { "" }, plain(note))
+        })
+    }
+}
