@@ -38,7 +38,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         batch: args.batch,
         repeat: args.repeat,
     };
-    let report = bench(&folder, args.engine.options(), plan)?;
+    let report = bench(&folder, args.engine.options()?, plan)?;
     if args.json {
         println!("{}", serde_json::to_string(&report)?);
         return Ok(());

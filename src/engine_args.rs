@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::builder::RangedU64ValueParser;
 use terrace_hub::{Parts, locate};
 use terrace_kvcache::Size;
-use terrace_model::{KvDtype, LoadFormat, Quant};
+use terrace_model::{KvDtype, LoadFormat};
 use terrace_server::{BackendKind, EngineOptions, Tokenizer};
+use terrace_shape::WeightFormat;
+use terrace_timing::KvFormat;
 
 /// Parses a count within `range`.
 pub(crate) fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
@@ -18,62 +20,87 @@ pub(crate) fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParse
 #[command(next_help_heading = "Engine")]
 pub(crate) struct EngineArgs {
     /// What runs the model; auto takes a GPU if there is one
-    #[arg(long, default_value = "auto", value_name = "auto|cpu|cuda")]
-    backend: BackendKind,
-    /// Convert the weights at load [default: the checkpoint's own precision]
-    #[arg(long, value_name = "bf16|fp8|nvfp4")]
-    quant: Option<Quant>,
-    /// dummy fills the model's config.json with seeded random weights
-    #[arg(long, default_value = "auto", value_name = "auto|dummy")]
-    load_format: LoadFormat,
-    /// The longest prompt and output together [default: the model's context]
-    #[arg(long, value_name = "TOKENS", value_parser = count(2..=1 << 30))]
-    max_model_len: Option<usize>,
-    /// Requests that run at once [default: 64 on a CPU, 256 on a GPU]
-    #[arg(long, value_name = "N", value_parser = count(1..=1 << 14))]
-    max_num_seqs: Option<usize>,
-    /// Tokens computed in one step [default: 512 on a CPU, 8192 on a GPU]
-    #[arg(long, value_name = "TOKENS", value_parser = count(1..=1 << 17))]
-    max_num_batched_tokens: Option<usize>,
-    /// Tokens in a KV block
-    #[arg(long, value_name = "TOKENS", default_value_t = EngineOptions::default().block_size, value_parser = count(1..=4096))]
-    block_size: usize,
-    /// Each worker's KV cache on its device, as 512MiB, 20GB or 30000tok [default: 2GiB on a CPU, 90% of what is free on a GPU]
-    #[arg(long, value_name = "SIZE")]
-    kv_device: Option<Size>,
-    /// The precision of cached keys and values; fp8 halves their size in every tier
-    #[arg(long, default_value = "auto", value_name = "auto|fp8")]
-    kv_cache_dtype: KvDtype,
+    #[arg(long, default_value = "auto", value_name = "auto|cpu|cuda|timing")]
+    pub(crate) backend: BackendKind,
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
     /// Threads of each CPU worker [default: the cores, shared among the workers]
     #[arg(long, value_name = "N", value_parser = count(1..=1024))]
     threads: Option<usize>,
 }
 
+// Those that a modelled machine takes too.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engine")]
+pub(crate) struct ModelArgs {
+    /// Convert the weights at load [default: the checkpoint's own precision]
+    #[arg(long, value_name = "bf16|fp8|nvfp4|mxfp4", value_parser = quant)]
+    pub(crate) quant: Option<WeightFormat>,
+    /// dummy fills the model's config.json with seeded random weights
+    #[arg(long, default_value = "auto", value_name = "auto|dummy")]
+    load_format: LoadFormat,
+    /// The longest prompt and output together [default: the model's context]
+    #[arg(long, value_name = "TOKENS", value_parser = count(2..=1 << 30))]
+    pub(crate) max_model_len: Option<usize>,
+    /// Requests that run at once [default: 64 on a CPU, 256 on a GPU]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 14))]
+    pub(crate) max_num_seqs: Option<usize>,
+    /// Tokens computed in one step [default: 512 on a CPU, 8192 on a GPU]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1..=1 << 17))]
+    pub(crate) max_num_batched_tokens: Option<usize>,
+    /// Tokens in a KV block
+    #[arg(long, value_name = "TOKENS", default_value_t = EngineOptions::default().block_size, value_parser = count(1..=4096))]
+    pub(crate) block_size: usize,
+    /// Each worker's KV cache on its device, as 512MiB, 20GB or 30000tok [default: 2GiB on a CPU, 90% of what is free on a GPU]
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) kv_device: Option<Size>,
+    /// The precision of cached keys and values; fp8 halves their size in every tier
+    #[arg(long, default_value = "auto", value_name = "auto|fp8")]
+    kv_cache_dtype: KvDtype,
+}
+
+fn quant(name: &str) -> Result<WeightFormat, &'static str> {
+    WeightFormat::named(name).ok_or("expected bf16, fp8, nvfp4 or mxfp4")
+}
+
+impl ModelArgs {
+    pub(crate) fn kv_format(&self) -> KvFormat {
+        if self.kv_cache_dtype == KvDtype::Fp8 { KvFormat::Fp8 } else { KvFormat::Bf16 }
+    }
+}
+
 impl EngineArgs {
-    pub(crate) fn options(&self) -> EngineOptions {
+    pub(crate) fn options(&self) -> Result<EngineOptions> {
         let mut options = EngineOptions::default();
         options.backend = self.backend;
-        options.quant = self.quant;
-        options.load_format = self.load_format;
-        options.max_model_len = self.max_model_len;
-        options.max_num_seqs = self.max_num_seqs;
-        options.max_num_batched_tokens = self.max_num_batched_tokens;
-        options.block_size = self.block_size;
-        options.kv_device = self.kv_device;
-        options.kv_dtype = self.kv_cache_dtype;
+        let quant = self.model.quant.map(WeightFormat::name);
+        options.quant = quant
+            .map(|name| {
+                name.parse().map_err(|expected| {
+                    anyhow!("--quant {name} can only be modelled; on a real backend, {expected}")
+                })
+            })
+            .transpose()?;
+        options.load_format = self.model.load_format;
+        options.max_model_len = self.model.max_model_len;
+        options.max_num_seqs = self.model.max_num_seqs;
+        options.max_num_batched_tokens = self.model.max_num_batched_tokens;
+        options.block_size = self.model.block_size;
+        options.kv_device = self.model.kv_device;
+        options.kv_dtype = self.model.kv_cache_dtype;
         options.threads = self.threads;
-        options
+        Ok(options)
     }
 
     /// The folder of `model`, downloaded as far as these flags need it.
     pub(crate) async fn locate(&self, model: &str, tokenizer: bool) -> Result<PathBuf> {
-        Ok(locate(model, Parts { tokenizer, weights: self.load_format == LoadFormat::Auto })
+        Ok(locate(model, Parts { tokenizer, weights: self.model.load_format == LoadFormat::Auto })
             .await?)
     }
 
     /// The tokenizer in a model's folder. Only dummy weights can do without one.
     pub(crate) fn tokenizer(&self, folder: &Path) -> Result<Tokenizer> {
-        match self.load_format {
+        match self.model.load_format {
             LoadFormat::Auto => Tokenizer::from_folder(folder),
             LoadFormat::Dummy => Tokenizer::from_folder_or_synthetic(folder),
         }

@@ -37,7 +37,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let folder = args.engine.locate(&args.model, true).await?;
     let tokens =
         args.engine.tokenizer(&folder)?.encode(text.trim_start_matches('\u{feff}'), false)?;
-    let mut options = args.engine.options();
+    let mut options = args.engine.options()?;
     if args.round_like_cuda {
         (options.backend, options.round_like_cuda) = (BackendKind::Cpu, true);
     }

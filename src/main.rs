@@ -1,16 +1,20 @@
 //! The `terrace` command line.
 
 mod bench;
+mod calibrate;
 mod cluster_args;
 mod engine_args;
 mod eval;
+mod layout_args;
 mod load_args;
 mod output;
 mod read_args;
 mod replay;
 mod serve;
+mod simulate;
 mod tokenizer;
 mod trace;
+mod validate;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -27,6 +31,9 @@ enum Command {
     Eval(eval::Args),
     Trace(trace::Args),
     Replay(Box<replay::Args>),
+    Simulate(Box<simulate::Args>),
+    Calibrate(calibrate::Args),
+    Validate(validate::Args),
 }
 
 #[tokio::main]
@@ -42,6 +49,9 @@ async fn main() -> ExitCode {
         Command::Eval(args) => eval::run(args).await,
         Command::Trace(args) => trace::run(args).await,
         Command::Replay(args) => replay::run(*args).await,
+        Command::Simulate(args) => simulate::run(*args).await,
+        Command::Calibrate(args) => calibrate::run(&args),
+        Command::Validate(args) => validate::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

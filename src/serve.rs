@@ -1,18 +1,22 @@
 //! `terrace serve`
 
 mod machine_args;
+mod timing;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use terrace_hub::{Parts, locate};
-use terrace_server::{Engine, EngineOptions, Recording, Server, Tokenizer};
+use terrace_server::{
+    BackendKind, ClusterOptions, Engine, EngineOptions, Recording, Server, Tokenizer,
+};
 use tokio::net::TcpListener;
 
 use self::machine_args::MachineArgs;
 use crate::cluster_args::ClusterArgs;
 use crate::engine_args::{EngineArgs, count};
+use crate::layout_args::LayoutArgs;
 
 /// Serve a model over an OpenAI-compatible API
 #[derive(clap::Args)]
@@ -44,6 +48,8 @@ pub(crate) struct Args {
     cluster: ClusterArgs,
     #[command(flatten)]
     machine: MachineArgs,
+    #[command(flatten)]
+    layout: LayoutArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -58,23 +64,17 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     #[cfg(unix)]
     drop(tokio::signal::unix::signal(libc::SIGXFSZ.into())?);
     let recording = args.record.as_deref().map(|path| {
-        Recording::create(path, args.engine.options().block_size)
+        Recording::create(path, args.engine.model.block_size)
             .with_context(|| format!("cannot record to {}", path.display()))
     });
     let recording = recording.transpose()?;
 
-    let folder = args.engine.locate(&args.model, args.tokenizer.is_none()).await?;
-    terrace_shape::Shape::from_folder(&folder)?;
-    let tokenizer = match &args.tokenizer {
-        Some(other) => Tokenizer::from_folder(
-            &locate(other, Parts { tokenizer: true, weights: false }).await?,
-        )?,
-        None => args.engine.tokenizer(&folder)?,
+    let (engine, tokenizer) = match args.engine.backend {
+        BackendKind::Timing => timing::engine(&args, &cluster).await?,
+        _ => real_engine(&args, &cluster).await?,
     };
-    let mut options = args.engine.options();
-    options.max_queued = args.max_queued_requests;
     let name = args.served_model_name.as_ref().unwrap_or(&args.model);
-    let server = Server::new(name.clone(), Engine::load(&folder, &options, &cluster)?, tokenizer)?;
+    let server = Server::new(name.clone(), engine, tokenizer)?;
     if let Some(recording) = recording {
         server.record(recording);
     }
@@ -82,6 +82,27 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let listener = listen().await?;
     announce(name, listener.local_addr()?);
     Ok(server.serve(listener).await?)
+}
+
+async fn real_engine(args: &Args, cluster: &ClusterOptions) -> Result<(Engine, Tokenizer)> {
+    ensure!(
+        args.layout == LayoutArgs::default(),
+        "--hardware, --tp and their like describe a modelled machine, and need --backend timing"
+    );
+    let mut options = args.engine.options()?;
+    options.max_queued = args.max_queued_requests;
+    let folder = args.engine.locate(&args.model, args.tokenizer.is_none()).await?;
+    terrace_shape::Shape::from_folder(&folder)?;
+    let tokenizer =
+        other_tokenizer(args).await?.map_or_else(|| args.engine.tokenizer(&folder), Ok)?;
+    Ok((Engine::load(&folder, &options, cluster)?, tokenizer))
+}
+
+/// The one that `--tokenizer` names.
+async fn other_tokenizer(args: &Args) -> Result<Option<Tokenizer>> {
+    let Some(other) = &args.tokenizer else { return Ok(None) };
+    let folder = locate(other, Parts { tokenizer: true, weights: false }).await?;
+    Ok(Some(Tokenizer::from_folder(&folder)?))
 }
 
 fn announce(name: &str, bound: SocketAddr) {

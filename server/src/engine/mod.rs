@@ -11,6 +11,8 @@ use terrace_kvcache::store::DiskStore;
 use terrace_kvcache::{BlockId, BlockName, Bytes, Namespace, PerTier, RankTiers, Size};
 use terrace_model::{BackendError, Model, Result};
 use terrace_scheduler::{Backend, Config, Limits, RankConfig, Role, TokenId};
+use terrace_timing::Deployment;
+use terrace_timing::cluster::{Cluster, Shortcuts};
 
 pub use self::models::load_model;
 pub use self::options::{BackendKind, ClusterOptions, EngineOptions};
@@ -37,6 +39,8 @@ pub struct Engine {
     pub vocab: usize,
     /// Tokens that end an answer.
     pub eos_tokens: Vec<TokenId>,
+    /// Stands in for the backends and the transfers.
+    pub(crate) modelled: Option<Cluster>,
     pub(crate) network: Option<Arc<Network>>,
     /// What the disk pool of each rank holds from an earlier run.
     pub(crate) on_disk: Vec<Vec<(BlockId, BlockName)>>,
@@ -51,17 +55,34 @@ impl Engine {
         vocab: usize,
     ) -> Self {
         assert_eq!(backends.len(), config.ranks.len(), "each rank has a backend");
+        Self { backends, ..Self::bare(config, namespace, vocab) }
+    }
+
+    fn bare(config: Config, namespace: Namespace, vocab: usize) -> Self {
         Self {
-            backends,
+            backends: Vec::new(),
             config,
             transfers: None,
             block_bytes: Bytes(0),
             namespace,
             vocab,
             eos_tokens: Vec::new(),
+            modelled: None,
             network: None,
             on_disk: Vec::new(),
         }
+    }
+
+    /// An engine that computes nothing, and takes as long over it as `deployment` would.
+    pub fn modelled(deployment: &Deployment) -> Result<Self> {
+        let (cluster, config) =
+            Cluster::new(deployment, Shortcuts::default()).map_err(BackendError::new)?;
+        let namespace = Namespace::new(b"timing", "none", "none", deployment.options.block_size);
+        Ok(Self {
+            modelled: Some(cluster),
+            block_bytes: deployment.pools[0].block_bytes,
+            ..Self::bare(config, namespace, deployment.model.vocab)
+        })
     }
 
     /// Loads the model in `folder`, and opens the tiers. It must be called within a tokio runtime.

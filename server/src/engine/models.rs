@@ -86,6 +86,11 @@ fn choose_gpus(
 ) -> Result<Vec<Gpu>> {
     let required = kind == BackendKind::Cuda || !devices.is_empty();
     let opened: std::result::Result<Vec<_>, _> = match (kind, devices) {
+        (BackendKind::Timing, _) => {
+            return Err(BackendError::new(
+                "the timing backend computes nothing; use it with serve, or use simulate",
+            ));
+        }
         (BackendKind::Cpu, []) => return Ok(Vec::new()),
         (BackendKind::Cpu, _) => {
             return Err(BackendError::new("--devices names GPUs, but the backend is the CPU"));

@@ -18,6 +18,8 @@ pub enum BackendKind {
     Cpu,
     /// NVIDIA GPUs.
     Cuda,
+    /// A model of how long each step would take on another machine.
+    Timing,
 }
 
 impl FromStr for BackendKind {
@@ -28,7 +30,8 @@ impl FromStr for BackendKind {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda),
-            _ => Err("expected auto, cpu or cuda".into()),
+            "timing" => Ok(Self::Timing),
+            _ => Err("expected auto, cpu, cuda or timing".into()),
         }
     }
 }

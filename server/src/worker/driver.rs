@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::clients::Clients;
 use super::core::{Core, Message};
+use super::modelled::Modelled;
 use super::runner::Runner;
 use crate::peer::Watcher;
 use crate::transfer::{Copied, Transfers};
@@ -20,6 +21,8 @@ pub(super) struct Driver {
     pub(super) clients: Clients,
     pub(super) runners: Vec<Runner>,
     pub(super) transfers: Option<Box<dyn Transfers>>,
+    /// If there is one, there are no runners and no transfers.
+    pub(super) modelled: Option<Modelled>,
     pub(super) watcher: Watcher,
     pub(super) core: Core,
     pub(super) hints: HashMap<HintId, oneshot::Sender<usize>>,
@@ -29,27 +32,51 @@ impl Driver {
     /// Runs until it is stopped or a backend fails. Requests in progress then lose their channel.
     pub(super) fn run(mut self, inbox: &Receiver<Message>) -> Result<(), BackendError> {
         let start = Instant::now();
+        let mut now = Duration::ZERO;
         loop {
-            self.act();
-            let first = match self.scheduler.next_timer() {
+            self.act(now);
+            let modelled = self.modelled.as_ref().and_then(Modelled::next_due);
+            let first = match self.scheduler.next_timer().into_iter().chain(modelled).min() {
                 Some(timer) => inbox.recv_timeout(timer.saturating_sub(start.elapsed())).ok(),
                 None => inbox.recv().ok(),
             };
-            self.scheduler.set_time(start.elapsed());
+            now = start.elapsed();
+            self.catch_up(now);
+            self.scheduler.set_time(now);
             for message in first.into_iter().chain(inbox.try_iter().take(inbox.len())) {
-                if let Some(result) = self.apply(message) {
+                if let Some(result) = self.apply(message, now) {
                     return result;
                 }
             }
         }
     }
 
+    /// Acts on all that the timing model had due by `now`, each at its own time, so that a thread
+    /// that wakes late does not make every later step late too.
+    fn catch_up(&mut self, now: Duration) {
+        while let Some(modelled) = &mut self.modelled
+            && let Some(due) = modelled.next_due().filter(|&due| due <= now)
+        {
+            self.scheduler.set_time(due);
+            modelled.advance(&mut self.scheduler, &mut self.clients, due);
+            self.act(due);
+        }
+    }
+
     /// Returns something if the thread is to end.
-    fn apply(&mut self, message: Message) -> Option<Result<(), BackendError>> {
+    fn apply(&mut self, message: Message, now: Duration) -> Option<Result<(), BackendError>> {
         let scheduler = &mut self.scheduler;
         match message {
-            Message::Submit(all) => all.into_iter().for_each(|s| self.clients.add(s, scheduler)),
-            Message::Cancel { id, answered } => self.clients.cancel(id, answered, scheduler),
+            Message::Submit(all) => all.into_iter().for_each(|one| match &mut self.modelled {
+                Some(modelled) => modelled.hold(one, now),
+                None => self.clients.add(one, scheduler),
+            }),
+            Message::Cancel { id, answered } => {
+                if let Some(held) = self.modelled.as_mut().and_then(|m| m.release(id)) {
+                    self.clients.add(held, scheduler);
+                }
+                self.clients.cancel(id, answered, scheduler);
+            }
             Message::Stepped(rank, outputs) => {
                 self.runners[rank.index()].collecting = false;
                 scheduler.complete(rank, outputs);
@@ -66,7 +93,10 @@ impl Driver {
         None
     }
 
-    fn act(&mut self) {
+    fn act(&mut self, now: Duration) {
+        if let Some(modelled) = &mut self.modelled {
+            modelled.cluster.start(&mut self.scheduler, now);
+        }
         while let Some(rank) = self.scheduler.next_ready() {
             self.runners[rank.index()].feed(&mut self.scheduler);
         }
@@ -74,6 +104,9 @@ impl Driver {
         self.clients.measure(&self.scheduler);
         for command in self.scheduler.commands() {
             match command {
+                Command::Copy(transfer) if let Some(modelled) = &mut self.modelled => {
+                    modelled.cluster.copy(&transfer, now);
+                }
                 Command::Copy(transfer) => {
                     let (core, id) = (self.core.clone(), transfer.id);
                     let done: Copied = Box::new(move |copied, took| {

@@ -3,6 +3,7 @@
 mod clients;
 mod core;
 mod driver;
+mod modelled;
 mod runner;
 
 use std::collections::HashMap;
@@ -21,6 +22,7 @@ use self::clients::Clients;
 pub(crate) use self::core::Core;
 use self::core::Message;
 use self::driver::Driver;
+use self::modelled::Modelled;
 use self::runner::Runner;
 use crate::Engine;
 use crate::metrics::Metrics;
@@ -59,7 +61,7 @@ pub(crate) struct Worker {
 impl Worker {
     /// The threads end when this handle is dropped.
     pub(crate) fn spawn(engine: Engine, metrics: Arc<Metrics>) -> std::io::Result<Self> {
-        let Engine { backends, config, transfers, network, on_disk, .. } = engine;
+        let Engine { backends, config, transfers, modelled, network, on_disk, .. } = engine;
         let (sender, inbox) = unbounded();
         let (core, seats) = (Core(sender), Arc::new(Semaphore::new(config.max_requests())));
         let spawn = |((backend, rank), id): ((_, &RankConfig), _)| {
@@ -78,9 +80,17 @@ impl Worker {
         let mut clients = Clients::new(Arc::clone(&metrics));
         clients.measure(&scheduler);
         let watcher = watcher.transpose()?.unwrap_or_default();
-        let hints = HashMap::new();
-        let driver =
-            Driver { scheduler, clients, runners, transfers, watcher, core: core.clone(), hints };
+        let (hints, modelled) = (HashMap::new(), modelled.map(Modelled::new));
+        let driver = Driver {
+            scheduler,
+            clients,
+            runners,
+            transfers,
+            modelled,
+            watcher,
+            core: core.clone(),
+            hints,
+        };
         let thread = std::thread::Builder::new().name("terrace-core".into()).spawn(move || {
             if let Err(error) = driver.run(&inbox) {
                 tracing::error!("the model stopped: {error}");

@@ -1,0 +1,98 @@
+//! `terrace calibrate`
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use terrace_planner::calibrate::{Settings, calibrate};
+use terrace_timing::Profile;
+use terrace_traces::Replacement;
+
+use crate::output;
+use crate::validate::{TableArgs, progress};
+
+/// Fit hardware profiles to kernel tables and to measured serving runs
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// CSV files, or folders of them. Each is known by its columns
+    #[arg(required_unless_present = "show")]
+    tables: Vec<PathBuf>,
+    /// The folder to write the profiles to, as NAME.toml
+    #[arg(long, value_name = "DIR", required_unless_present = "show")]
+    output: Option<PathBuf>,
+    /// Fit nothing, and print this profile for copying
+    #[arg(long, value_name = "NAME", exclusive = true)]
+    show: Option<String>,
+    /// Forget what the profiles know of serving stacks, in place of refining it
+    #[arg(long)]
+    fresh: bool,
+    /// Do not measure the error on runs that are left out of the fit, which halves the time
+    #[arg(long)]
+    no_held_out: bool,
+    /// The credit for the runs, to go into the profiles [default: the names of the tables]
+    #[arg(long, value_name = "TEXT")]
+    source: Option<String>,
+    /// The credit for kernel tables that have no source column [default: as --source]
+    #[arg(long, value_name = "TEXT")]
+    kernel_source: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    if let Some(name) = &args.show {
+        let text = Profile::find(name)?.to_toml();
+        return output::to_stdout(|out| out.write_all(text.as_bytes()));
+    }
+    let (files, profiles) = (files(&args.tables)?, args.table.profiles()?);
+    let folder = args.output.as_deref().context("--output is needed")?;
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("cannot create {}", folder.display()))?;
+    let names = args.tables.iter().filter_map(|path| path.file_name()?.to_str());
+    let source = args.source.clone().unwrap_or_else(|| names.collect::<Vec<_>>().join(", "));
+    let settings = Settings {
+        source: &source,
+        kernel_source: args.kernel_source.as_ref().unwrap_or(&source),
+        fresh: args.fresh,
+        held_out: !args.no_held_out,
+        models: args.table.models.as_deref(),
+        read: &args.table.read_options(),
+    };
+    let bar = progress(None, "runs simulated")?;
+    let (profiles, findings) = calibrate(profiles, &files, settings, &|done| bar.inc(done))?;
+    drop(bar);
+    for profile in profiles {
+        let path = folder.join(format!("{}.toml", profile.name));
+        save(&path, &profile).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    output::notes(&findings.notes);
+    output::print(&findings, args.json)
+}
+
+/// The files that were named, and the CSV files of the folders.
+fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
+        }
+        for entry in path.read_dir().with_context(|| format!("cannot read {}", path.display()))? {
+            let file = entry?.path();
+            let is_csv = file.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv"));
+            files.extend(is_csv.then_some(file));
+        }
+    }
+    files.sort();
+    files.dedup();
+    Ok(files)
+}
+
+fn save(path: &Path, profile: &Profile) -> std::io::Result<()> {
+    let mut file = Replacement::create(path)?;
+    file.write_all(profile.to_toml().as_bytes())?;
+    file.commit()
+}

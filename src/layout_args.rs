@@ -1,0 +1,139 @@
+//! The flags that put a model on a modelled machine, for `simulate` and `serve --backend timing`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use terrace_hub::{Parts, locate};
+use terrace_shape::Architecture;
+use terrace_timing::links::{NetworkKind, Transport, Wiring};
+use terrace_timing::{Options, PoolOptions, Pools, Profile, Stack};
+
+use crate::cluster_args::ClusterArgs;
+use crate::engine_args::{ModelArgs, count};
+
+const DEVICES: std::ops::RangeInclusive<u64> = 1..=1024;
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Modelled machine")]
+pub(crate) struct LayoutArgs {
+    /// gb300, tpuv7, gb200, b300, b200, h200, h100, rubin, or a profile's file
+    #[arg(long, value_name = "NAME")]
+    hardware: Option<String>,
+    /// Whose software to describe: trtllm, sglang, vllm or terrace, with an optional month as in
+    /// sglang@2026-04 [default: trtllm on GPUs, vllm on TPUs]
+    #[arg(long, value_name = "NAME")]
+    stack: Option<Stack>,
+    /// Devices that split each matrix; a TPUv7 chip has two [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(DEVICES))]
+    tp: Option<usize>,
+    /// Attention-data-parallel ranks in a worker, each of --tp devices [default: what --ep needs]
+    #[arg(long, value_name = "N", value_parser = count(DEVICES))]
+    dp: Option<usize>,
+    /// Groups that a worker's experts are split into [default: 1, or all its devices with --dp]
+    #[arg(long, value_name = "N", value_parser = count(DEVICES))]
+    ep: Option<usize>,
+    /// --tp for the prefill workers
+    #[arg(long, value_name = "N", value_parser = count(DEVICES), requires = "prefill_workers")]
+    prefill_tp: Option<usize>,
+    /// --dp for the prefill workers
+    #[arg(long, value_name = "N", value_parser = count(DEVICES), requires = "prefill_workers")]
+    prefill_dp: Option<usize>,
+    /// --ep for the prefill workers
+    #[arg(long, value_name = "N", value_parser = count(DEVICES), requires = "prefill_workers")]
+    prefill_ep: Option<usize>,
+    /// --tp for the decode workers
+    #[arg(long, value_name = "N", value_parser = count(DEVICES), requires = "decode_workers")]
+    decode_tp: Option<usize>,
+    /// --dp for the decode workers
+    #[arg(long, value_name = "N", value_parser = count(DEVICES), requires = "decode_workers")]
+    decode_dp: Option<usize>,
+    /// --ep for the decode workers
+    #[arg(long, value_name = "N", value_parser = count(DEVICES), requires = "decode_workers")]
+    decode_ep: Option<usize>,
+    /// Put the decode workers in another rack or pod, so that handoffs cross the network
+    #[arg(long, requires = "decode_workers")]
+    pools_apart: bool,
+    /// The network between racks [default: infiniband, where there is one]
+    #[arg(long, value_name = "infiniband|ethernet")]
+    network: Option<NetworkKind>,
+    /// How workers exchange blocks: one-sided (NIXL, NVSHMEM) or two-sided (NCCL) [default: one-sided]
+    #[arg(long, value_name = "KIND")]
+    kv_transport: Option<Transport>,
+    /// Whether the NVLink switch of a rack reduces [default: on]
+    #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
+    sharp: Option<bool>,
+    /// The share of a device's memory that may be used [default: 0.92]
+    #[arg(long, value_name = "SHARE")]
+    gpu_memory_utilization: Option<f64>,
+    /// On a TPU, compile each batch size when it is first met, in place of ahead
+    #[arg(long)]
+    cold_start: bool,
+}
+
+impl LayoutArgs {
+    pub(crate) fn profile(&self) -> Result<Profile> {
+        let names = Profile::built_in_names().join(", ");
+        let name = self.hardware.as_ref();
+        Ok(Profile::find(
+            name.with_context(|| format!("pass --hardware: one of {names}, or a file"))?,
+        )?)
+    }
+
+    pub(crate) fn options(&self, model: &ModelArgs, cluster: &ClusterArgs) -> Options {
+        let pool = |workers, [tp, dp, ep]: [Option<usize>; 3]| PoolOptions {
+            workers,
+            tp: tp.or(self.tp),
+            dp: dp.or(self.dp),
+            ep: ep.or(self.ep),
+            max_num_seqs: model.max_num_seqs,
+            max_num_batched_tokens: model.max_num_batched_tokens,
+        };
+        let pools = match cluster.prefill_workers {
+            None => Pools::One(pool(cluster.workers, [None; 3])),
+            workers => Pools::Split {
+                prefill: pool(workers, [self.prefill_tp, self.prefill_dp, self.prefill_ep]),
+                decode: pool(
+                    cluster.decode_workers,
+                    [self.decode_tp, self.decode_dp, self.decode_ep],
+                ),
+            },
+        };
+        Options {
+            pools,
+            quant: model.quant,
+            kv: model.kv_format(),
+            stack: self.stack.clone(),
+            wiring: Wiring {
+                sharp: self.sharp.unwrap_or(true),
+                network: self.network,
+                transport: self.kv_transport.unwrap_or_default(),
+            },
+            pools_apart: self.pools_apart,
+            max_model_len: model.max_model_len,
+            block_size: model.block_size,
+            kv_device: model.kv_device,
+            kv_host: Some(cluster.kv_host),
+            kv_remote: Some(cluster.kv_remote),
+            kv_disk: Some(cluster.kv_disk),
+            memory_share: self.gpu_memory_utilization,
+            cold_start: self.cold_start,
+            strategy: cluster.strategy(),
+            ..Options::default()
+        }
+    }
+}
+
+/// The layers of the model in a folder, of a well-known name, or on the hub.
+pub(crate) async fn architecture(model: &str) -> Result<Architecture> {
+    let is_folder = Path::new(model).is_dir();
+    if let Some(known) = Architecture::built_in(model).filter(|_| !is_folder) {
+        return Ok(known);
+    }
+    ensure!(
+        is_folder || model.contains('/'),
+        "model `{model}` is not a folder, a hub id, or one of {}",
+        Architecture::built_in_names().join(", ")
+    );
+    let folder = locate(model, Parts { tokenizer: false, weights: false }).await?;
+    Ok(Architecture::from_folder(&folder)?)
+}
