@@ -80,6 +80,7 @@ pub(super) fn multiply<S: Simd>(
 }
 
 /// All rows against `P` panels, whose unpacked blocks stay in registers while the rows pass.
+#[allow(clippy::needless_range_loop, reason = "the indices are unrolled into register names")]
 fn strip<S: Simd, const P: usize>(
     simd: S,
     inputs: &Inputs,
@@ -95,16 +96,17 @@ fn strip<S: Simd, const P: usize>(
     simd.enable(
         #[inline(always)]
         || {
-            let mut sums = sums.each_mut().map(|sums| &mut sums[..rows]);
-            for (index, inputs) in inputs.rounded.chunks_exact(rows).take(blocks).enumerate() {
-                let mut unpacked = [unpack(simd, &panels[0][index]); P];
-                for (unpacked, panel) in unpacked.iter_mut().zip(panels).skip(1) {
-                    *unpacked = unpack(simd, &panel[index]);
+            let (panels, sums) = (panels, sums.each_mut().map(|sums| &mut sums[..rows]));
+            for (index, inputs) in (0..blocks).zip(inputs.rounded.chunks_exact(rows)) {
+                let mut unpacked = [(simd.load_fp4(&[0; _]), simd.splat(0.0)); P];
+                for p in 0..P {
+                    unpacked[p] = unpack(simd, &panels[p][index]);
                 }
                 for (row, &input) in (0..rows).zip(inputs) {
-                    for (sums, (weights, scales)) in sums.iter_mut().zip(&unpacked) {
-                        let scales = simd.mul(*scales, simd.splat(input.scale));
-                        let (dots, sum) = (simd.dot_fp4(weights, &input), &mut sums[row].0);
+                    for p in 0..P {
+                        let (weights, scales) = unpacked[p];
+                        let scales = simd.mul(scales, simd.splat(input.scale));
+                        let (dots, sum) = (simd.dot_fp4(&weights, &input), &mut sums[p][row].0);
                         *sum = simd.store(simd.mul_add(dots, scales, simd.load(sum)));
                     }
                 }
