@@ -61,7 +61,7 @@ template <class T> DEVICE void store_halves(T* target, const float (&low)[2], co
 
 // A thread takes dimensions d and d + 1 of both halves of one head.
 KERNEL(256) rope_store(Attention a, const float* qkv, const float* frequencies) {
-    begin();
+    begin_between_products();
     constexpr int HALF = HEAD_DIM / 2, ALL_HEADS = HEADS + 2 * KV_HEADS;
     const Token token = a.tokens[blockIdx.x];
     const int index = 2 * (blockIdx.y * 256 + threadIdx.x), head = index / HALF, d = index % HALF;
@@ -287,7 +287,7 @@ KERNEL(128) attend_decode(Attention a, const Tile* tiles) {
 
 // Grid: tiles, heads.
 KERNEL(HEAD_DIM) merge_splits(Attention a, const Tile* tiles, int splits) {
-    begin();
+    begin_between_products();
     const Tile tile = tiles[blockIdx.x];
     if (tile.rows == 0) return;
     const int keys = a.tokens[tile.token].position + 1, span = split_keys(keys, splits);

@@ -54,6 +54,13 @@ DEVICE void begin() {
     wait_for_previous();
 }
 
+// For a short kernel between two products. If the second started while the first still ran, its
+// blocks would crowd onto the few multiprocessors that come free first.
+DEVICE void begin_between_products() {
+    wait_for_previous();
+    let_next_start();
+}
+
 // Two f16 values. Saturates, and turns NaN into a number, so that the cache stays finite.
 DEVICE u32 pack_f16(float low, float high) {
     const float limit = 65504.0f;

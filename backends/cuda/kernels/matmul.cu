@@ -1,10 +1,10 @@
-// Products that read packed weights directly, for batches too small for cuBLASLt to pay.
+// Products that read packed weights directly, for up to 16 tokens.
 //
-// Such a product is bound by reading the weights. A thread block takes 16 or 32 of their rows, and
+// Such a product is bound by reading the weights. A thread block takes 16 of their rows, and
 // its warps split the columns. A sum does not depend on the order of its terms' columns, so each
 // thread uses the weights that it read as they come, and reads the inputs to match.
 
-constexpr int MATMUL_WARPS = 8;
+constexpr int MATMUL_WARPS = 8, MATMUL_ROWS = 16;
 
 struct Product {
     Matrix weights;
@@ -15,73 +15,75 @@ struct Product {
     int add;
 };
 
-template <class Format, int ROW_TILES, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
-    constexpr int ROWS = 16 * ROW_TILES;
+// Adds the products of eight columns of each lane, for two rows and the lane's token.
+DEVICE void mma_octet(float (&sums)[4], const u32 (&top)[4], const u32 (&bottom)[4], uint4 x) {
+    mma_act(sums, top[0], bottom[0], top[1], bottom[1], x.x, x.y);
+    mma_act(sums, top[2], bottom[2], top[3], bottom[3], x.z, x.w);
+}
+
+template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
     constexpr int STRIDE = MATMUL_WARPS * 4 * Format::SPAN;
     // Spans that a thread has in flight for each row.
-    constexpr int DEPTH = 4 / ROW_TILES;
+    constexpr int DEPTH = Format::BLOCK_SCALES ? 2 : 4;
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const int first_row = blockIdx.y * ROWS, first_token = blockIdx.x * 8 * TOKEN_TILES;
+    const int first_row = blockIdx.x * MATMUL_ROWS;
     const int cols = p.weights.cols, lane_col = (4 * warp + t) * Format::SPAN;
 
-    Span spans[DEPTH][2 * ROW_TILES];
+    Span spans[DEPTH][2];
     auto fetch = [&](int depth, int col) {
-        UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) {
-            spans[depth][r] = load_span<Format>(p.weights, first_row + 8 * r + g, col);
-        }
+        UNROLL for (int r = 0; r < 2; r++) spans[depth][r] = load_span<Format>(p.weights, first_row + 8 * r + g, col);
     };
     let_next_start();
     UNROLL for (int depth = 0; depth < DEPTH; depth++) fetch(depth, lane_col + depth * STRIDE);
+    const int slot = threadIdx.x / MATMUL_ROWS, row = first_row + threadIdx.x % MATMUL_ROWS;
+    const float scale = __ldg(p.weights.row_scales + min(row, p.weights.rows - 1));
     wait_for_previous();
+    float* out = p.out + (u64)slot * p.out_stride + row;
+    const bool writes = slot < p.tokens && row < p.weights.rows;
+    const float before = writes && p.add ? *out : 0.0f;
 
-    float sums[TOKEN_TILES][ROW_TILES][4] = {};
+    // Each input would otherwise wait for L2 just when it is needed. Copying two brings 16 to L1.
+    __shared__ u32 discarded[32 * MATMUL_WARPS];
+    for (int col = 16 * threadIdx.x; col < cols && p.tokens == 1; col += 16 * 32 * MATMUL_WARPS) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((u32)__cvta_generic_to_shared(discarded + threadIdx.x)),
+                     "l"(p.inputs + col));
+    }
+
+    float sums[TOKEN_TILES][4] = {};
     for (int base = 0; base < cols; base += DEPTH * STRIDE) {
         UNROLL for (int depth = 0; depth < DEPTH; depth++) {
+            if (base + depth * STRIDE >= cols) break;
             const int col = base + depth * STRIDE + lane_col;
             UNROLL for (int octet = 0; octet < Format::SPAN / 8; octet++) {
-                u32 w[2 * ROW_TILES][4];
-                UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) Format::unpack(spans[depth][r], octet, w[r]);
+                u32 w[2][4];
+                UNROLL for (int r = 0; r < 2; r++) Format::unpack(spans[depth][r], octet, w[r]);
                 UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
-                    const int token = first_token + 8 * tile + g;
                     uint4 x = {};
-                    if (token < p.tokens && col < cols) {
-                        x = *(const uint4*)(p.inputs + (u64)token * cols + col + 8 * octet);
+                    if (8 * tile + g < p.tokens && col < cols) {
+                        x = *(const uint4*)(p.inputs + (u64)(8 * tile + g) * cols + col + 8 * octet);
                     }
-                    UNROLL for (int r = 0; r < ROW_TILES; r++) {
-                        const u32(&top)[4] = w[2 * r], (&bottom)[4] = w[2 * r + 1];
-                        mma_act(sums[tile][r], top[0], bottom[0], top[1], bottom[1], x.x, x.y);
-                        mma_act(sums[tile][r], top[2], bottom[2], top[3], bottom[3], x.z, x.w);
-                    }
+                    mma_octet(sums[tile], w[0], w[1], x);
                 }
             }
             fetch(depth, col + DEPTH * STRIDE);
         }
     }
 
-    __shared__ float partial[MATMUL_WARPS][8][ROWS + 4];
-    UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
-        if (tile > 0) __syncthreads();
-        UNROLL for (int r = 0; r < ROW_TILES; r++) {
-            UNROLL for (int i = 0; i < 4; i++) {
-                partial[warp][2 * t + i % 2][16 * r + 8 * (i / 2) + g] = sums[tile][r][i];
-            }
-        }
-        __syncthreads();
-        const int slot = threadIdx.x / ROWS, row = first_row + threadIdx.x % ROWS;
-        const int token = first_token + 8 * tile + slot;
-        if (slot < 8 && token < p.tokens && row < p.weights.rows) {
-            float sum = 0.0f;
-            UNROLL for (int w = 0; w < MATMUL_WARPS; w++) sum += partial[w][slot][threadIdx.x % ROWS];
-            float* out = p.out + (u64)token * p.out_stride + row;
-            *out = sum * p.weights.row_scales[row] + (p.add ? *out : 0.0f);
-        }
+    __shared__ float partial[MATMUL_WARPS][8 * TOKEN_TILES][MATMUL_ROWS + 4];
+    UNROLL for (int i = 0; i < 4 * TOKEN_TILES; i++) {
+        partial[warp][i / 4 * 8 + 2 * t + i % 2][i % 4 / 2 * 8 + g] = sums[i / 4][i % 4];
     }
+    asm volatile("cp.async.wait_all;");
+    __syncthreads();
+    if (!writes) return;
+    float sum = 0.0f;
+    UNROLL for (int w = 0; w < MATMUL_WARPS; w++) sum += partial[w][slot][threadIdx.x % MATMUL_ROWS];
+    *out = sum * scale + before;
 }
 
-#define MATMUL(name, Format, tokens, row_tiles) \
-    KERNEL(32 * MATMUL_WARPS) matmul_##name##_##tokens(Product p) { matmul<Format, row_tiles, tokens / 8>(p); }
-#define MATMULS(name, Format) \
-    MATMUL(name, Format, 8, 1) MATMUL(name, Format, 16, 1) MATMUL(name, Format, 32, 2) MATMUL(name, Format, 64, 2)
+#define MATMUL(name, Format, tokens) \
+    KERNEL(32 * MATMUL_WARPS) matmul_##name##_##tokens(Product p) { matmul<Format, tokens / 8>(p); }
+#define MATMULS(name, Format) MATMUL(name, Format, 8) MATMUL(name, Format, 16)
 
 // Writes a matrix out in the precision of the inputs, for cuBLASLt.
 #define UNPACK(name, Format)                                                                      \

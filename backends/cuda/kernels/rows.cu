@@ -17,11 +17,10 @@ KERNEL(256) select_rows(const int* rows, const float4* x, float4* out) {
 KERNEL(NORM_THREADS) rms_norm(const float4* x, const float4* weights, float eps, uint2* out) {
     constexpr int QUADS = HIDDEN / 4, PER_THREAD = (QUADS + NORM_THREADS - 1) / NORM_THREADS;
     float4 values[PER_THREAD], scales[PER_THREAD];
-    let_next_start();
     UNROLL for (int i = 0; i < PER_THREAD; i++) {
         scales[i] = __ldg(weights + min(i * NORM_THREADS + threadIdx.x, QUADS - 1));
     }
-    wait_for_previous();
+    begin_between_products();
 
     const u64 row = (u64)blockIdx.x * QUADS;
     float squares = 0.0f;
@@ -45,7 +44,7 @@ DEVICE float gated(float gate, float up) { return gate / (1.0f + __expf(-gate)) 
 
 // A row of `sums` holds all gates, then all ups.
 KERNEL(256) silu_gate(const float4* sums, uint2* out) {
-    begin();
+    begin_between_products();
     constexpr int QUADS = INTERMEDIATE / 4;
     const int quad = blockIdx.y * 256 + threadIdx.x;
     if (quad >= QUADS) return;

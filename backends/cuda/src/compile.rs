@@ -6,13 +6,15 @@ use cudarc::nvrtc::{result, sys};
 use terrace_model::{BackendError, Format, KvDtype, Result};
 use terrace_shape::Shape;
 
+use crate::code_cache;
 use crate::device::During;
 use crate::sampler::MAX_TOP;
 
-const SOURCES: [(&str, &str); 6] = [
+const SOURCES: [(&str, &str); 7] = [
     ("common.cu", include_str!("../kernels/common.cu")),
     ("formats.cu", include_str!("../kernels/formats.cu")),
     ("matmul.cu", include_str!("../kernels/matmul.cu")),
+    ("batched.cu", include_str!("../kernels/batched.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
     ("sample.cu", include_str!("../kernels/sample.cu")),
@@ -54,17 +56,27 @@ impl Spec<'_> {
         let mut lines = constants.map(|(name, value)| format!("#define {name} {value}")).to_vec();
         lines.extend(SOURCES.map(|(file, text)| format!("#line 1 \"{file}\"\n{text}")));
         lines.push(format!("FORMAT_KERNELS({}, Dense)", self.dense.name()));
-        lines.extend(
-            self.quantized
-                .iter()
-                .map(|format| format!("FORMAT_KERNELS({}, {format:?})", format.name())),
-        );
+        lines.extend(self.quantized.iter().map(|format| {
+            format!(
+                "FORMAT_KERNELS({0}, {format:?}) BATCHED_KERNELS({0}, {format:?})",
+                format.name()
+            )
+        }));
         lines.join("\n")
+    }
+
+    /// What [`compile`](Self::compile) gives, or gave at an earlier start.
+    pub(crate) fn code(&self, arch: i32) -> Result<Vec<u8>> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it writes one number to each.
+        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().during("starting NVRTC")?;
+        let inputs = format!("{major}.{minor} {arch} {}", self.source());
+        code_cache::cached(code_cache::folder().as_deref(), &inputs, || self.compile(arch))
     }
 
     /// Machine code for compute capability `arch / 10`. Unlike PTX, it loads on a driver that is
     /// older than NVRTC.
-    pub(crate) fn compile(&self, arch: i32) -> Result<Vec<u8>> {
+    fn compile(&self, arch: i32) -> Result<Vec<u8>> {
         let source = CString::new(self.source()).expect("the kernels are text");
         let program = Program(result::create_program(&source, None).during("starting NVRTC")?);
         let options = [format!("--gpu-architecture=sm_{arch}"), "--std=c++17".into()];

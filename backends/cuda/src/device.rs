@@ -60,6 +60,9 @@ impl Gpu {
     fn describe(
         context: &Arc<CudaContext>,
     ) -> std::result::Result<Self, cudarc::driver::DriverError> {
+        // SAFETY: it tracks only cudarc's own buffers, of which there are none. With it, the first
+        // stream would wait for the whole device, and so spoil a graph that is being recorded.
+        unsafe { context.disable_event_tracking() };
         let (major, minor) = context.compute_capability()?;
         Ok(Self {
             stream: context.new_stream()?,

@@ -6,6 +6,7 @@
 mod attention;
 mod backend;
 mod blas;
+mod code_cache;
 mod compile;
 mod device;
 mod graph;

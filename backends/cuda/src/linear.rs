@@ -11,10 +11,14 @@ use crate::device::Gpu;
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
 
-/// Up to this many tokens, our kernel streams 16-bit weights faster than cuBLASLt does.
-const DENSE_DIRECT_TOKENS: usize = 16;
+/// Up to this many tokens, `matmul.cu` streams weights faster than anything else.
+const STREAMED_TOKENS: usize = 16;
 /// Up to this many, reading quantized weights directly beats unpacking them for cuBLASLt.
-const QUANTIZED_DIRECT_TOKENS: usize = 128;
+const BATCHED_TOKENS: usize = 256;
+/// The rows and columns of a step of `batched.cu`.
+const BATCHED_TILE: usize = 128;
+/// The most parts into which it divides the columns.
+const MAX_PARTS: usize = 8;
 
 /// `Matrix` in `formats.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -122,12 +126,18 @@ pub(crate) struct Multiplier {
     blas: Blas,
     /// Holds one FP8 or NVFP4 stack at a time in 16 bits, for a large batch.
     unpacked: Buffer,
+    /// Thread blocks of `batched.cu` that the GPU runs at once, and room for the sums of each.
+    resident: usize,
+    parts: Buffer,
 }
 
 impl Multiplier {
     /// `largest` is the number of weights in the largest FP8 or NVFP4 stack.
     pub(crate) fn new(gpu: &Gpu, dense: Format, largest: usize) -> Result<Self> {
+        let resident = 2 * gpu.multiprocessors;
         Ok(Self {
+            resident,
+            parts: Buffer::zeroed(gpu, 4 * resident * BATCHED_TILE * 64)?,
             blas: Blas::new(gpu, dense)?,
             unpacked: Buffer::zeroed(gpu, dense.bytes(largest))?,
         })
@@ -151,10 +161,8 @@ impl Multiplier {
         for stack in stacks {
             let size = Dimensions { tokens, rows: stack.rows, cols: stack.cols, out_stride };
             let for_blas = match stack.format {
-                Format::Bf16 | Format::F16 if tokens > DENSE_DIRECT_TOKENS => {
-                    Some(stack.codes.address)
-                }
-                Format::Fp8 | Format::Nvfp4 if tokens > QUANTIZED_DIRECT_TOKENS => {
+                Format::Bf16 | Format::F16 if tokens > STREAMED_TOKENS => Some(stack.codes.address),
+                Format::Fp8 | Format::Nvfp4 if tokens > BATCHED_TOKENS => {
                     Some(self.unpack(kernels, stack)?)
                 }
                 _ => None,
@@ -163,7 +171,21 @@ impl Multiplier {
             unsafe {
                 match for_blas {
                     Some(weights) => self.blas.multiply(size, weights, inputs, out, add)?,
-                    None => multiply_directly(kernels, size, stack, inputs, out, add)?,
+                    None => {
+                        let (tokens, out_stride, add) =
+                            (tokens as i32, out_stride as i32, add.into());
+                        let weights = stack.argument();
+                        let product = ProductArgument {
+                            weights,
+                            inputs,
+                            out,
+                            tokens,
+                            out_stride,
+                            add,
+                            padding: 0,
+                        };
+                        self.multiply_directly(kernels, stack, product)?;
+                    }
                 }
             }
             out = out.at::<f32>(stack.rows);
@@ -181,37 +203,46 @@ impl Multiplier {
         };
         Ok(self.unpacked.address)
     }
-}
 
-/// # Safety
-/// `inputs` and `out` must be live matrices of this size.
-unsafe fn multiply_directly(
-    kernels: &Kernels,
-    size: Dimensions,
-    stack: &Stack,
-    inputs: Address,
-    out: Address,
-    add: bool,
-) -> Result<()> {
-    // The tile sizes of `MATMULS` in `matmul.cu`.
-    let tokens = size.tokens.next_power_of_two().clamp(8, 64);
-    let rows = if tokens <= 16 { 16 } else { 32 };
-    let product = ProductArgument {
-        weights: stack.argument(),
-        inputs,
-        out,
-        tokens: size.tokens as i32,
-        out_stride: size.out_stride as i32,
-        add: add.into(),
-        padding: 0,
-    };
-    let grid = Grid::new(size.tokens.div_ceil(tokens), size.rows.div_ceil(rows), 256);
-    // SAFETY: by the contract above; the kernel keeps within the product's dimensions.
-    unsafe {
-        kernels.launch(
-            &format!("matmul_{}_{tokens}", stack.format.name()),
-            grid,
-            arguments![product],
-        )
+    /// # Safety
+    /// The product's inputs and sums must be live matrices of its size.
+    unsafe fn multiply_directly(
+        &self,
+        kernels: &Kernels,
+        stack: &Stack,
+        product: ProductArgument,
+    ) -> Result<()> {
+        let (tokens, format) = (product.tokens as usize, stack.format.name());
+        let tile = tokens.next_power_of_two().clamp(8, 64);
+        if tokens <= STREAMED_TOKENS {
+            let grid = Grid::new(stack.rows.div_ceil(16), 1, 256);
+            // SAFETY: by the contract above; the kernel keeps within the product's dimensions.
+            return unsafe {
+                kernels.launch(&format!("matmul_{format}_{tile}"), grid, arguments![product])
+            };
+        }
+        let [groups, rows] = [tokens.div_ceil(tile), stack.rows.div_ceil(BATCHED_TILE)];
+        let parts = (self.resident / (groups * rows))
+            .clamp(1, MAX_PARTS.min(stack.cols.div_ceil(BATCHED_TILE)));
+        // Three stages, each of a tile of weights and of padded inputs.
+        let shared_bytes =
+            3 * (BATCHED_TILE * stack.format.bytes(BATCHED_TILE) + tile * (2 * BATCHED_TILE + 16));
+        let grid = Grid { blocks: [groups, rows, parts], threads: 128, shared_bytes };
+        let name = format!("batched_{format}_{tile}");
+        let partial = ProductArgument {
+            out: self.parts.address,
+            out_stride: stack.rows as i32,
+            add: 0,
+            ..product
+        };
+        // SAFETY: as above; and with several parts there are no more blocks than `parts` has room for.
+        unsafe {
+            if parts == 1 {
+                return kernels.launch(&name, grid, arguments![product]);
+            }
+            kernels.launch(&name, grid, arguments![partial])?;
+            let grid = Grid::new(stack.rows.div_ceil(256), tokens, 256);
+            kernels.launch("sum_parts", grid, arguments![product, self.parts.address, parts as i32])
+        }
     }
 }

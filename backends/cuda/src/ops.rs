@@ -45,7 +45,7 @@ impl CudaOps {
         let widest =
             if quantized.is_empty() { 0 } else { shape.qkv_width().max(2 * shape.intermediate) };
         let Capacity { block_size, kv_dtype, .. } = *capacity;
-        let code = Spec { shape, block_size, kv_dtype, dense, quantized }.compile(gpu.arch)?;
+        let code = Spec { shape, block_size, kv_dtype, dense, quantized }.code(gpu.arch)?;
         let max_decodes = padded(capacity.max_seqs.min(capacity.max_tokens));
         let max_rows = capacity.max_tokens.max(max_decodes);
         Ok(Self {

@@ -7,6 +7,7 @@ use cudarc::driver::{CudaStream, result, sys};
 use terrace_kvcache::store::{Copier, Device, Memory, Span};
 
 use crate::device::{During, Gpu};
+use crate::graph::exclude_recording;
 use crate::memory::Buffer;
 
 /// A GPU and its KV pool.
@@ -20,7 +21,7 @@ struct Locked(Gpu, usize);
 
 impl Drop for Locked {
     fn drop(&mut self) {
-        let _ = self.0.bind();
+        let (_, _turn) = (self.0.bind(), exclude_recording());
         // SAFETY: it came from `malloc_host`, and a copy ends before its memory can be dropped.
         let _ = unsafe { result::free_host(std::ptr::with_exposed_provenance_mut(self.1)) };
     }

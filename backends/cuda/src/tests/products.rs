@@ -10,7 +10,7 @@ use crate::memory::Buffer;
 use crate::ops::CudaOps;
 
 /// Sizes on both sides of each change of kernel.
-const TOKENS: [usize; 9] = [1, 8, 9, 16, 17, 33, 65, 128, 129];
+const TOKENS: [usize; 9] = [1, 8, 9, 16, 17, 33, 65, 130, 257];
 
 fn random_matrix(
     rng: &mut StdRng,
