@@ -21,7 +21,7 @@ fn skip(why: impl std::fmt::Display) {
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{why}");
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     // This writes past the test harness, which hides what a passing test prints.
-    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
 }
 
 /// The folder of SmolLM2-135M-Instruct, which is downloaded once.

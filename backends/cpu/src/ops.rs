@@ -2,7 +2,10 @@
 
 use candle_core::{DType, Device, Tensor};
 use half::bf16;
-use terrace_model::{BackendError, Format, Matrix, Ops, Result};
+use terrace_model::minifloat::{E4M3_MAX, decode_e4m3, encode_e4m3};
+use terrace_model::{
+    BackendError, FP8_INPUT_TOKENS, FeedForward, Format, Heads, Matrix, Ops, Result,
+};
 use terrace_scheduler::TokenId;
 
 use crate::Isa;
@@ -31,16 +34,28 @@ pub(crate) struct Step<'a> {
 }
 
 impl CpuOps {
+    fn norm(&self, rows: usize, x: &Tensor, w: &[f32], out: &Tensor) -> Result<()> {
+        let (width, eps) = (w.len(), self.norm_eps);
+        let kernel = |x: &[f32], out: &mut [f32]| {
+            self.threads.chunks(out, NORM_ROWS * width, |task, out| {
+                let rows = x[task * NORM_ROWS * width..].chunks(width).zip(out.chunks_mut(width));
+                rows.for_each(|(x, out)| rms_norm(x, w, eps, out));
+            });
+        };
+        apply("rms-norm", rows, x, out, kernel).map_err(BackendError::new)
+    }
+
+    /// `round` does to a row of `x` what the CUDA backend would.
     fn product(
         &self,
         rows: usize,
-        x: &Tensor,
+        (x, round): (&Tensor, fn(&mut [f32])),
         w: &[Packed],
         finish: Finish,
         out: &Tensor,
     ) -> Result<()> {
         if self.round_like_cuda {
-            let round = |x: &mut [f32]| x.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32());
+            let round = |x: &mut [f32]| x.chunks_mut(x.len() / rows).for_each(round);
             update("round", rows, x, round).map_err(BackendError::new)?;
         }
         let kernel = |x: &[f32], out: &mut [f32]| {
@@ -52,17 +67,25 @@ impl CpuOps {
     fn pack(&self, matrix: &Matrix) -> std::io::Result<Packed> {
         match matrix.format() {
             // For a large batch, the CUDA backend multiplies by weights unpacked to BF16.
-            Format::Fp8 | Format::Nvfp4 if self.round_like_cuda => {
-                self.pack(&matrix.convert(Format::Bf16))
-            }
+            Format::Nvfp4 if self.round_like_cuda => self.pack(&matrix.convert(Format::Bf16)),
             _ => Packed::new(matrix, &self.arena, &self.threads),
         }
     }
 }
 
+fn round_to_bf16(row: &mut [f32]) {
+    row.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32());
+}
+
+fn round_to_e4m3(row: &mut [f32]) {
+    let scale = row.iter().fold(f32::MIN_POSITIVE, |peak, x| x.abs().max(peak)) / E4M3_MAX;
+    row.iter_mut().for_each(|x| *x = decode_e4m3(encode_e4m3(*x / scale)) * scale);
+}
+
 impl Ops for CpuOps {
     type Linear = Vec<Packed>;
     type Norm = Vec<f32>;
+    type Heads = Heads;
     type Sums = Tensor;
     type Inputs = Tensor;
     type Step<'a> = Step<'a>;
@@ -79,6 +102,10 @@ impl Ops for CpuOps {
 
     fn load_norm(&self, weights: Vec<f32>) -> Result<Vec<f32>> {
         Ok(weights)
+    }
+
+    fn load_heads(&self, heads: Heads) -> Result<Heads> {
+        Ok(heads)
     }
 
     fn new_sums(&self, rows: usize, width: usize) -> Result<Tensor> {
@@ -104,27 +131,31 @@ impl Ops for CpuOps {
         selected.and_then(|selected| out.slice_set(&selected, 0, 0)).map_err(BackendError::new)
     }
 
-    fn norm(&self, rows: usize, x: &Tensor, w: &Vec<f32>, out: &Tensor) -> Result<()> {
-        let (width, eps) = (w.len(), self.norm_eps);
-        let kernel = |x: &[f32], out: &mut [f32]| {
-            self.threads.chunks(out, NORM_ROWS * width, |task, out| {
-                let rows = x[task * NORM_ROWS * width..].chunks(width).zip(out.chunks_mut(width));
-                rows.for_each(|(x, out)| rms_norm(x, w, eps, out));
-            });
-        };
-        apply("rms-norm", rows, x, out, kernel).map_err(BackendError::new)
-    }
-
-    fn project(&self, rows: usize, x: &Tensor, w: &Vec<Packed>, out: &Tensor) -> Result<()> {
-        self.product(rows, x, w, Finish::Store, out)
+    fn project_normed(
+        &self,
+        rows: usize,
+        x: &Tensor,
+        norm: &Vec<f32>,
+        normed: &Tensor,
+        w: &Vec<Packed>,
+        out: &Tensor,
+    ) -> Result<()> {
+        self.norm(rows, x, norm, normed)?;
+        self.product(rows, (normed, round_to_bf16), w, Finish::Store, out)
     }
 
     fn project_add(&self, rows: usize, x: &Tensor, w: &Vec<Packed>, out: &Tensor) -> Result<()> {
-        self.product(rows, x, w, Finish::Add, out)
+        self.product(rows, (x, round_to_bf16), w, Finish::Add, out)
     }
 
-    fn project_gated(&self, rows: usize, x: &Tensor, w: &Vec<Packed>, out: &Tensor) -> Result<()> {
-        self.product(rows, x, w, Finish::Gate, out)
+    fn feed_forward(&self, rows: usize, x: &Tensor, block: FeedForward<Self>) -> Result<()> {
+        let FeedForward { norm, gate_up, down, normed, gated } = block;
+        let in_fp8 = rows >= FP8_INPUT_TOKENS
+            && gate_up.iter().chain(down).all(|part| part.format == Format::Fp8);
+        let round = if in_fp8 { round_to_e4m3 } else { round_to_bf16 };
+        self.norm(rows, x, norm, normed)?;
+        self.product(rows, (normed, round), gate_up, Finish::Gate, gated)?;
+        self.product(rows, (gated, round), down, Finish::Add, x)
     }
 
     fn attend(
@@ -132,6 +163,7 @@ impl Ops for CpuOps {
         step: &Step<'_>,
         cache: &mut KvCache,
         layer: usize,
+        _: &Heads,
         qkv: &Tensor,
         out: &Tensor,
     ) -> Result<()> {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use terrace_model::{Capacity, Format, Matrix, Ops, Result};
+use terrace_model::{Capacity, FeedForward, Format, Heads, Matrix, Ops, Result};
 use terrace_shape::Shape;
 
 use crate::attention::{Attention, Step};
@@ -59,11 +59,41 @@ impl CudaOps {
             gates_and_ups: Buffer::zeroed(gpu, 4 * max_rows * 2 * shape.intermediate)?,
         })
     }
+
+    fn norm(&self, rows: usize, x: &Buffer, w: &Buffer, out: &Buffer) -> Result<()> {
+        let (grid, eps) = (Grid::new(rows, 1, norm_threads(&self.shape)), self.shape.norm_eps);
+        // SAFETY: see the top of this file.
+        unsafe {
+            self.kernels.launch(
+                "rms_norm",
+                grid,
+                arguments![x.address, w.address, eps, out.address],
+            )
+        }
+    }
+
+    pub(crate) fn project(&self, rows: usize, x: &Buffer, w: &[Stack], out: &Buffer) -> Result<()> {
+        self.multiplier.multiply(&self.kernels, rows, x, w, out, false)
+    }
+
+    fn project_gated(&self, rows: usize, x: &Buffer, w: &[Stack], out: &Buffer) -> Result<()> {
+        self.project(rows, x, w, &self.gates_and_ups)?;
+        let grid = Grid::new(rows, (self.shape.intermediate / 4).div_ceil(256), 256);
+        // SAFETY: see the top of this file.
+        unsafe {
+            self.kernels.launch(
+                "silu_gate",
+                grid,
+                arguments![self.gates_and_ups.address, out.address],
+            )
+        }
+    }
 }
 
 impl Ops for CudaOps {
     type Linear = Vec<Stack>;
     type Norm = Buffer;
+    type Heads = Heads;
     type Sums = Buffer;
     type Inputs = Buffer;
     type Step<'a> = Step;
@@ -79,6 +109,10 @@ impl Ops for CudaOps {
 
     fn load_norm(&self, weights: Vec<f32>) -> Result<Buffer> {
         Buffer::holding(&self.kernels.gpu, &[&weights])
+    }
+
+    fn load_heads(&self, heads: Heads) -> Result<Heads> {
+        Ok(heads)
     }
 
     fn new_sums(&self, rows: usize, width: usize) -> Result<Buffer> {
@@ -113,37 +147,27 @@ impl Ops for CudaOps {
         }
     }
 
-    fn norm(&self, rows: usize, x: &Buffer, w: &Buffer, out: &Buffer) -> Result<()> {
-        let (grid, eps) = (Grid::new(rows, 1, norm_threads(&self.shape)), self.shape.norm_eps);
-        // SAFETY: see the top of this file.
-        unsafe {
-            self.kernels.launch(
-                "rms_norm",
-                grid,
-                arguments![x.address, w.address, eps, out.address],
-            )
-        }
-    }
-
-    fn project(&self, rows: usize, x: &Buffer, w: &Vec<Stack>, out: &Buffer) -> Result<()> {
-        self.multiplier.multiply(&self.kernels, rows, x, w, out, false)
+    fn project_normed(
+        &self,
+        rows: usize,
+        x: &Buffer,
+        norm: &Buffer,
+        normed: &Buffer,
+        w: &Vec<Stack>,
+        out: &Buffer,
+    ) -> Result<()> {
+        self.norm(rows, x, norm, normed)?;
+        self.project(rows, normed, w, out)
     }
 
     fn project_add(&self, rows: usize, x: &Buffer, w: &Vec<Stack>, out: &Buffer) -> Result<()> {
         self.multiplier.multiply(&self.kernels, rows, x, w, out, true)
     }
 
-    fn project_gated(&self, rows: usize, x: &Buffer, w: &Vec<Stack>, out: &Buffer) -> Result<()> {
-        self.project(rows, x, w, &self.gates_and_ups)?;
-        let grid = Grid::new(rows, (self.shape.intermediate / 4).div_ceil(256), 256);
-        // SAFETY: see the top of this file.
-        unsafe {
-            self.kernels.launch(
-                "silu_gate",
-                grid,
-                arguments![self.gates_and_ups.address, out.address],
-            )
-        }
+    fn feed_forward(&self, rows: usize, x: &Buffer, block: FeedForward<Self>) -> Result<()> {
+        self.norm(rows, x, block.norm, block.normed)?;
+        self.project_gated(rows, block.normed, block.gate_up, block.gated)?;
+        self.project_add(rows, block.gated, block.down, x)
     }
 
     fn attend(
@@ -151,6 +175,7 @@ impl Ops for CudaOps {
         step: &Step,
         cache: &mut Arc<Buffer>,
         layer: usize,
+        _: &Heads,
         qkv: &Buffer,
         out: &Buffer,
     ) -> Result<()> {

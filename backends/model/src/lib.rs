@@ -18,7 +18,7 @@ pub use eval::{Quality, evaluate};
 pub use exp::exp;
 pub use matrix::{Format, Matrix, NVFP4_BLOCK};
 pub use model::{Capacity, KvDtype, Model, ModelInfo};
-pub use ops::Ops;
+pub use ops::{FP8_INPUT_TOKENS, FeedForward, Heads, Ops};
 pub use terrace_scheduler::BackendError;
 pub use transformer::{Transformer, WeightStats, is_reported};
 pub use wanted::{Want, Wanted, assemble, wanted};

@@ -3,7 +3,7 @@
 use terrace_kvcache::Bytes;
 
 use crate::weights::Role;
-use crate::{Format, Matrix, Ops, Result, Weights};
+use crate::{FeedForward, Format, Heads, Matrix, Ops, Result, Weights};
 
 /// What was loaded.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +27,7 @@ pub fn is_reported(written: usize, layers: usize) -> bool {
 struct Layer<O: Ops> {
     attention_norm: O::Norm,
     qkv: O::Linear,
+    heads: O::Heads,
     output: O::Linear,
     mlp_norm: O::Norm,
     gate_up: O::Linear,
@@ -89,16 +90,16 @@ impl<O: Ops> Transformer<O> {
         cache: &mut O::Cache,
         mut written: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        ops.embed(step, &self.embedding, &self.residual)?;
+        let Self { residual, normed, gated, .. } = self;
+        ops.embed(step, &self.embedding, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            ops.norm(rows, &self.residual, &layer.attention_norm, &self.normed)?;
-            ops.project(rows, &self.normed, &layer.qkv, &self.qkv)?;
-            ops.attend(step, cache, index, &self.qkv, &self.attended)?;
+            let Layer { attention_norm, qkv, heads, output, mlp_norm, gate_up, down } = layer;
+            ops.project_normed(rows, residual, attention_norm, normed, qkv, &self.qkv)?;
+            ops.attend(step, cache, index, heads, &self.qkv, &self.attended)?;
             written(index + 1)?;
-            ops.project_add(rows, &self.attended, &layer.output, &self.residual)?;
-            ops.norm(rows, &self.residual, &layer.mlp_norm, &self.normed)?;
-            ops.project_gated(rows, &self.normed, &layer.gate_up, &self.gated)?;
-            ops.project_add(rows, &self.gated, &layer.down, &self.residual)?;
+            ops.project_add(rows, &self.attended, output, residual)?;
+            let block = FeedForward { norm: mlp_norm, gate_up, down, normed, gated };
+            ops.feed_forward(rows, residual, block)?;
         }
         Ok(())
     }
@@ -106,9 +107,15 @@ impl<O: Ops> Transformer<O> {
     /// The logits of `count` selected rows of the last [`forward`](Self::forward).
     pub fn logits(&self, ops: &O, rows: O::Rows<'_>, count: usize) -> Result<&O::Sums> {
         ops.select(rows, &self.residual, &self.selected)?;
-        ops.norm(count, &self.selected, &self.final_norm, &self.normed)?;
         let head = self.head.as_ref().unwrap_or(&self.embedding);
-        ops.project(count, &self.normed, head, &self.logits)?;
+        ops.project_normed(
+            count,
+            &self.selected,
+            &self.final_norm,
+            &self.normed,
+            head,
+            &self.logits,
+        )?;
         Ok(&self.logits)
     }
 }
@@ -140,6 +147,7 @@ impl<'a, O: Ops> Loader<'a, O> {
         Ok(Layer {
             attention_norm: self.norm(&layer, "input_layernorm")?,
             qkv: self.linear(&attention, &qkv)?,
+            heads: self.ops.load_heads(Heads::default())?,
             output: self.linear(&attention, &[("o_proj", Role::Output)])?,
             mlp_norm: self.norm(&layer, "post_attention_layernorm")?,
             gate_up: self.linear(&mlp, &[("gate_proj", Role::Gate), ("up_proj", Role::Up)])?,

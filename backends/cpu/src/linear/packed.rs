@@ -13,7 +13,7 @@ pub(super) const FP4_BLOCK_BYTES: usize = FP4_CODE_BYTES + LANES;
 pub(crate) struct Packed {
     pub(super) rows: usize,
     pub(super) cols: usize,
-    pub(super) format: Format,
+    pub(crate) format: Format,
     panel_bytes: usize,
     data: Region,
     /// For each panel, its rows' scales times whatever the kernel's unpacking is short by.

@@ -14,7 +14,7 @@ use crate::Gpu;
 
 /// Writes past the test harness, which hides what a passing test prints.
 pub(crate) fn say_skipped(test: &str, why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
 }
 
 fn gpu() -> Option<Gpu> {
