@@ -69,7 +69,7 @@ pub fn eval(
     let quality = evaluate(&mut *model, reference, &windows)?;
     Ok(EvalReport {
         version: 1,
-        quant: weights.format.name(),
+        quant: weights.name(),
         kv_cache_dtype: kv_dtype.name(),
         tokens: quality.tokens,
         perplexity: quality.perplexity,

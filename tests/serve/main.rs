@@ -1,5 +1,6 @@
 //! The server as its clients and operators meet it: over HTTP, and from the command line.
 
+mod checkpoints;
 mod client;
 mod leaving;
 mod peers;

@@ -24,7 +24,7 @@ struct Prompt {
     logprobs: Vec<f64>,
 }
 
-fn mean_difference(found: &[Value], expected: &[f64]) -> f64 {
+pub(crate) fn mean_difference(found: &[Value], expected: &[f64]) -> f64 {
     assert_eq!(found.len(), expected.len());
     let differences = found.iter().zip(expected).map(|(a, b)| (a.as_f64().unwrap() - b).abs());
     differences.sum::<f64>() / found.len() as f64
@@ -34,8 +34,8 @@ fn logprobs(reply: &Value) -> &[Value] {
     reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap()
 }
 
-async fn scored(server: &Served, prompt: &Prompt) -> Vec<Value> {
-    let body = json!({"prompt": prompt.ids, "echo": true, "logprobs": 0, "max_tokens": 0});
+pub(crate) async fn scored(server: &Served, ids: &[u32]) -> Vec<Value> {
+    let body = json!({"prompt": ids, "echo": true, "logprobs": 0, "max_tokens": 0});
     logprobs(&server.complete(body).await)[1..].to_vec()
 }
 
@@ -62,9 +62,10 @@ async fn smollm2_agrees_alone_in_a_batch_in_chunks_and_from_the_cache() {
     let chunked = Served::new(&format!("{folder} --max-num-batched-tokens 100"));
     check_tokens(&whole, &reference).await;
 
-    let together = join_all(reference.prompts.iter().map(|prompt| scored(&chunked, prompt))).await;
+    let together =
+        join_all(reference.prompts.iter().map(|prompt| scored(&chunked, &prompt.ids))).await;
     for (prompt, together) in reference.prompts.iter().zip(together) {
-        let (alone, len) = (scored(&whole, prompt).await, prompt.prompt_tokens);
+        let (alone, len) = (scored(&whole, &prompt.ids).await, prompt.prompt_tokens);
         assert_eq!(alone, together, "the CPU sums in one order, whatever the batch");
         let (text, output) = (&prompt.text, prompt.ids.len() - len);
         let body = json!({"prompt": text, "logprobs": 0, "temperature": 0, "max_tokens": output});
@@ -84,6 +85,6 @@ async fn a_sharded_untied_model_with_llama3_rope_and_a_template_that_adds_bos_ag
     let reference: Reference = serde_json::from_str(include_str!("fixtures/tiny.json")).unwrap();
     let (server, prompt) = (Served::new(&format!("{TINY} --block-size 7")), &reference.prompts[0]);
     check_tokens(&server, &reference).await;
-    let difference = mean_difference(&scored(&server, prompt).await, &prompt.logprobs);
+    let difference = mean_difference(&scored(&server, &prompt.ids).await, &prompt.logprobs);
     assert!(difference <= TOLERANCE / 5.0, "{difference}");
 }

@@ -9,6 +9,7 @@ mod backend;
 mod cache;
 mod custom_op;
 mod linear;
+mod norm;
 mod ops;
 mod simd;
 mod threads;

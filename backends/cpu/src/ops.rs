@@ -10,11 +10,12 @@ use terrace_scheduler::TokenId;
 
 use crate::Isa;
 use crate::arena::Arena;
-use crate::attention::Attention;
+use crate::attention::{Attention, Layer};
 use crate::cache::KvCache;
 use crate::custom_op::{apply, update};
 use crate::linear::{Finish, Packed, project};
-use crate::simd::{LANES, dispatch};
+use crate::norm::rms_norm;
+use crate::simd::dispatch;
 use crate::threads::Threads;
 
 /// Rows in one task of a norm.
@@ -38,8 +39,8 @@ impl CpuOps {
         let (width, eps) = (w.len(), self.norm_eps);
         let kernel = |x: &[f32], out: &mut [f32]| {
             self.threads.chunks(out, NORM_ROWS * width, |task, out| {
-                let rows = x[task * NORM_ROWS * width..].chunks(width).zip(out.chunks_mut(width));
-                rows.for_each(|(x, out)| rms_norm(x, w, eps, out));
+                out.copy_from_slice(&x[task * NORM_ROWS * width..][..out.len()]);
+                out.chunks_mut(width).for_each(|row| rms_norm(row, w, eps));
             });
         };
         apply("rms-norm", rows, x, out, kernel).map_err(BackendError::new)
@@ -67,7 +68,9 @@ impl CpuOps {
     fn pack(&self, matrix: &Matrix) -> std::io::Result<Packed> {
         match matrix.format() {
             // For a large batch, the CUDA backend multiplies by weights unpacked to BF16.
-            Format::Nvfp4 if self.round_like_cuda => self.pack(&matrix.convert(Format::Bf16)),
+            format if format.has_blocks() && self.round_like_cuda => {
+                self.pack(&matrix.convert(Format::Bf16))
+            }
             _ => Packed::new(matrix, &self.arena, &self.threads),
         }
     }
@@ -163,25 +166,17 @@ impl Ops for CpuOps {
         step: &Step<'_>,
         cache: &mut KvCache,
         layer: usize,
-        _: &Heads,
+        heads: &Heads,
         qkv: &Tensor,
         out: &Tensor,
     ) -> Result<()> {
         let (rows, attention) = (step.tokens.len(), &step.attention);
-        update("rope-store", rows, qkv, |qkv| attention.store(cache, layer, qkv))
+        update("rope-store", rows, qkv, |qkv| attention.store(cache, layer, heads, qkv))
             .map_err(BackendError::new)?;
+        let layer = Layer { cache, index: layer, window: heads.window };
         let kernel = |qkv: &[f32], out: &mut [f32]| {
-            dispatch!(self.isa, simd => attention.attend(simd, &self.threads, cache, layer, qkv, out));
+            dispatch!(self.isa, simd => attention.attend(simd, &self.threads, layer, qkv, out));
         };
         apply("paged-attention", rows, qkv, out, kernel).map_err(BackendError::new)
     }
-}
-
-fn rms_norm(x: &[f32], weights: &[f32], eps: f32, out: &mut [f32]) {
-    let mut squares = [0.0; LANES];
-    for chunk in x.chunks(LANES) {
-        squares.iter_mut().zip(chunk).for_each(|(sum, x)| *sum += x * x);
-    }
-    let scale = (squares.iter().sum::<f32>() / x.len() as f32 + eps).sqrt().recip();
-    out.iter_mut().zip(x).zip(weights).for_each(|((out, x), weight)| *out = x * scale * weight);
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
-use terrace_shape::{SINGLE_WEIGHTS, Shape, WEIGHTS_INDEX, weight_files};
+use terrace_shape::{MODELOPT_CONFIG, SINGLE_WEIGHTS, Shape, WEIGHTS_INDEX, weight_files};
 
 use crate::progress::Bar;
 use crate::{HubError, Parts};
@@ -23,7 +23,9 @@ pub(crate) async fn download(owner: &str, name: &str, parts: Parts) -> Result<Pa
     let snapshot = Snapshot::latest(repository).await.map_err(failed)?;
     let folder = &snapshot.folder;
 
-    snapshot.fetch("generation_config.json").await.map_err(failed)?;
+    for file in ["generation_config.json", MODELOPT_CONFIG] {
+        snapshot.fetch(file).await.map_err(failed)?;
+    }
     if parts.weights {
         Shape::from_folder(folder)?;
     }

@@ -1,6 +1,7 @@
 //! Finds tensors in memory-mapped safetensors files, single or sharded.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,51 @@ struct Entry {
     dtype: Dtype,
     dims: Vec<usize>,
     bytes: Range<usize>,
+}
+
+/// A tensor as it is stored.
+pub(crate) struct Tensor<'a> {
+    folder: &'a Path,
+    pub(crate) name: &'a str,
+    pub(crate) dtype: Dtype,
+    pub(crate) dims: &'a [usize],
+    pub(crate) bytes: &'a [u8],
+}
+
+impl Tensor<'_> {
+    pub(crate) fn error(&self, cause: impl Display) -> BackendError {
+        tensor_error(self.folder, self.name, cause)
+    }
+
+    pub(crate) fn expect(&self, dims: &[usize]) -> Result<&Self> {
+        match self.dims == dims {
+            true => Ok(self),
+            false => {
+                Err(self.error(format!("is {:?}, but config.json implies {dims:?}", self.dims)))
+            }
+        }
+    }
+
+    pub(crate) fn float_format(&self) -> Result<Format> {
+        match self.dtype {
+            Dtype::F32 => Ok(Format::F32),
+            Dtype::F16 => Ok(Format::F16),
+            Dtype::BF16 => Ok(Format::Bf16),
+            other => Err(self.error(format!("is {other}, which is not supported there"))),
+        }
+    }
+
+    /// Its values, if it is not quantized.
+    pub(crate) fn floats(&self) -> Result<Vec<f32>> {
+        match self.dims.iter().product() {
+            0 => Err(self.error("is empty")),
+            len => Ok(Matrix::plain(1, len, self.float_format()?, self.bytes).values()),
+        }
+    }
+}
+
+fn tensor_error(folder: &Path, name: &str, cause: impl Display) -> BackendError {
+    BackendError(format!("{}: tensor `{name}` {cause}", folder.display()))
 }
 
 pub(crate) struct Checkpoint {
@@ -35,26 +81,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// The tensor called `name`, which must have the dimensions `dims`. A vector is one row.
-    pub(crate) fn tensor(&self, name: &str, dims: &[usize]) -> Result<Matrix<'_>> {
-        let failed = |cause: String| {
-            BackendError(format!("{}: tensor `{name}` {cause}", self.folder.display()))
-        };
-        let entry = self.entries.get(name).ok_or_else(|| failed("is missing".into()))?;
-        let format = match entry.dtype {
-            Dtype::F32 => Format::F32,
-            Dtype::F16 => Format::F16,
-            Dtype::BF16 => Format::Bf16,
-            other => {
-                return Err(failed(format!("is {other}; only BF16, F16 and F32 can be loaded")));
-            }
-        };
-        if entry.dims != dims {
-            return Err(failed(format!("is {:?}, but config.json implies {dims:?}", entry.dims)));
-        }
-        let (&cols, rows) = dims.split_last().expect("a weight has a dimension");
-        let codes = &self.shards[entry.shard][entry.bytes.clone()];
-        Ok(Matrix::plain(rows.iter().product(), cols, format, codes))
+    pub(crate) fn tensor(&self, name: &str) -> Result<Tensor<'_>> {
+        let found = self.entries.get_key_value(name);
+        let (name, Entry { shard, dtype, dims, bytes }) =
+            found.ok_or_else(|| tensor_error(&self.folder, name, "is missing"))?;
+        let bytes = &self.shards[*shard][bytes.clone()];
+        Ok(Tensor { folder: &self.folder, name, dtype: *dtype, dims, bytes })
     }
 
     /// Unmaps the pages that were read, so that they do not count as our memory beside their

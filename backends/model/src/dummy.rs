@@ -8,8 +8,8 @@ use half::bf16;
 use rayon::prelude::*;
 use terrace_shape::Shape;
 
+use crate::roles::Role;
 use crate::sampler::mix;
-use crate::weights::Role;
 use crate::{Format, Matrix};
 
 /// The standard deviation of attention scores.
@@ -17,8 +17,16 @@ const SCORE_SPREAD: f32 = 3.0;
 /// The standard deviation of logits.
 const LOGIT_SPREAD: f32 = 2.0;
 
-/// A BF16 tensor that depends only on its name and the shape.
-pub(crate) fn tensor(shape: &Shape, name: &str, role: Role) -> Matrix<'static> {
+/// The weights of a norm, or a bias. Random signs also keep a tied head from always predicting its
+/// own input.
+pub(crate) fn vector(name: &str, len: usize) -> Vec<f32> {
+    // Norms of heads replace the scale of queries and keys, and so set that of the scores.
+    let of_heads = name.contains("q_norm") || name.contains("k_norm");
+    random(name, 1, len, if of_heads { SCORE_SPREAD.sqrt() } else { 1.0 }).values()
+}
+
+/// A BF16 matrix that depends only on its name and the shape.
+pub(crate) fn matrix(shape: &Shape, name: &str, role: Role) -> Matrix<'static> {
     let (rows, cols) = role.dims(shape);
     let unit = (cols as f32).sqrt().recip();
     let embedding = LOGIT_SPREAD / (shape.hidden as f32).sqrt();
@@ -29,9 +37,11 @@ pub(crate) fn tensor(shape: &Shape, name: &str, role: Role) -> Matrix<'static> {
         Role::Value | Role::Gate | Role::Up => unit,
         Role::Output => 2.0 * branch,
         Role::Down => branch,
-        // Random signs also keep a tied head from always predicting its own input.
-        Role::Norm => 1.0,
     };
+    random(name, rows, cols, spread)
+}
+
+fn random(name: &str, rows: usize, cols: usize, spread: f32) -> Matrix<'static> {
     // A uniform distribution over all of i16 has this standard deviation.
     let step = spread / (32_768.0 / 3_f32.sqrt());
     let seed = name.bytes().fold(0, |seed, byte| mix(seed ^ u64::from(byte)));

@@ -4,10 +4,14 @@ use std::borrow::Cow;
 
 use half::{bf16, f16};
 
-use crate::minifloat::{decode_e2m1, decode_e4m3};
+use crate::minifloat::{decode_e2m1, decode_e4m3, decode_e8m0};
 
 /// Consecutive weights of a row that share one NVFP4 scale.
 pub const NVFP4_BLOCK: usize = 16;
+/// Consecutive weights of a row that share one MXFP4 scale.
+pub const MXFP4_BLOCK: usize = 32;
+/// The rows and columns that share one scale in [`Format::Fp8Blocks`].
+pub const FP8_BLOCK: usize = 128;
 
 /// How each weight is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,10 +24,14 @@ pub enum Format {
     Bf16,
     /// E4M3.
     Fp8,
+    /// E4M3, with an `f32` scale for each square block. Blocks at the edges may be smaller.
+    Fp8Blocks,
     /// Signed bytes, used for the output head.
     Int8,
     /// E2M1, the even weight in the low nibble, with an E4M3 scale for each block.
     Nvfp4,
+    /// The same codes, with an E8M0 scale for each block.
+    Mxfp4,
 }
 
 impl Format {
@@ -34,8 +42,10 @@ impl Format {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::Fp8 => "fp8",
+            Self::Fp8Blocks => "fp8_blocks",
             Self::Int8 => "int8",
             Self::Nvfp4 => "nvfp4",
+            Self::Mxfp4 => "mxfp4",
         }
     }
 
@@ -44,8 +54,36 @@ impl Format {
         match self {
             Self::F32 => 4 * weights,
             Self::F16 | Self::Bf16 => 2 * weights,
-            Self::Fp8 | Self::Int8 => weights,
-            Self::Nvfp4 => weights / 2,
+            Self::Fp8 | Self::Fp8Blocks | Self::Int8 => weights,
+            Self::Nvfp4 | Self::Mxfp4 => weights / 2,
+        }
+    }
+
+    /// Whether its codes are E2M1.
+    pub const fn is_fp4(self) -> bool {
+        matches!(self, Self::Nvfp4 | Self::Mxfp4)
+    }
+
+    /// Whether it has scales for blocks.
+    pub const fn has_blocks(self) -> bool {
+        matches!(self, Self::Nvfp4 | Self::Mxfp4 | Self::Fp8Blocks)
+    }
+
+    /// What the columns of a matrix must be a multiple of.
+    pub const fn column_unit(self) -> usize {
+        match self {
+            Self::Nvfp4 => NVFP4_BLOCK,
+            Self::Mxfp4 => MXFP4_BLOCK,
+            _ => 1,
+        }
+    }
+
+    /// The bytes that the block scales of a matrix take.
+    pub(crate) const fn block_scale_bytes(self, rows: usize, cols: usize) -> usize {
+        match self {
+            Self::Nvfp4 | Self::Mxfp4 => rows * (cols / self.column_unit()),
+            Self::Fp8Blocks => 4 * rows.div_ceil(FP8_BLOCK) * cols.div_ceil(FP8_BLOCK),
+            _ => 0,
         }
     }
 }
@@ -73,7 +111,8 @@ impl<'a> Matrix<'a> {
         Self::scaled(rows, cols, format, codes, Vec::new(), vec![1.0])
     }
 
-    /// `scales` has one entry for the whole matrix, or one for each row.
+    /// `block_scales` is row-major and little-endian too. `scales` has one entry for the whole
+    /// matrix, or one for each row.
     ///
     /// # Panics
     /// If the lengths do not fit the shape and format.
@@ -88,8 +127,8 @@ impl<'a> Matrix<'a> {
         let codes = codes.into();
         assert_eq!(codes.len(), rows * format.bytes(cols));
         assert!(scales.len() == 1 || scales.len() == rows);
-        let blocked = if format == Format::Nvfp4 { cols } else { 0 };
-        assert!(blocked % NVFP4_BLOCK == 0 && block_scales.len() == rows * blocked / NVFP4_BLOCK);
+        assert!(cols.is_multiple_of(format.column_unit()));
+        assert_eq!(block_scales.len(), format.block_scale_bytes(rows, cols));
         Self { rows, cols, format, codes, block_scales, scales }
     }
 
@@ -129,10 +168,28 @@ impl<'a> Matrix<'a> {
         &self.codes[row * len..][..len]
     }
 
-    /// The block scales of one row.
+    /// The block scales of one row of an FP4 matrix.
     pub fn row_block_scales(&self, row: usize) -> &[u8] {
         let len = self.block_scales.len() / self.rows;
         &self.block_scales[row * len..][..len]
+    }
+
+    /// The scale of the block that holds a weight, or 1 if the format has no blocks.
+    pub fn block_scale(&self, row: usize, col: usize) -> f32 {
+        match self.format {
+            Format::Nvfp4 => decode_e4m3(self.row_block_scales(row)[col / NVFP4_BLOCK]),
+            Format::Mxfp4 => decode_e8m0(self.row_block_scales(row)[col / MXFP4_BLOCK]),
+            Format::Fp8Blocks => {
+                let block = row / FP8_BLOCK * self.cols.div_ceil(FP8_BLOCK) + col / FP8_BLOCK;
+                f32::from_le_bytes(self.block_scales.as_chunks().0[block])
+            }
+            _ => 1.0,
+        }
+    }
+
+    /// One scale for the whole matrix, or one for each row.
+    pub(crate) fn scales(&self) -> &[f32] {
+        &self.scales
     }
 
     /// The scale of one row.
@@ -155,11 +212,17 @@ impl<'a> Matrix<'a> {
             }),
             Format::Fp8 => fill(out, codes, |[code]| decode_e4m3(code) * scale),
             Format::Int8 => fill(out, codes, |[code]| f32::from(code.cast_signed()) * scale),
-            Format::Nvfp4 => {
-                let block_scales = self.row_block_scales(row);
+            Format::Fp8Blocks => {
+                for (block, out) in out.chunks_mut(FP8_BLOCK).enumerate() {
+                    let col = block * FP8_BLOCK;
+                    let block_scale = self.block_scale(row, col);
+                    fill(out, &codes[col..], |[code]| decode_e4m3(code) * block_scale * scale);
+                }
+            }
+            Format::Nvfp4 | Format::Mxfp4 => {
                 for (col, out) in out.iter_mut().enumerate() {
                     let code = codes[col / 2] >> (col % 2 * 4);
-                    *out = decode_e2m1(code) * decode_e4m3(block_scales[col / NVFP4_BLOCK]) * scale;
+                    *out = decode_e2m1(code) * self.block_scale(row, col) * scale;
                 }
             }
         }
@@ -182,5 +245,12 @@ mod tests {
         let codes = vec![0x72, 0xf9, 0, 0, 0, 0, 0, 0];
         let matrix = Matrix::scaled(1, 16, Format::Nvfp4, codes, vec![0x40], vec![0.25]);
         assert_eq!(matrix.values()[..4], [0.5, 3.0, -0.25, -3.0]);
+    }
+
+    #[test]
+    fn an_mxfp4_scale_is_a_power_of_two_around_127() {
+        let matrix =
+            Matrix::scaled(1, 64, Format::Mxfp4, vec![0x72; 32], vec![128, 124], vec![1.0]);
+        assert_eq!(matrix.values()[30..34], [2.0, 12.0, 0.125, 0.75]);
     }
 }

@@ -1,4 +1,4 @@
-//! The two small floating-point formats, E4M3 and E2M1.
+//! The small floating-point formats: E4M3, E2M1 and E8M0.
 //!
 //! Encoding rounds to the nearest value, ties to even, and saturates. It has no branches, because
 //! loading a model runs it billions of times.
@@ -65,6 +65,12 @@ pub fn encode_e2m1(value: f32) -> u8 {
 #[inline(always)]
 pub fn decode_e2m1(code: u8) -> f32 {
     f32::from_bits(E2M1[usize::from(code & 7)].to_bits() | u32::from(code & 8) << 28)
+}
+
+/// The value of an E8M0 code other than NaN: two to the power of `code - 127`.
+#[inline(always)]
+pub fn decode_e8m0(code: u8) -> f32 {
+    f32::from_bits((u32::from(code) << 23).max(1 << 22))
 }
 
 /// The E2M1 magnitude nearest to `magnitude`.

@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use terrace_shape::Shape;
+use terrace_shape::{Scheme, Shape};
 
 use crate::checkpoint::Checkpoint;
-use crate::{BackendError, Format, Matrix, NVFP4_BLOCK, Result, dummy};
+use crate::layouts::Module;
+use crate::roles::{EMBEDDING, HEAD, Role, products};
+use crate::{BackendError, Format, Matrix, Result, dummy};
 
 /// The format to give the layers' matrices at load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +19,20 @@ pub enum Quant {
     Fp8,
     /// E2M1 with an E4M3 scale for each 16 weights, and an INT8 head.
     Nvfp4,
+    /// E2M1 with a power of two for each 32 weights, and an INT8 head.
+    Mxfp4,
+}
+
+impl Quant {
+    /// The format of the layers' matrices.
+    pub fn format(self) -> Format {
+        match self {
+            Self::Bf16 => Format::Bf16,
+            Self::Fp8 => Format::Fp8,
+            Self::Nvfp4 => Format::Nvfp4,
+            Self::Mxfp4 => Format::Mxfp4,
+        }
+    }
 }
 
 impl FromStr for Quant {
@@ -27,7 +43,8 @@ impl FromStr for Quant {
             "bf16" => Ok(Self::Bf16),
             "fp8" => Ok(Self::Fp8),
             "nvfp4" => Ok(Self::Nvfp4),
-            _ => Err("expected bf16, fp8 or nvfp4".into()),
+            "mxfp4" => Ok(Self::Mxfp4),
+            _ => Err("expected bf16, fp8, nvfp4 or mxfp4".into()),
         }
     }
 }
@@ -53,35 +70,6 @@ impl FromStr for LoadFormat {
     }
 }
 
-/// What a tensor does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Embedding,
-    Head,
-    Norm,
-    Query,
-    Key,
-    Value,
-    Output,
-    Gate,
-    Up,
-    Down,
-}
-
-impl Role {
-    pub(crate) fn dims(self, shape: &Shape) -> (usize, usize) {
-        match self {
-            Self::Embedding | Self::Head => (shape.vocab, shape.hidden),
-            Self::Norm => (1, shape.hidden),
-            Self::Query => (shape.q_width(), shape.hidden),
-            Self::Key | Self::Value => (shape.kv_width(), shape.hidden),
-            Self::Output => (shape.hidden, shape.q_width()),
-            Self::Gate | Self::Up => (shape.intermediate, shape.hidden),
-            Self::Down => (shape.hidden, shape.intermediate),
-        }
-    }
-}
-
 /// A model's weights, ready to be loaded into a backend.
 pub struct Weights {
     shape: Shape,
@@ -93,21 +81,32 @@ impl Weights {
     /// Opens the model in `folder`. With no `quant`, weights keep the checkpoint's precision.
     pub fn open(folder: &Path, load_format: LoadFormat, quant: Option<Quant>) -> Result<Self> {
         let shape = Shape::from_folder(folder).map_err(BackendError::new)?;
-        let mut weights = Self::dummy(shape, quant)?;
-        if load_format == LoadFormat::Auto {
-            weights.checkpoint = Some(Checkpoint::open(folder)?);
-        }
-        Ok(weights)
+        let checkpoint = (load_format == LoadFormat::Auto).then(|| Checkpoint::open(folder));
+        Self { shape, checkpoint: checkpoint.transpose()?, quant }.checked()
     }
 
-    /// Seeded random weights, the same on every machine and backend.
+    /// Seeded random weights, the same on every machine and backend. With no `quant`, they have the
+    /// format that the shape declares.
     pub fn dummy(shape: Shape, quant: Option<Quant>) -> Result<Self> {
-        let widths = [shape.hidden, shape.q_width(), shape.intermediate];
-        match widths.into_iter().find(|width| width % NVFP4_BLOCK != 0) {
-            Some(width) if quant == Some(Quant::Nvfp4) => Err(BackendError(format!(
-                "NVFP4 needs layer widths that are multiples of {NVFP4_BLOCK}; one is {width}"
+        Self { shape, checkpoint: None, quant }.checked()
+    }
+
+    fn checked(self) -> Result<Self> {
+        let format = self.held(Role::Query, Format::Bf16);
+        self.check_fits(format)?;
+        Ok(self)
+    }
+
+    /// Checks that the layers' matrices can be given `format`.
+    pub(crate) fn check_fits(&self, format: Format) -> Result<()> {
+        let widths = [self.shape.hidden, self.shape.q_width(), self.shape.intermediate];
+        match widths.into_iter().find(|width| !width.is_multiple_of(format.column_unit())) {
+            Some(width) => Err(BackendError(format!(
+                "{} needs layer widths that are multiples of {}; one is {width}",
+                format.name().to_uppercase(),
+                format.column_unit()
             ))),
-            _ => Ok(Self { shape, checkpoint: None, quant }),
+            None => Ok(()),
         }
     }
 
@@ -116,47 +115,72 @@ impl Weights {
         &self.shape
     }
 
-    /// The format of the layers' matrices.
-    pub fn format(&self) -> Result<Format> {
-        Ok(match (self.format_for(Role::Query), &self.checkpoint) {
-            (Some(format), _) => format,
-            (None, None) => Format::Bf16,
-            (None, Some(_)) => {
-                self.stored("model.layers.0.self_attn.q_proj", Role::Query)?.format()
-            }
-        })
-    }
-
-    /// The formats of the layers' matrices and of the head, each once.
+    /// Every format that a backend will be given a matrix in, each once: first those of the layers,
+    /// then those of the head and the embedding.
     pub fn formats(&self) -> Result<Vec<Format>> {
-        let mut formats = vec![self.format()?];
-        formats.extend(self.format_for(Role::Head).filter(|head| *head != formats[0]));
+        let layers = products(&self.shape).flat_map(|(layer, product)| product.modules(layer));
+        let head = (!self.shape.tied_embeddings).then(|| (HEAD.to_owned(), Role::Head));
+        let mut formats = Vec::new();
+        for (name, role) in layers.chain(head).chain([(EMBEDDING.to_owned(), Role::Embedding)]) {
+            let stored = self.module(&name, role).map(|module| module.format()).transpose()?;
+            let format = self.held(role, stored.unwrap_or(Format::Bf16));
+            if !formats.contains(&format) {
+                formats.push(format);
+            }
+        }
         Ok(formats)
     }
 
-    /// A tensor as it is stored. `module` is its name without `.weight`.
-    pub(crate) fn stored(&self, module: &str, role: Role) -> Result<Matrix<'_>> {
-        let name = format!("{module}.weight");
-        let (rows, cols) = role.dims(&self.shape);
+    /// A matrix in the format that backends hold it in. `name` is without `.weight`.
+    pub(crate) fn matrix(&self, name: &str, role: Role) -> Result<Matrix<'_>> {
+        let stored = match self.module(name, role) {
+            Some(module) => module.matrix()?,
+            None => dummy::matrix(&self.shape, &format!("{name}.weight"), role),
+        };
+        let format = self.held(role, stored.format());
+        if format == stored.format() {
+            return Ok(stored);
+        }
+        let converted = stored.convert(format);
+        self.release_pages();
+        Ok(converted)
+    }
+
+    /// The weights of a norm, or a bias.
+    pub(crate) fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         match &self.checkpoint {
-            None => Ok(dummy::tensor(&self.shape, &name, role)),
-            Some(checkpoint) if role == Role::Norm => checkpoint.tensor(&name, &[cols]),
-            Some(checkpoint) => checkpoint.tensor(&name, &[rows, cols]),
+            Some(checkpoint) => checkpoint.tensor(name)?.expect(&[len])?.floats(),
+            None => Ok(dummy::vector(name, len)),
         }
     }
 
-    /// The format that a tensor is converted to, if any.
-    pub(crate) fn format_for(&self, role: Role) -> Option<Format> {
-        Some(match (self.quant?, role) {
-            (_, Role::Norm) => return None,
-            (Quant::Bf16, _) => Format::Bf16,
+    fn module<'n>(&self, name: &'n str, role: Role) -> Option<Module<'_, 'n>> {
+        let (rows, cols) = role.dims(&self.shape);
+        self.checkpoint.as_ref().map(|checkpoint| Module { checkpoint, name, rows, cols })
+    }
+
+    /// The format for a matrix that is stored as `stored`.
+    fn held(&self, role: Role, stored: Format) -> Format {
+        let declared = self.shape.quantized.filter(|_| self.checkpoint.is_none());
+        match (self.quant, role) {
+            // Backends look rows up only in formats without blocks.
+            (None, Role::Embedding) if stored.has_blocks() => Format::Bf16,
+            (None, Role::Embedding | Role::Head) => stored,
+            (None, _) => declared.map_or(stored, |scheme| match scheme {
+                Scheme::Fp8 => Format::Fp8,
+                Scheme::Fp8Blocks => Format::Fp8Blocks,
+                Scheme::Nvfp4 => Format::Nvfp4,
+                Scheme::Mxfp4 => Format::Mxfp4,
+            }),
+            (Some(Quant::Bf16), _) => Format::Bf16,
             // A lookup reads one row, so a table of its own costs no bandwidth and stays exact.
             (_, Role::Embedding) if !self.shape.tied_embeddings => Format::Bf16,
             // Logits go straight into the softmax, and E4M3's three mantissa bits show there.
             (_, Role::Embedding | Role::Head) => Format::Int8,
-            (Quant::Fp8, _) => Format::Fp8,
-            (Quant::Nvfp4, _) => Format::Nvfp4,
-        })
+            // Rounding it to FP8 again would only add error.
+            (Some(Quant::Fp8), _) if stored == Format::Fp8Blocks => stored,
+            (Some(quant), _) => quant.format(),
+        }
     }
 
     pub(crate) fn release_pages(&self) {

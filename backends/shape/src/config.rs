@@ -6,8 +6,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Rope;
+use crate::quantization::declared;
 use crate::rope::RopeConfig;
+use crate::{MODELOPT_CONFIG, Rope, Scheme, families};
+
+/// The `model_type` of each family that the engine runs.
+const RUNNABLE: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 
 /// No real dimension is near this, and products of a few of them cannot overflow.
 pub(crate) const MAX_DIMENSION: usize = 1 << 20;
@@ -31,7 +35,7 @@ pub enum Dtype {
     Bf16,
 }
 
-/// A decoder-only transformer of the Llama family.
+/// A dense decoder-only transformer: Llama, Mistral, Qwen2 or Qwen3.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Shape {
@@ -55,18 +59,31 @@ pub struct Shape {
     pub norm_eps: f32,
     /// Position embedding.
     pub rope: Rope,
+    /// Whether queries, keys and values have a bias.
+    pub qkv_bias: bool,
+    /// Whether each query head and key head has an RMS norm.
+    pub qk_norm: bool,
+    /// For each layer, the most keys that a token sees, its own included.
+    pub windows: Vec<Option<usize>>,
     /// Whether the output head is the embedding table.
     pub tied_embeddings: bool,
     /// The declared precision of the weights.
     pub dtype: Dtype,
+    /// How most of the layers' matrices are quantized, if any are.
+    pub quantized: Option<Scheme>,
     /// Tokens that end an answer.
     pub eos_tokens: Vec<u32>,
 }
 
 impl Shape {
-    /// Reads `config.json`, and the stop tokens of `generation_config.json` if there is one.
+    /// Reads `config.json`; and if they are there, ModelOpt's `hf_quant_config.json` and the stop
+    /// tokens of `generation_config.json`.
     pub fn from_folder(folder: &Path) -> Result<Self, ShapeError> {
         let mut shape = read(folder.join("config.json"), Self::from_json)?;
+        let modelopt = folder.join(MODELOPT_CONFIG);
+        if modelopt.exists() {
+            shape.quantized = read(modelopt, |json| declared(&parse(json)?["quantization"]))?;
+        }
         let generation = folder.join("generation_config.json");
         if generation.exists() {
             let eos = read(generation, |json| eos_tokens(&parse(json)?, shape.vocab))?;
@@ -80,6 +97,7 @@ impl Shape {
     /// Parses the text of a `config.json`.
     pub fn from_json(json: &str) -> Result<Self, String> {
         let config = parse(json)?;
+        let family = family(&config)?;
         check_supported(&config)?;
         let dimension = |key: &str, default: Option<usize>| match field(&config, key)?.or(default) {
             Some(size @ 1..=MAX_DIMENSION) => Ok(size),
@@ -89,7 +107,14 @@ impl Shape {
         let hidden = dimension("hidden_size", None)?;
         let heads = dimension("num_attention_heads", None)?;
         let kv_heads = dimension("num_key_value_heads", Some(heads))?;
-        let head_dim = dimension("head_dim", Some(hidden / heads))?;
+        let head_dim =
+            dimension("head_dim", Some(if family == "qwen3" { 128 } else { hidden / heads }))?;
+        let layers = dimension("num_hidden_layers", None)?;
+        let context = match family {
+            "llama" => 2048,
+            "mistral" => 131_072,
+            _ => 32_768,
+        };
         let vocab = dimension("vocab_size", None)?;
         if heads % kv_heads != 0 {
             return Err(format!("{heads} attention heads cannot share {kv_heads} key-value heads"));
@@ -101,16 +126,21 @@ impl Shape {
             field(&config, "rope_scaling")?.or(field(&config, "rope_parameters")?);
         let dtype: Option<String> = field(&config, "dtype")?.or(field(&config, "torch_dtype")?);
         Ok(Self {
-            layers: dimension("num_hidden_layers", None)?,
+            layers,
             hidden,
             intermediate: dimension("intermediate_size", None)?,
             heads,
             kv_heads,
             head_dim,
             vocab,
-            max_context: field::<u32>(&config, "max_position_embeddings")?.unwrap_or(2048) as usize,
+            max_context: field::<u32>(&config, "max_position_embeddings")?.unwrap_or(context)
+                as usize,
             norm_eps: field(&config, "rms_norm_eps")?.unwrap_or(1e-6),
             rope: Rope::new(rope.unwrap_or_default(), field(&config, "rope_theta")?)?,
+            qkv_bias: family == "qwen2",
+            qk_norm: family == "qwen3",
+            windows: families::windows(&config, family, layers)?,
+            quantized: declared(quantization(&config))?,
             tied_embeddings: field(&config, "tie_word_embeddings")?.unwrap_or(false),
             dtype: match dtype.as_deref() {
                 Some("float32") => Dtype::F32,
@@ -174,21 +204,26 @@ fn eos_tokens(config: &Value, vocab: usize) -> Result<Vec<u32>, String> {
     Ok(tokens)
 }
 
+fn family(config: &Value) -> Result<&'static str, String> {
+    let name = config["architectures"][0].as_str().or(config["model_type"].as_str());
+    let name = name.ok_or("neither `model_type` nor `architectures` is given")?;
+    let family = families::model_type(config, config).ok().filter(|kind| RUNNABLE.contains(kind));
+    family.ok_or_else(|| {
+        format!(
+            "architecture `{name}` (model type `{}`) is not supported; these types are: {}",
+            config["model_type"].as_str().unwrap_or("none"),
+            RUNNABLE.join(", ")
+        )
+    })
+}
+
+/// Early versions of compressed-tensors wrote `compression_config`.
+fn quantization(config: &Value) -> &Value {
+    let current = &config["quantization_config"];
+    if current.is_null() { &config["compression_config"] } else { current }
+}
+
 fn check_supported(config: &Value) -> Result<(), String> {
-    let architecture = config["architectures"][0].as_str();
-    match (config["model_type"].as_str(), architecture) {
-        (Some("llama"), None | Some("LlamaForCausalLM")) | (None, Some("LlamaForCausalLM")) => {}
-        (_, Some(name)) | (Some(name), None) => {
-            return Err(format!("architecture `{name}` is not supported, only LlamaForCausalLM"));
-        }
-        (None, None) => return Err("neither `model_type` nor `architectures` is given".into()),
-    }
-    if let Some(quantization) = config.get("quantization_config").filter(|value| !value.is_null()) {
-        let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
-        return Err(format!(
-            "checkpoints quantized with {method} are not supported; load the original with --quant"
-        ));
-    }
     for key in ["attention_bias", "mlp_bias", "rope_interleaved"] {
         if field(config, key)? == Some(true) {
             return Err(format!("`{key}: true` is not supported"));
@@ -224,6 +259,23 @@ mod tests {
     }
 
     #[test]
+    fn each_family_has_its_own_attention() {
+        let attention = |changes| {
+            let shape = shape_with(changes).unwrap();
+            (shape.qkv_bias, shape.qk_norm, shape.head_dim, shape.windows)
+        };
+        let (none, all) = (vec![None; 2], vec![Some(4096); 2]);
+        assert_eq!(attention(json!({"sliding_window": 8})), (false, false, 16, none.clone()));
+        assert_eq!(attention(json!({"model_type": "mistral"})), (false, false, 16, all));
+        assert_eq!(attention(json!({"model_type": "mistral", "sliding_window": null})).3, none);
+        assert_eq!(attention(json!({"model_type": "qwen3"})), (false, true, 128, none.clone()));
+        let mut qwen2 = json!({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1});
+        assert_eq!(attention(qwen2.clone()), (true, false, 16, none));
+        qwen2["use_sliding_window"] = true.into();
+        assert_eq!(attention(qwen2).3, [None, Some(8)]);
+    }
+
+    #[test]
     fn both_spellings_of_the_rope_settings_agree() {
         let old = json!({"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}});
         let new =
@@ -243,6 +295,9 @@ mod tests {
             (json!({"rope_scaling": {"rope_type": "yarn"}}), "yarn"),
             (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8}}), "low_freq_factor"),
             (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+            (json!({"model_type": "qwen3_moe"}), "qwen3_moe"),
+            (json!({"model_type": "mistral", "sliding_window": 0}), "sliding_window"),
+            (json!({"model_type": "qwen3", "layer_types": ["chunked_attention"]}), "chunked"),
             (json!({"attention_bias": true}), "attention_bias"),
             (json!({"hidden_act": "gelu"}), "gelu"),
             (json!({"num_attention_heads": 0}), "num_attention_heads"),

@@ -5,7 +5,10 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::config::{MAX_DIMENSION, field, parse, read};
-use crate::{Architecture, FeedForward, Formats, Mixer, ShapeError, WeightFormat};
+use crate::quantization::declared;
+use crate::{
+    Architecture, FeedForward, Formats, MODELOPT_CONFIG, Mixer, Scheme, ShapeError, WeightFormat,
+};
 
 /// Each `model_type` whose every layer is understood, and the class that implements it.
 const MODELLED: [(&str, &str); 14] = [
@@ -25,12 +28,15 @@ const MODELLED: [(&str, &str); 14] = [
     ("gpt_oss", "GptOssForCausalLM"),
 ];
 const MAX_LAYERS: usize = 4096;
+/// What `transformers` takes `sliding_window` and `max_window_layers` to be when they are absent.
+const WINDOW: usize = 4096;
+const FULL_LAYERS: usize = 28;
 
 impl Architecture {
     /// Reads `config.json`, and ModelOpt's `hf_quant_config.json` if there is one.
     pub fn from_folder(folder: &Path) -> Result<Self, ShapeError> {
         let mut model = read(folder.join("config.json"), Self::from_json)?;
-        let quantization = folder.join("hf_quant_config.json");
+        let quantization = folder.join(MODELOPT_CONFIG);
         if quantization.exists() {
             model.stored = read(quantization, |json| stored(&parse(json)?["quantization"]))?;
         }
@@ -63,7 +69,7 @@ impl Architecture {
     }
 }
 
-fn model_type(outer: &Value, text: &Value) -> Result<&'static str, String> {
+pub(crate) fn model_type(outer: &Value, text: &Value) -> Result<&'static str, String> {
     let (kind, class) = (text["model_type"].as_str(), text["architectures"][0].as_str());
     let known = MODELLED.iter().find(|(known_kind, known_class)| {
         kind.or(class).is_some()
@@ -80,6 +86,17 @@ fn model_type(outer: &Value, text: &Value) -> Result<&'static str, String> {
         )),
         (None, None) => Err("neither `model_type` nor `architectures` is given".into()),
     }
+}
+
+/// The sliding window of each layer of a dense model.
+pub(crate) fn windows(
+    keys: &Value,
+    kind: &'static str,
+    layers: usize,
+) -> Result<Vec<Option<usize>>, String> {
+    let config = Config { keys, kind };
+    // Llama has no window, whatever its configuration holds.
+    (0..layers).map(|layer| if kind == "llama" { Ok(None) } else { config.window(layer) }).collect()
 }
 
 /// Counts equal layers.
@@ -137,13 +154,24 @@ impl Config<'_> {
         }
         let slides = match self.kind {
             "gpt_oss" => layer.is_multiple_of(2),
-            "mistral" | "mixtral" => !self.keys["sliding_window"].is_null(),
+            "mistral" => self.keys.get("sliding_window") != Some(&Value::Null),
+            "mixtral" => !self.keys["sliding_window"].is_null(),
             _ => {
                 field(self.keys, "use_sliding_window")? == Some(true)
-                    && layer >= self.optional(&["max_window_layers"])?.unwrap_or(0)
+                    && self.keys.get("sliding_window") != Some(&Value::Null)
+                    && layer >= field(self.keys, "max_window_layers")?.unwrap_or(FULL_LAYERS)
             }
         };
         Ok(if slides { "sliding_attention" } else { "full_attention" })
+    }
+
+    fn window(&self, layer: usize) -> Result<Option<usize>, String> {
+        match self.layer_type(layer)? {
+            "full_attention" => Ok(None),
+            "sliding_attention" if self.keys.get("sliding_window").is_none() => Ok(Some(WINDOW)),
+            "sliding_attention" => self.size("sliding_window").map(Some),
+            other => Err(format!("layers of type `{other}` are not supported")),
+        }
     }
 
     fn mixer(&self, layer: usize) -> Result<Mixer, String> {
@@ -170,9 +198,7 @@ impl Config<'_> {
                     value_dim: self.size("linear_value_head_dim")?,
                 });
             }
-            "full_attention" => None,
-            "sliding_attention" => Some(self.size("sliding_window")?),
-            other => return Err(format!("layers of type `{other}` are not modelled")),
+            _ => self.window(layer)?,
         };
         let kv_heads = self.optional(&["num_key_value_heads"])?.unwrap_or(heads);
         if heads % kv_heads != 0 {
@@ -226,7 +252,13 @@ fn stored(quantization: &Value) -> Result<Formats, String> {
         ("nvfp4", ..) | (_, Some("nvfp4-pack-quantized"), _) => WeightFormat::Nvfp4,
         ("mxfp4", ..) | (_, Some("mxfp4-pack-quantized"), _) => WeightFormat::Mxfp4,
         ("awq" | "gptq", _, Some(4)) | (_, Some("pack-quantized"), Some(4)) => WeightFormat::Int4,
-        _ => return Err(format!("checkpoints quantized with `{name}` are not modelled")),
+        // A mix of formats is timed as the one that most of its matrices have.
+        _ => match declared(quantization) {
+            Ok(Some(Scheme::Fp8 | Scheme::Fp8Blocks)) => WeightFormat::Fp8,
+            Ok(Some(Scheme::Nvfp4)) => WeightFormat::Nvfp4,
+            Ok(Some(Scheme::Mxfp4)) => WeightFormat::Mxfp4,
+            _ => return Err(format!("checkpoints quantized with `{name}` are not modelled")),
+        },
     };
     let lists = ["ignore", "exclude_modules", "modules_to_not_convert"];
     let kept = lists.iter().filter_map(|key| quantization[key].as_array()).flatten();

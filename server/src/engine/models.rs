@@ -68,7 +68,7 @@ pub(super) fn load_models(
         tracing::info!(
             "loaded {} of {} weights on {}, with a KV cache of {} tokens",
             info.weights.bytes,
-            info.weights.format.name(),
+            info.weights.name(),
             info.device,
             limits.cache_tokens()
         );

@@ -8,11 +8,12 @@ use std::ops::Range;
 
 use half::f16;
 use terrace_model::sampler::{maximum, total};
-use terrace_model::{KvDtype, exp};
+use terrace_model::{Heads, KvDtype, exp};
 use terrace_scheduler::Chunk;
 use terrace_shape::Shape;
 
 use crate::cache::KvCache;
+use crate::norm::rms_norm;
 use crate::simd::{FP8_DIVISOR, LANES, Line, Simd};
 use crate::threads::{Disjoint, Threads};
 use crate::tile::{F16, Fp8, Packing, Product, TILE_ROWS};
@@ -38,6 +39,15 @@ struct Task<'a> {
     /// The chunk's first token in the batch.
     first_token: usize,
     rows: Range<usize>,
+}
+
+/// The keys and values that a layer attends to.
+#[derive(Clone, Copy)]
+pub(crate) struct Layer<'a> {
+    pub(crate) cache: &'a KvCache,
+    pub(crate) index: usize,
+    /// A token sees this many keys at most, its own included.
+    pub(crate) window: Option<usize>,
 }
 
 /// What all layers of a step share.
@@ -69,16 +79,23 @@ impl<'a> Attention<'a> {
         Self { shape, chunks, angles, tasks, round_like_cuda }
     }
 
-    /// Rotates the queries and keys in `qkv`, and stores the keys and values.
-    pub(crate) fn store(&self, cache: &mut KvCache, layer: usize, qkv: &mut [f32]) {
+    /// Adds the bias to `qkv`, norms and rotates its queries and keys, and stores its keys and values.
+    pub(crate) fn store(&self, cache: &mut KvCache, layer: usize, heads: &Heads, qkv: &mut [f32]) {
         let shape = self.shape;
         let mut tokens =
             qkv.chunks_mut(shape.qkv_width()).zip(self.angles.chunks(shape.head_dim / 2));
         for chunk in self.chunks {
             for (position, (row, angles)) in (chunk.start..chunk.start + chunk.len).zip(&mut tokens)
             {
+                if let Some(bias) = &heads.bias {
+                    row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
+                }
                 let (rotated, values) = row.split_at_mut(shape.q_width() + shape.kv_width());
-                for head in rotated.chunks_mut(shape.head_dim) {
+                for (index, head) in rotated.chunks_mut(shape.head_dim).enumerate() {
+                    if let Some([queries, keys]) = &heads.norms {
+                        let weights = if index < shape.heads { queries } else { keys };
+                        rms_norm(head, weights, shape.norm_eps);
+                    }
                     let (low, high) = head.split_at_mut(angles.len());
                     for ((x, y), (sin, cos)) in low.iter_mut().zip(high).zip(angles) {
                         (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
@@ -100,16 +117,15 @@ impl<'a> Attention<'a> {
         &self,
         simd: S,
         threads: &Threads,
-        cache: &KvCache,
-        layer: usize,
+        layer: Layer,
         qkv: &[f32],
         out: &mut [f32],
     ) {
         let out = Disjoint::new(out);
         threads.run(self.shape.kv_heads * self.tasks.len(), |index| {
             let (head, task) = (index / self.tasks.len(), &self.tasks[index % self.tasks.len()]);
-            let work = Work { attention: self, task, cache, layer, head };
-            SCRATCH.with_borrow_mut(|scratch| match cache.layout.dtype {
+            let work = Work { attention: self, task, layer, head };
+            SCRATCH.with_borrow_mut(|scratch| match layer.cache.layout.dtype {
                 KvDtype::Auto => work.run::<S, F16>(simd, qkv, scratch, &out),
                 KvDtype::Fp8 => work.run::<S, Fp8>(simd, qkv, scratch, &out),
             });
@@ -121,8 +137,7 @@ impl<'a> Attention<'a> {
 struct Work<'a> {
     attention: &'a Attention<'a>,
     task: &'a Task<'a>,
-    cache: &'a KvCache,
-    layer: usize,
+    layer: Layer<'a>,
     head: usize,
 }
 
@@ -134,13 +149,17 @@ impl Work<'_> {
         scratch: &mut Scratch,
         out: &Disjoint<f32>,
     ) {
-        let Self { task, cache, .. } = *self;
+        let Self { task, layer: Layer { cache, index: layer, .. }, .. } = *self;
         let Scratch { pages, queries, scores, sums } = scratch;
         let (shape, layout) = (self.attention.shape, &cache.layout);
         let (rows, dim) = (task.rows.len(), shape.head_dim);
 
-        let page_count = layout.slot(self.position(task.rows.end - 1)) / LANES + 1;
-        let page_start = |page| layout.page_start(&task.chunk.blocks, self.layer, self.head, page);
+        // Blocks that lie wholly before the window are not read.
+        let first_block = self.earliest(task.rows.start) / layout.block_size;
+        let (blocks, skipped) =
+            (&task.chunk.blocks[first_block..], first_block * layout.block_size);
+        let page_count = layout.slot(self.position(task.rows.end - 1) - skipped) / LANES + 1;
+        let page_start = |page| layout.page_start(blocks, layer, self.head, page);
         pages.clear();
         pages.extend((0..page_count).map(page_start));
         let pages = &pages[..];
@@ -170,7 +189,9 @@ impl Work<'_> {
             #[inline(always)]
             || {
                 for (index, scores) in weights.chunks_exact_mut(page_count * LANES).enumerate() {
-                    totals[index] = self.soften(scores, self.position(task.rows.start + index));
+                    let row = task.rows.start + index;
+                    let (first, last) = (self.earliest(row), self.position(row));
+                    totals[index] = self.soften(scores, first - skipped, last - skipped);
                 }
             },
         );
@@ -203,12 +224,13 @@ impl Work<'_> {
         }
     }
 
-    /// Turns scores into weights that are zero wherever the query at `position` may not look, and
-    /// returns their total.
+    /// Turns scores into weights that are zero but for the tokens `first` to `last`, and returns
+    /// their total.
     #[inline(always)]
-    fn soften(&self, scores: &mut [f32], position: usize) -> f32 {
-        let layout = &self.cache.layout;
-        scores[layout.slot(position) + 1..].fill(f32::NEG_INFINITY);
+    fn soften(&self, scores: &mut [f32], first: usize, last: usize) -> f32 {
+        let layout = &self.layer.cache.layout;
+        scores[..layout.slot(first)].fill(f32::NEG_INFINITY);
+        scores[layout.slot(last) + 1..].fill(f32::NEG_INFINITY);
         if !layout.block_size.is_multiple_of(LANES) {
             for block in scores.chunks_exact_mut(layout.block_pages * LANES) {
                 block[layout.block_size..].fill(f32::NEG_INFINITY);
@@ -229,7 +251,7 @@ impl Work<'_> {
     /// What a product with cached values comes out short by.
     #[inline(always)]
     fn shortfall(&self) -> f32 {
-        if self.cache.layout.dtype == KvDtype::Fp8 { FP8_DIVISOR } else { 1.0 }
+        if self.layer.cache.layout.dtype == KvDtype::Fp8 { FP8_DIVISOR } else { 1.0 }
     }
 
     fn round(&self, values: &mut [f32]) {
@@ -246,6 +268,12 @@ impl Work<'_> {
     #[inline(always)]
     fn position(&self, row: usize) -> usize {
         self.task.chunk.start + row / self.group()
+    }
+
+    /// The first position that a row sees.
+    #[inline(always)]
+    fn earliest(&self, row: usize) -> usize {
+        self.layer.window.map_or(0, |window| (self.position(row) + 1).saturating_sub(window))
     }
 
     /// Where a row's head lies in a buffer whose tokens are `width` apart.

@@ -7,19 +7,19 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use terrace_kvcache::BlockId;
-use terrace_model::KvDtype;
 use terrace_model::minifloat::{decode_e4m3, encode_e4m3};
+use terrace_model::{Heads, KvDtype};
 use terrace_scheduler::{Chunk, Input, RequestId};
 use terrace_shape::Shape;
 
-use super::Attention;
+use super::{Attention, Layer};
 use crate::Isa;
 use crate::cache::{KvCache, Layout};
 use crate::simd::dispatch;
 use crate::threads::Threads;
 
 /// The output at each position of one sequence.
-fn reference(shape: &Shape, qkv: &[f32], dtype: KvDtype) -> Vec<f32> {
+fn reference(shape: &Shape, qkv: &[f32], dtype: KvDtype, window: Option<usize>) -> Vec<f32> {
     let cached = |x: f32| if dtype == KvDtype::Fp8 { decode_e4m3(encode_e4m3(x)) } else { x };
     let (dim, frequencies) = (shape.head_dim, shape.rope.frequencies(shape.head_dim));
     let head =
@@ -39,8 +39,9 @@ fn reference(shape: &Shape, qkv: &[f32], dtype: KvDtype) -> Vec<f32> {
                 (rotated(position, index), shape.heads + index * shape.kv_heads / shape.heads);
             let score =
                 |at| query.iter().zip(rotated(at, key)).map(|(q, k)| q * cached(k)).sum::<f32>();
-            let weights: Vec<f32> =
-                (0..=position).map(|at| (score(at) / (dim as f32).sqrt()).exp()).collect();
+            let seen = |at: usize| window.is_none_or(|window| position - at < window);
+            let weight = |at| if seen(at) { (score(at) / (dim as f32).sqrt()).exp() } else { 0.0 };
+            let weights: Vec<f32> = (0..=position).map(weight).collect();
             let total: f32 = weights.iter().sum();
             let value = |at: usize, d: usize| {
                 weights[at] * cached(head(at, key + shape.kv_heads)[d]) / total
@@ -60,6 +61,7 @@ proptest! {
         dtype in prop_oneof![Just(KvDtype::Auto), Just(KvDtype::Fp8)],
         (kv_heads, group, half_dim) in (1..3_usize, 1..6_usize, 1..25_usize),
         block_size in prop_oneof![Just(16), 1..40_usize],
+        window in prop::option::of(1..30_usize),
         sequences in prop::collection::vec((1..40_usize, 1..12_usize), 1..4),
     ) {
         let shape = Shape::from_json(&format!(
@@ -73,7 +75,7 @@ proptest! {
         blocks.shuffle(rng);
         let mut random = |len: usize| -> Vec<f32> { (0..len).map(|_| rng.random_range(-2.0..2.0)).collect() };
         let inputs: Vec<_> = sequences.iter().map(|(a, b)| random((a + b) * shape.qkv_width())).collect();
-        let expected: Vec<_> = inputs.iter().map(|qkv| reference(&shape, qkv, dtype)).collect();
+        let expected: Vec<_> = inputs.iter().map(|qkv| reference(&shape, qkv, dtype, window)).collect();
 
         for isa in Isa::supported() {
             let mut cache = KvCache::new(Layout::new(&shape, block_size, dtype), 150).unwrap();
@@ -88,8 +90,9 @@ proptest! {
                 }
                 let (attention, threads) = (Attention::new(&shape, &chunks, false), Threads::new(2).unwrap());
                 let mut out = vec![f32::NAN; wanted.len()];
-                attention.store(&mut cache, 1, &mut qkv);
-                dispatch!(isa, simd => attention.attend(simd, &threads, &cache, 1, &qkv, &mut out));
+                attention.store(&mut cache, 1, &Heads::default(), &mut qkv);
+                let layer = Layer { cache: &cache, index: 1, window };
+                dispatch!(isa, simd => attention.attend(simd, &threads, layer, &qkv, &mut out));
                 // The cache rounds to f16.
                 prop_assert!(out.iter().zip(&wanted).all(|(a, b)| (a - b).abs() < 5e-3), "{isa:?}");
             }

@@ -1,11 +1,13 @@
-//! Products in `f32`, for every format but NVFP4.
+//! Products in `f32`, for every format but FP4.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
+use terrace_model::FP8_BLOCK;
+
 use super::{Inputs, Packed, TASK_PANELS};
-use crate::simd::{Line, Simd};
-use crate::tile::{F32, Packing, Product, TILE_ROWS};
+use crate::simd::{LANES, Line, Simd};
+use crate::tile::{F32, Fp8, Packing, Product, TILE_ROWS};
 
 /// Up to this many rows, each tile unpacks the weights in registers. With more it pays to unpack a
 /// slab of them once, into the core's cache.
@@ -15,6 +17,8 @@ const SLAB_DEPTH: usize = 512;
 
 thread_local! {
     static SLAB: RefCell<Vec<Line>> = RefCell::new(vec![Line::default(); TASK_PANELS * SLAB_DEPTH]);
+    /// The sums of one block of FP8 weights, before its scale.
+    static BLOCK_SUMS: RefCell<Vec<Line>> = RefCell::default();
 }
 
 pub(super) fn multiply<S: Simd, W: Packing>(
@@ -24,17 +28,61 @@ pub(super) fn multiply<S: Simd, W: Packing>(
     panels: Range<usize>,
     sums: &mut [Line],
 ) {
+    add_columns::<S, W>(simd, inputs, part, panels, 0..part.cols, sums);
+}
+
+/// The same for FP8 with a scale for each block.
+pub(super) fn multiply_blocks<S: Simd>(
+    simd: S,
+    inputs: &Inputs,
+    part: &Packed,
+    panels: Range<usize>,
+    sums: &mut [Line],
+) {
+    const { assert!(FP8_BLOCK.is_multiple_of(TASK_PANELS * LANES), "a task lies in one band") };
+    BLOCK_SUMS.with_borrow_mut(|block_sums| {
+        block_sums.clear();
+        block_sums.resize(sums.len(), Line::default());
+        for start in (0..part.cols).step_by(FP8_BLOCK) {
+            let columns = start..part.cols.min(start + FP8_BLOCK);
+            add_columns::<S, Fp8>(simd, inputs, part, panels.clone(), columns, block_sums);
+            let scale = part.block_scale(panels.start, start);
+            simd.enable(
+                #[inline(always)]
+                || {
+                    for (sum, block) in sums.iter_mut().zip(&mut *block_sums) {
+                        let block = simd.load(&std::mem::take(block).0);
+                        sum.0 =
+                            simd.store(simd.mul_add(block, simd.splat(scale), simd.load(&sum.0)));
+                    }
+                },
+            );
+        }
+    });
+}
+
+fn add_columns<S: Simd, W: Packing>(
+    simd: S,
+    inputs: &Inputs,
+    part: &Packed,
+    panels: Range<usize>,
+    columns: Range<usize>,
+    sums: &mut [Line],
+) {
+    let offset = |column: usize| column.div_ceil(2) * W::PAIR_BYTES;
     if inputs.rows <= DIRECT_ROWS {
-        let product = product(inputs, part, panels.len(), 0..part.cols, sums);
-        return product.run::<S, W>(simd, |panel, _| part.panel(panels.start + panel));
+        let start = offset(columns.start);
+        let product = product(inputs, part, panels.len(), columns, sums);
+        return product.run::<S, W>(simd, |panel, _| &part.panel(panels.start + panel)[start..]);
     }
     SLAB.with_borrow_mut(|slab| {
-        for start in (0..part.cols).step_by(SLAB_DEPTH) {
+        for start in columns.clone().step_by(SLAB_DEPTH) {
+            let end = columns.end.min(start + SLAB_DEPTH);
             for (panel, slab) in panels.clone().zip(slab.chunks_mut(SLAB_DEPTH)) {
-                unpack::<S, W>(simd, &part.panel(panel)[start / 2 * W::PAIR_BYTES..], slab);
+                unpack::<S, W>(simd, &part.panel(panel)[offset(start)..offset(end)], slab);
             }
             let slab = &slab[..];
-            product(inputs, part, panels.len(), start..part.cols.min(start + SLAB_DEPTH), sums)
+            product(inputs, part, panels.len(), start..end, sums)
                 .run::<S, F32>(simd, |panel, _| bytemuck::cast_slice(&slab[panel * SLAB_DEPTH..]));
         }
     });

@@ -1,4 +1,4 @@
-//! Products with NVFP4 weights, in integers.
+//! Products with NVFP4 and MXFP4 weights, in integers.
 //!
 //! Inputs are rounded to bytes with a scale for each 16, in step with the weights' blocks. That adds
 //! under a tenth of the error that the weights already have, and more than doubles the speed.
@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use terrace_model::NVFP4_BLOCK;
 
-use super::packed::{FP4_BLOCK_BYTES, FP4_CODE_BYTES};
+use super::packed::{FP4_CODE_BYTES, NVFP4_BYTES};
 use super::{Inputs, Packed, TASK_PANELS};
 use crate::simd::{ByteBlock, FP4_OFFSET, Line, Simd};
 use crate::threads::Threads;
@@ -64,7 +64,8 @@ fn round<S: Simd>(simd: S, block: &[f32; NVFP4_BLOCK]) -> ByteBlock {
     ByteBlock { values, correction: simd.correction(-FP4_OFFSET * sum), scale }
 }
 
-pub(super) fn multiply<S: Simd>(
+/// `BYTES` is the size of a panel's block, which tells the two formats apart.
+pub(super) fn multiply<S: Simd, const BYTES: usize>(
     simd: S,
     inputs: &Inputs,
     part: &Packed,
@@ -72,35 +73,35 @@ pub(super) fn multiply<S: Simd>(
     sums: &mut [Line],
 ) {
     if S::WIDE && panels.len() == TASK_PANELS {
-        return strip::<S, TASK_PANELS>(simd, inputs, part, panels.start, sums);
+        return strip::<S, TASK_PANELS, BYTES>(simd, inputs, part, panels.start, sums);
     }
     for (panel, sums) in panels.zip(sums.chunks_exact_mut(inputs.rows)) {
-        strip::<S, 1>(simd, inputs, part, panel, sums);
+        strip::<S, 1, BYTES>(simd, inputs, part, panel, sums);
     }
 }
 
 /// All rows against `P` panels, whose unpacked blocks stay in registers while the rows pass.
 #[allow(clippy::needless_range_loop, reason = "the indices are unrolled into register names")]
-fn strip<S: Simd, const P: usize>(
+fn strip<S: Simd, const P: usize, const BYTES: usize>(
     simd: S,
     inputs: &Inputs,
     part: &Packed,
     first: usize,
     sums: &mut [Line],
 ) {
-    let (rows, blocks) = (inputs.rows, part.cols / NVFP4_BLOCK);
-    let panels: [_; P] =
-        from_fn(|p| &part.panel(first + p).as_chunks::<FP4_BLOCK_BYTES>().0[..blocks]);
+    let (rows, runs) = (inputs.rows, part.cols / NVFP4_BLOCK);
+    let blocks = runs / (BYTES / FP4_CODE_BYTES);
+    let panels: [_; P] = from_fn(|p| &part.panel(first + p).as_chunks::<BYTES>().0[..blocks]);
     let mut sums = sums.chunks_exact_mut(rows);
     let mut sums: [_; P] = from_fn(|_| sums.next().expect("each panel has sums"));
     simd.enable(
         #[inline(always)]
         || {
             let (panels, sums) = (panels, sums.each_mut().map(|sums| &mut sums[..rows]));
-            for (index, inputs) in (0..blocks).zip(inputs.rounded.chunks_exact(rows)) {
+            for (index, inputs) in (0..runs).zip(inputs.rounded.chunks_exact(rows)) {
                 let mut unpacked = [(simd.load_fp4(&[0; _]), simd.splat(0.0)); P];
                 for p in 0..P {
-                    unpacked[p] = unpack(simd, &panels[p][index]);
+                    unpacked[p] = unpack(simd, panels[p], index);
                 }
                 for (row, &input) in (0..rows).zip(inputs) {
                     for p in 0..P {
@@ -115,12 +116,19 @@ fn strip<S: Simd, const P: usize>(
     );
 }
 
-/// The weights and scales of one block of a panel.
+/// The weights and scales of one run of a panel.
 #[inline(always)]
-fn unpack<S: Simd>(simd: S, block: &[u8; FP4_BLOCK_BYTES]) -> (S::Fp4, S::Floats) {
+fn unpack<S: Simd, const BYTES: usize>(
+    simd: S,
+    panel: &[[u8; BYTES]],
+    run: usize,
+) -> (S::Fp4, S::Floats) {
+    let (runs, scales) = panel[run / (BYTES / FP4_CODE_BYTES)].as_chunks::<FP4_CODE_BYTES>();
+    let (codes, scales) = (&runs[run % runs.len()], &scales.as_chunks().0[0]);
     for line in [0, 64, 128] {
-        simd.prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + line));
+        simd.prefetch(codes.as_ptr().wrapping_add(PREFETCH_BYTES + line));
     }
-    let weights = simd.load_fp4(&block.as_chunks::<FP4_CODE_BYTES>().0[0]);
-    (weights, simd.load_scales(&block[FP4_CODE_BYTES..].as_chunks().0[0]))
+    let scales =
+        if BYTES == NVFP4_BYTES { simd.load_scales(scales) } else { simd.load_powers(scales) };
+    (simd.load_fp4(codes), scales)
 }

@@ -12,6 +12,7 @@ use std::ops::Range;
 use terrace_model::{Format, exp};
 
 pub(crate) use self::packed::Packed;
+use self::packed::{MXFP4_BYTES, NVFP4_BYTES};
 use crate::simd::{ByteBlock, LANES, Line, Simd};
 use crate::threads::{Disjoint, Threads};
 
@@ -23,7 +24,7 @@ const TASK_ROWS: usize = 256;
 thread_local! {
     /// The sums of a task, for up to two matrices.
     static SUMS: RefCell<[Vec<Line>; 2]> = RefCell::default();
-    /// The inputs of the current product, rounded for NVFP4.
+    /// The inputs of the current product, rounded for FP4.
     static ROUNDED: RefCell<Vec<ByteBlock>> = RefCell::default();
 }
 
@@ -42,7 +43,7 @@ pub(crate) enum Finish {
 struct Inputs<'a> {
     rows: usize,
     floats: &'a [f32],
-    /// By block, then by row. Empty unless a matrix is NVFP4.
+    /// By block, then by row. Empty unless a matrix is FP4.
     rounded: &'a [ByteBlock],
 }
 
@@ -65,7 +66,7 @@ pub(crate) fn project<S: Simd>(
 
     let mut rounded = ROUNDED.take();
     rounded.clear();
-    if parts.iter().any(|part| part.format == Format::Nvfp4) {
+    if parts.iter().any(|part| part.format.is_fp4()) {
         fp4::round_inputs(simd, threads, x, cols, task_rows, &mut rounded);
     }
     let out = Disjoint::new(out);
@@ -146,7 +147,9 @@ fn multiply<S: Simd>(
         Format::Bf16 => float::multiply::<S, crate::tile::Bf16>(simd, inputs, part, panels, sums),
         Format::Fp8 => float::multiply::<S, crate::tile::Fp8>(simd, inputs, part, panels, sums),
         Format::Int8 => float::multiply::<S, crate::tile::Int8>(simd, inputs, part, panels, sums),
-        Format::Nvfp4 => fp4::multiply(simd, inputs, part, panels, sums),
+        Format::Fp8Blocks => float::multiply_blocks(simd, inputs, part, panels, sums),
+        Format::Nvfp4 => fp4::multiply::<S, NVFP4_BYTES>(simd, inputs, part, panels, sums),
+        Format::Mxfp4 => fp4::multiply::<S, MXFP4_BYTES>(simd, inputs, part, panels, sums),
     }
 }
 

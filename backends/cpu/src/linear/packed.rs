@@ -1,14 +1,16 @@
 //! A weight matrix rearranged into panels, still in its own format.
 
-use terrace_model::{Format, Matrix, NVFP4_BLOCK};
+use terrace_model::{FP8_BLOCK, Format, MXFP4_BLOCK, Matrix, NVFP4_BLOCK};
 
 use crate::arena::{Arena, Region};
 use crate::simd::{FP8_DIVISOR, LANES, Line};
 use crate::threads::Threads;
 
-/// The codes of one NVFP4 block of a panel. Its [`LANES`] scales follow them.
+/// The FP4 codes of a panel for one *run* of 16 inputs.
 pub(super) const FP4_CODE_BYTES: usize = LANES * NVFP4_BLOCK / 2;
-pub(super) const FP4_BLOCK_BYTES: usize = FP4_CODE_BYTES + LANES;
+/// A block of a panel is its runs, one or two, and then its [`LANES`] scales.
+pub(super) const NVFP4_BYTES: usize = FP4_CODE_BYTES + LANES;
+pub(super) const MXFP4_BYTES: usize = 2 * FP4_CODE_BYTES + LANES;
 
 pub(crate) struct Packed {
     pub(super) rows: usize,
@@ -18,22 +20,28 @@ pub(crate) struct Packed {
     data: Region,
     /// For each panel, its rows' scales times whatever the kernel's unpacking is short by.
     scales: Vec<Line>,
+    /// Those of [`Format::Fp8Blocks`], row-major.
+    block_scales: Vec<f32>,
 }
 
 impl Packed {
     pub(crate) fn new(matrix: &Matrix, arena: &Arena, threads: &Threads) -> std::io::Result<Self> {
         let (rows, cols, format) = (matrix.rows(), matrix.cols(), matrix.format());
         let panel_bytes = match format {
-            Format::Nvfp4 => cols / NVFP4_BLOCK * FP4_BLOCK_BYTES,
+            Format::Nvfp4 => cols / NVFP4_BLOCK * NVFP4_BYTES,
+            Format::Mxfp4 => cols / MXFP4_BLOCK * MXFP4_BYTES,
             _ => LANES * format.bytes(cols.next_multiple_of(2)),
         };
         let mut data = arena.allocate(rows.div_ceil(LANES) * panel_bytes)?;
         threads.chunks(data.bytes_mut(), panel_bytes, |panel, out| {
             for (lane, row) in (panel * LANES..rows.min((panel + 1) * LANES)).enumerate() {
                 match format {
-                    Format::Nvfp4 => place_fp4(matrix, row, lane, out),
+                    Format::Nvfp4 => place_fp4::<NVFP4_BYTES>(matrix, row, lane, out),
+                    Format::Mxfp4 => place_fp4::<MXFP4_BYTES>(matrix, row, lane, out),
                     Format::F32 => place::<4>(matrix.row_codes(row), lane, out),
-                    Format::F16 | Format::Fp8 => place::<2>(matrix.row_codes(row), lane, out),
+                    Format::F16 | Format::Fp8 | Format::Fp8Blocks => {
+                        place::<2>(matrix.row_codes(row), lane, out)
+                    }
                     Format::Bf16 => place::<4>(matrix.row_codes(row), lane, out),
                     Format::Int8 => place::<1>(matrix.row_codes(row), lane, out),
                 }
@@ -43,20 +51,24 @@ impl Packed {
         for row in 0..rows {
             scales[row / LANES].0[row % LANES] = matrix.row_scale(row) * shortfall(format);
         }
-        Ok(Self { rows, cols, format, panel_bytes, data, scales })
+        let squares = if format == Format::Fp8Blocks { matrix.block_scales() } else { &[] };
+        let block_scales = squares.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+        Ok(Self { rows, cols, format, panel_bytes, data, scales, block_scales })
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.data.bytes().len() + size_of_val(&self.scales[..])
+        self.data.bytes().len()
+            + size_of_val(&self.scales[..])
+            + size_of_val(&self.block_scales[..])
     }
 
-    /// Writes the values of one row of an embedding table, which is never NVFP4.
+    /// Writes the values of one row of an embedding table, which never has blocks.
     pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
         let unit = match self.format {
             Format::F32 | Format::Bf16 => 4,
             Format::F16 | Format::Fp8 => 2,
             Format::Int8 => 1,
-            Format::Nvfp4 => unreachable!("tables have 8 bits or more"),
+            Format::Nvfp4 | Format::Mxfp4 | Format::Fp8Blocks => unreachable!("a table has blocks"),
         };
         let units = self.panel(row / LANES).chunks(unit).skip(row % LANES).step_by(LANES);
         let codes: Vec<u8> = units.flatten().copied().take(self.format.bytes(self.cols)).collect();
@@ -73,6 +85,12 @@ impl Packed {
         &self.data.bytes()[panel * self.panel_bytes..][..self.panel_bytes]
     }
 
+    /// The scale of the FP8 block that holds this column of a panel.
+    pub(super) fn block_scale(&self, panel: usize, col: usize) -> f32 {
+        let band = panel * LANES / FP8_BLOCK;
+        self.block_scales[band * self.cols.div_ceil(FP8_BLOCK) + col / FP8_BLOCK]
+    }
+
     /// Turns a kernel's sums into the outputs of a panel.
     #[inline(always)]
     pub(super) fn scaled(&self, panel: usize, sums: &Line) -> [f32; LANES] {
@@ -84,9 +102,10 @@ impl Packed {
 
 fn shortfall(format: Format) -> f32 {
     match format {
-        Format::Fp8 => FP8_DIVISOR,
+        Format::Fp8 | Format::Fp8Blocks => FP8_DIVISOR,
         // The block scales are read as FP8 is, and the weights doubled.
         Format::Nvfp4 => FP8_DIVISOR / 2.0,
+        Format::Mxfp4 => 0.5,
         _ => 1.0,
     }
 }
@@ -101,13 +120,17 @@ fn place<const N: usize>(codes: &[u8], lane: usize, panel: &mut [u8]) {
     }
 }
 
-fn place_fp4(matrix: &Matrix, row: usize, lane: usize, panel: &mut [u8]) {
-    let blocks = matrix.row_codes(row).as_chunks::<8>().0.iter().zip(matrix.row_block_scales(row));
-    for ((codes, &scale), out) in blocks.zip(panel.as_chunks_mut::<FP4_BLOCK_BYTES>().0) {
-        let code = |input: usize| codes[input / 2] >> (input % 2 * 4) & 15;
-        for input in [0, 1, 2, 3, 8, 9, 10, 11] {
-            out[input / 8 * 64 + 4 * lane + input % 4] = code(input) | code(input + 4) << 4;
+fn place_fp4<const BYTES: usize>(matrix: &Matrix, row: usize, lane: usize, panel: &mut [u8]) {
+    let mut runs = matrix.row_codes(row).as_chunks::<8>().0.iter();
+    for (&scale, block) in matrix.row_block_scales(row).iter().zip(panel.as_chunks_mut::<BYTES>().0)
+    {
+        let (outs, scales) = block.as_chunks_mut::<FP4_CODE_BYTES>();
+        for (out, codes) in outs.iter_mut().zip(&mut runs) {
+            let code = |input: usize| codes[input / 2] >> (input % 2 * 4) & 15;
+            for input in [0, 1, 2, 3, 8, 9, 10, 11] {
+                out[input / 8 * 64 + 4 * lane + input % 4] = code(input) | code(input + 4) << 4;
+            }
         }
-        out[FP4_CODE_BYTES + lane] = scale;
+        scales[lane] = scale;
     }
 }

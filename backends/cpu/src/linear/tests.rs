@@ -12,8 +12,16 @@ use crate::arena::Arena;
 use crate::simd::dispatch;
 use crate::threads::Threads;
 
-const FORMATS: [Format; 6] =
-    [Format::F32, Format::F16, Format::Bf16, Format::Fp8, Format::Int8, Format::Nvfp4];
+const FORMATS: [Format; 8] = [
+    Format::F32,
+    Format::F16,
+    Format::Bf16,
+    Format::Fp8,
+    Format::Int8,
+    Format::Nvfp4,
+    Format::Mxfp4,
+    Format::Fp8Blocks,
+];
 
 /// Magnitudes span several binades, so that subnormal codes occur.
 fn random_matrix(
@@ -71,11 +79,11 @@ proptest! {
         seed: u64,
         formats in [select(&FORMATS[..]), select(&FORMATS[..])],
         rows in prop_oneof![8 => 1..24_usize, 1 => 250..270_usize],
-        outputs in 8..90_usize,
+        outputs in prop_oneof![8 => 8..90_usize, 1 => 129..150_usize],
         cols in prop_oneof![4 => 1..70_usize, 1 => 500..600_usize],
         finish in select(&[Finish::Store, Finish::Add, Finish::Gate][..]),
     ) {
-        let cols = if formats.contains(&Format::Nvfp4) { cols.next_multiple_of(16) } else { cols };
+        let cols = formats.iter().fold(cols, |cols, f| cols.next_multiple_of(f.column_unit()));
         let rng = &mut StdRng::seed_from_u64(seed);
         let matrices = formats.map(|format| random_matrix(rng, outputs, cols, 1.0, format));
         let x = random_inputs(rng, rows * cols);

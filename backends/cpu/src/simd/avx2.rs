@@ -140,6 +140,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_powers(self, codes: &[u8; 16]) -> Self::Floats {
+        let (low, high) = (pod_read_unaligned(&codes[..8]), pod_read_unaligned(&codes[8..]));
+        avx2! {
+            cast([
+                _mm256_slli_epi32::<23>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(low))),
+                _mm256_slli_epi32::<23>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(high))),
+            ])
+        }
+    }
+
+    #[inline(always)]
     fn load_fp4(self, codes: &[u8; 128]) -> Self::Fp4 {
         let codes: [[__m256i; 2]; 2] = cast(*codes);
         avx2! {

@@ -113,6 +113,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn load_powers(self, codes: &[u8; 16]) -> __m512 {
+        avx512!(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_cvtepu8_epi32(cast(*codes)))))
+    }
+
+    #[inline(always)]
     fn load_fp4(self, codes: &[u8; 128]) -> Self::Fp4 {
         let [first, second] = recast!(*codes, [u8; 128] => [__m512i; 2]);
         avx512! {

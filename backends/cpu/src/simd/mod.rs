@@ -70,6 +70,8 @@ pub(crate) trait Simd: Copy + Sync {
     fn load_fp8(self, pairs: &[u8; 32], second: bool) -> Self::Floats;
     /// E4M3 values that are not negative, over [`FP8_DIVISOR`].
     fn load_scales(self, codes: &[u8; 16]) -> Self::Floats;
+    /// E8M0 values. The least, which is subnormal, is read as zero.
+    fn load_powers(self, codes: &[u8; 16]) -> Self::Floats;
     /// Byte `64 h + 4 lane + i` holds weight `8 h + i` in its low nibble and `8 h + 4 + i` in its high.
     fn load_fp4(self, codes: &[u8; 128]) -> Self::Fp4;
     /// What `dot_fp4` starts its sums from: by default the first of two 16-bit halves.

@@ -89,6 +89,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_powers(self, codes: &[u8; 16]) -> Self::Floats {
+        from_fn(|lane| f32::from_bits(u32::from(codes[lane]) << 23))
+    }
+
+    #[inline(always)]
     fn load_fp4(self, codes: &[u8; 128]) -> Self::Fp4 {
         from_fn(|input| {
             from_fn(|lane| {

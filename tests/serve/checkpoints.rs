@@ -1,0 +1,179 @@
+//! Each family and quantized layout against the tool that wrote it. See `fixtures/make_models.py`.
+//!
+//! `TERRACE_TEST_BACKEND` can put these on a GPU.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::process::{Served, TINY, terrace};
+use crate::reference::{mean_difference, scored};
+
+pub(crate) const LAYOUTS: [&str; 9] = [
+    "fp8-tensor",
+    "fp8-rows",
+    "fp8-blocks",
+    "fp8-scale-inv",
+    "nvfp4",
+    "mxfp4",
+    "mixed",
+    "modelopt-fp8",
+    "modelopt-nvfp4",
+];
+
+/// What another tool read from a checkpoint.
+#[derive(Deserialize)]
+pub(crate) struct Expected {
+    pub(crate) ids: Vec<u32>,
+    /// Of each of those but the first.
+    pub(crate) logprobs: Vec<f64>,
+}
+
+impl Expected {
+    pub(crate) fn of(name: &str) -> Self {
+        serde_json::from_slice(&std::fs::read(fixture(&format!("{name}.json"))).unwrap()).unwrap()
+    }
+}
+
+pub(crate) fn fixture(name: &str) -> PathBuf {
+    Path::new(TINY).with_file_name("models").join(name)
+}
+
+pub(crate) fn serve(folder: &Path, flags: &str) -> Served {
+    let backend = std::env::var("TERRACE_TEST_BACKEND").unwrap_or("cpu".into());
+    let fixed = format!("--tokenizer {TINY} --backend {backend} --threads 1 --kv-device 1024tok");
+    Served::new(&format!("{} {fixed} {flags}", folder.display()))
+}
+
+/// The mean difference in logprobs must be under `on_cpu`.
+pub(crate) async fn assert_agrees(name: &str, server: &Served, on_cpu: f64) {
+    let expected = Expected::of(name);
+    let found = mean_difference(&scored(server, &expected.ids).await, &expected.logprobs);
+    println!("{name}: mean difference {found:.4}");
+    let gpu = std::env::var_os("TERRACE_TEST_BACKEND").is_some();
+    // A GPU rounds activations to BF16, or to E4M3 beside FP8 weights.
+    let on_gpu = if name.contains("fp8") { 0.15 } else { 0.05 };
+    assert!(found < if gpu { on_gpu } else { on_cpu }, "{name}: {found}");
+}
+
+/// A copy of a fixture, with `change` applied to the type and bytes of one tensor, if it has a name.
+fn altered(name: &str, tensor: &str, change: impl Fn(&mut Dtype, &mut Vec<u8>)) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let file = folder.path().join("model.safetensors");
+    let stored = std::fs::read(&file).unwrap();
+    let mut tensors: BTreeMap<_, _> =
+        SafeTensors::deserialize(&stored).unwrap().tensors().into_iter().collect();
+    let tensor = format!("model.layers.0.{tensor}");
+    let (mut dtype, dims, mut bytes) = match tensors.remove(&tensor) {
+        Some(view) => (view.dtype(), view.shape().to_vec(), view.data().to_vec()),
+        None => (Dtype::U8, vec![1], vec![1]),
+    };
+    change(&mut dtype, &mut bytes);
+    if !bytes.is_empty() {
+        tensors.insert(tensor, TensorView::new(dtype, dims, &bytes).unwrap());
+    }
+    safetensors::serialize_to_file(tensors, None, &file).unwrap();
+    folder
+}
+
+fn set_config(folder: &Path, key: &str, value: Value) {
+    let file = folder.join("config.json");
+    let mut config: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    config[key] = value;
+    std::fs::write(file, config.to_string()).unwrap();
+}
+
+#[tokio::test]
+async fn qwen2_qwen3_and_mistral_agree_whole_in_chunks_and_a_token_at_a_time() {
+    for name in ["qwen2", "qwen3", "mistral"] {
+        for flags in
+            ["", "--max-num-batched-tokens 25 --block-size 7", "--max-num-batched-tokens 1"]
+        {
+            assert_agrees(name, &serve(&fixture(name), flags), 0.002).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_quantized_layout_agrees() {
+    for name in LAYOUTS {
+        // The other tools round weights to BF16, and the CPU the inputs of FP4 products to bytes.
+        let tolerance = if name.contains("fp8") { 0.015 } else { 0.04 };
+        assert_agrees(name, &serve(&fixture(name), ""), tolerance).await;
+    }
+}
+
+#[tokio::test]
+async fn model_optimizer_is_known_by_either_of_its_files() {
+    let [old, new] = [(); 2].map(|()| altered("modelopt-nvfp4", "mlp.up_proj.weight", |_, _| {}));
+    set_config(old.path(), "quantization_config", Value::Null);
+    std::fs::remove_file(new.path().join("hf_quant_config.json")).unwrap();
+    for folder in [old, new] {
+        assert_agrees("modelopt-nvfp4", &serve(folder.path(), ""), 0.04).await;
+        let dummy = serve(folder.path(), "--load-format dummy");
+        assert!(dummy.log().contains("of nvfp4 weights"), "{}", dummy.log());
+    }
+}
+
+#[tokio::test]
+async fn a_scale_a_bias_a_norm_or_a_window_makes_another_model_for_the_cache() {
+    let nudge = |_: &mut Dtype, bytes: &mut Vec<u8>| bytes[0] ^= 1;
+    let window = altered("mistral", "input_layernorm.weight", |_, _| {});
+    set_config(window.path(), "sliding_window", json!(12));
+    let cases = [
+        ("fp8-rows", altered("fp8-rows", "mlp.up_proj.weight_scale", nudge)),
+        ("fp8-blocks", altered("fp8-blocks", "mlp.up_proj.weight_scale", nudge)),
+        ("mxfp4", altered("mxfp4", "mlp.up_proj.weight_scale", nudge)),
+        ("nvfp4", altered("nvfp4", "mlp.up_proj.weight_global_scale", |_, b| b[2] ^= 1)),
+        ("qwen2", altered("qwen2", "self_attn.v_proj.bias", nudge)),
+        ("qwen3", altered("qwen3", "self_attn.k_norm.weight", nudge)),
+        ("mistral", window),
+    ];
+    let namespace = |folder: &Path| {
+        let mut options = terrace_server::EngineOptions::default();
+        options.backend = terrace_server::BackendKind::Cpu;
+        terrace_server::load_model(folder, &options).unwrap().0.info().namespace().digest()
+    };
+    let same = altered("nvfp4", "mlp.up_proj.weight_scale", |_, _| {});
+    assert_eq!(namespace(&fixture("nvfp4")), namespace(same.path()));
+    for (name, other) in cases {
+        assert_ne!(namespace(&fixture(name)), namespace(other.path()), "{name}");
+    }
+}
+
+#[test]
+fn a_damaged_or_foreign_tensor_is_refused_by_name() {
+    type Change = fn(&mut Dtype, &mut Vec<u8>);
+    let (remove, ones, keep): (Change, Change, Change) =
+        (|_, bytes| bytes.clear(), |_, bytes| bytes.fill(0xff), |_, _| {});
+    let cases: [(&str, &str, Change, &str); 12] = [
+        ("qwen2", "self_attn.k_proj.bias", remove, "is missing"),
+        ("qwen3", "self_attn.q_norm.weight", remove, "is missing"),
+        ("fp8-rows", "mlp.up_proj.weight_scale", remove, "is missing"),
+        ("nvfp4", "mlp.up_proj.weight_global_scale", remove, "is missing"),
+        ("nvfp4", "mlp.up_proj.weight_global_scale", |_, bytes| bytes.fill(0), "must be one"),
+        ("nvfp4", "mlp.up_proj.weight_scale", ones, "holds a scale that is negative or NaN"),
+        ("mxfp4", "mlp.up_proj.weight_scale", ones, "holds a scale that is negative or NaN"),
+        ("fp8-blocks", "mlp.up_proj.weight_scale", ones, "holds a scale that is not finite"),
+        ("fp8-rows", "mlp.up_proj.weight", ones, "holds NaN"),
+        ("fp8-rows", "mlp.up_proj.weight", |dtype, _| *dtype = Dtype::F8_E5M2, "is F8_E5M2"),
+        ("fp8-rows", "mlp.up_proj.weight_zero_point", keep, "is not zero"),
+        ("modelopt-nvfp4", "mlp.up_proj.pre_quant_scale", keep, "belongs to a quantization"),
+    ];
+    for (name, tensor, change, cause) in cases {
+        let folder = altered(name, tensor, change);
+        let bench = format!("bench {} --backend cpu --prompt 2 --gen 2", folder.path().display());
+        let output = terrace(&bench).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(1), "{log}");
+        assert!(log.contains(&format!("{tensor}` {cause}")), "{log}");
+    }
+}
