@@ -18,7 +18,7 @@ mod transfer;
 pub use cache::{Admission, Cache, HoldId, JobId, Landed, Origin, Prefetching, RankTiers};
 pub use name::{BlockName, Namer, Namespace, TokenId};
 pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};
-pub use pool::{BlockId, Occupancy};
+pub use pool::{BlockId, Occupancy, Oracle};
 pub use size::{Bytes, Size, SizeError};
 pub use stats::{CacheStats, TierStats, Traffic};
 pub use tier::{PerTier, Tier};

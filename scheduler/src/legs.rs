@@ -166,6 +166,7 @@ impl Scheduler {
         let (content, block_size) = (&request.content, self.limits.block_size);
         let fits = |limits: Limits| limits.check(content.known(), 1).is_ok();
         self.prefill_limits.is_some_and(fits)
+            && self.can_prefill()
             && content.known() > block_size
             && !content.names().is_empty()
             && request.sampling.prompt_logprobs.is_none()

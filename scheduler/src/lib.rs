@@ -11,6 +11,7 @@ mod event;
 mod hints;
 mod legs;
 mod limits;
+mod loss;
 mod rank;
 mod request;
 mod routing;

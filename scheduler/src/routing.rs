@@ -55,7 +55,7 @@ impl Scheduler {
         };
         // Ties go to the rank that has waited longest for a request, which spreads the cache.
         let pool = self.ranks.iter().filter(|rank| (rank.role == Role::Prefill) == prefill);
-        let best = pool.min_by_key(|rank| (cost(rank), rank.last_chosen));
+        let best = pool.min_by_key(|rank| (rank.lost, cost(rank), rank.last_chosen));
         let best = best.expect("the pool has a rank").id;
         (best, work(best).0)
     }
@@ -79,6 +79,13 @@ impl Scheduler {
         let pool = self.ranks.iter().rev().filter(|rank| (rank.role == Role::Prefill) == prefill);
         let found =
             pool.map(|rank| (rank.id, self.shared.cache.lookup(rank.id, &Tier::ALL, names)));
-        found.max_by_key(|(_, blocks)| (blocks.total(), blocks[Tier::Device], blocks[Tier::Host]))
+        found.max_by_key(|(rank, blocks)| {
+            (
+                !self.ranks[rank.index()].lost,
+                blocks.total(),
+                blocks[Tier::Device],
+                blocks[Tier::Host],
+            )
+        })
     }
 }

@@ -1,10 +1,13 @@
 //! The one object that a driver talks to: all ranks of a process or a cluster, and their cache.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use terrace_kvcache::{BlockId, BlockName, Cache, HoldId, PeerId, RankId, Tier, TransferId};
+use terrace_kvcache::{
+    BlockId, BlockName, Cache, HoldId, Oracle, PeerId, RankId, Tier, TransferId,
+};
 
 use crate::conversations::{Conversations, TurnId};
 use crate::hints::Pending;
@@ -195,6 +198,11 @@ impl Scheduler {
         self.shared.cache.borrow(peer, blocks);
     }
 
+    /// Has the cache evict by what `oracle` knows of the future, as only a simulation can.
+    pub fn foresee(&mut self, oracle: &Arc<dyn Oracle>) {
+        self.shared.cache.foresee(oracle);
+    }
+
     /// Says, before the first request, what a rank's disk pool holds, the first to evict first.
     pub fn preload_disk(&mut self, rank: RankId, blocks: Vec<(BlockId, BlockName)>) {
         self.shared.cache.preload_disk(rank, blocks);
@@ -286,7 +294,7 @@ impl Scheduler {
 
     /// Notes that a rank has a new request or more room.
     pub(crate) fn wake(&mut self, rank: RankId) {
-        if self.strategy.prefetch != Prefetch::None {
+        if self.strategy.prefetch != Prefetch::None && !self.ranks[rank.index()].lost {
             self.ranks[rank.index()].prefetch_queue(&mut self.shared.cache);
         }
         self.announce(rank);

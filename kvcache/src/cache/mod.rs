@@ -6,9 +6,11 @@
 mod holds;
 mod jobs;
 mod load;
+mod loss;
 mod write;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -20,7 +22,7 @@ pub use self::jobs::{JobId, Landed};
 pub use self::load::{Admission, Origin, Prefetching};
 use crate::cost::Costs;
 use crate::lenders::Lenders;
-use crate::pool::{BlockPool, Holder};
+use crate::pool::{BlockPool, Foresight, Holder, Oracle};
 use crate::{
     BlockId, BlockName, CacheStats, Occupancy, PeerId, PerTier, Place, Policy, RankId, Tier,
     Transfer, TransferId,
@@ -48,6 +50,7 @@ struct Rank {
     host: BlockPool,
     disk: BlockPool,
     costs: Costs,
+    lent_blocks: u32,
     /// Device blocks that prefetches in progress pin.
     prefetching: usize,
 }
@@ -82,6 +85,7 @@ impl Cache {
                 host: pool(tiers.host_blocks),
                 disk: pool(tiers.disk_blocks),
                 costs: Costs::new(tiers.load_time),
+                lent_blocks: tiers.lent_blocks,
                 prefetching: 0,
             }
         });
@@ -105,6 +109,13 @@ impl Cache {
     /// Says what time it is.
     pub fn set_time(&mut self, now: Duration) {
         self.now = now;
+    }
+
+    /// Has every pool evict, from now on, the block that `oracle` says is needed last.
+    pub fn foresee(&mut self, oracle: &Arc<dyn Oracle>) {
+        for pool in self.pools().collect::<Vec<_>>() {
+            self.pool_mut(pool).foresight = Some(Foresight::new(oracle.clone()));
+        }
     }
 
     /// Says what a rank's disk pool held at the start, the first to evict first.

@@ -4,6 +4,7 @@
 //! it, and it is never evicted. *Cached*: it has a name and no holder, and can be evicted.
 //! *Withdrawn*: its memory is gone. A name can be matched only once the contents are complete.
 
+mod foresight;
 mod order;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,8 @@ use std::ops::Range;
 
 use hashbrown::HashTable;
 
+pub(crate) use self::foresight::Foresight;
+pub use self::foresight::Oracle;
 use self::order::{Order, Queue};
 use crate::{BlockName, Eviction, PerTier, Tier};
 
@@ -108,6 +111,8 @@ pub(crate) struct BlockPool {
     /// small enough for the processor's caches.
     index: HashTable<BlockId>,
     order: Order,
+    /// Chooses victims in place of `order`, if the future is known.
+    pub(crate) foresight: Option<Foresight>,
     held: usize,
     /// Blocks that only transfers hold, and those of them that are spent.
     draining: usize,
@@ -125,6 +130,7 @@ impl BlockPool {
             freed: Vec::new(),
             index: HashTable::new(),
             order: Order::new(),
+            foresight: None,
             held: 0,
             draining: 0,
             leaving: 0,
@@ -248,6 +254,11 @@ impl BlockPool {
                 }
                 _ => Queue::Ordinary,
             };
+            if let (Some(foresight), Some(name), false) =
+                (&mut self.foresight, slot.name, slot.spent)
+            {
+                foresight.note(id, &name);
+            }
             self.order.push(id, queue);
         }
     }
@@ -292,6 +303,11 @@ impl BlockPool {
             self.order.remove(id);
             self.free(id);
         }
+    }
+
+    /// Takes every name away.
+    pub(crate) fn forget_all(&mut self) {
+        (0..self.slots.len() as u32).for_each(|id| self.forget(BlockId(id)));
     }
 
     /// Fills an unused pool with what its memory still holds, the first to evict first.
@@ -390,8 +406,10 @@ impl BlockPool {
         self.index.insert_unique(hash(&id), id, hash);
     }
 
-    fn victim(&self) -> Option<BlockId> {
-        self.order.victim(self.available())
+    fn victim(&mut self) -> Option<BlockId> {
+        let cached = |id: BlockId| self.slots[id.index()].name.filter(|_| self.order.contains(id));
+        let foreseen = self.foresight.as_mut().and_then(|foresight| foresight.victim(cached));
+        foreseen.or_else(|| self.order.victim(self.available()))
     }
 
     fn grow(&mut self) -> bool {

@@ -84,6 +84,8 @@ pub(crate) struct Rank {
     pub(crate) last_chosen: u64,
     /// Whether the driver has yet to hear that it may have work.
     pub(crate) woken: bool,
+    /// Its devices are gone, and no others have taken their place yet.
+    pub(crate) lost: bool,
 }
 
 impl Rank {
@@ -103,6 +105,7 @@ impl Rank {
             backlog: 0,
             last_chosen: 0,
             woken: false,
+            lost: false,
         }
     }
 
@@ -149,7 +152,7 @@ impl Rank {
     }
 
     pub(crate) fn schedule(&mut self, admits: bool, shared: &mut Shared) -> Option<Batch> {
-        if self.in_flight.len() == MAX_IN_FLIGHT {
+        if self.in_flight.len() == MAX_IN_FLIGHT || self.lost {
             return None;
         }
         let mut batch = Batch::default();

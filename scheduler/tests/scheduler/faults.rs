@@ -1,5 +1,5 @@
 //! Seeded runs of random clusters in which transfers are late, out of order or fail, clients leave
-//! and peers are lost. `TERRACE_FAULT_SEEDS=10000` runs more of them.
+//! and peers and ranks are lost. `TERRACE_FAULT_SEEDS=10000` runs more of them.
 
 use std::time::Duration;
 
@@ -104,6 +104,10 @@ impl Run {
             9..11 => rig.cancel(request),
             11 => rig.scheduler.end_lease(RequestId(request)),
             12 => rig.borrow(PeerId(rng.random_range(0..2)), any(rng, &[0, 8, 8, 30])),
+            13 if rng.random_bool(0.3) => {
+                rig.lose(RankId(rng.random_range(0..rig.config.ranks.len() as u32)))
+            }
+            13..17 if !rig.lost.is_empty() => rig.restore(*rig.lost.iter().choose(rng).unwrap()),
             13..20 => rig.wait(Duration::from_millis(rng.random_range(1..3000))),
             20..45 => _ = rig.ready.iter().copied().choose(rng).map(|rank| rig.schedule(rank)),
             45..100 => {
@@ -117,10 +121,8 @@ impl Run {
             }
         }
         self.rig.check();
-        assert!(
-            self.rig.scheduler.is_idle() || self.rig.has_work() || self.rig.scheduler.leases() > 0,
-            "it is stuck"
-        );
+        let waits = self.rig.scheduler.leases() > 0 || !self.rig.lost.is_empty();
+        assert!(self.rig.scheduler.is_idle() || self.rig.has_work() || waits, "it is stuck");
     }
 }
 
@@ -131,14 +133,18 @@ fn run(seed: u64) -> Rig {
     (0..ACTIONS).for_each(|_| run.act(copy_weight));
 
     let Run { mut rig, accepted, owed, .. } = run;
-    for _ in 0..accepted.len() {
+    for _ in 0..accepted.len() + rig.lost.len() {
+        rig.lost.clone().into_iter().for_each(|rank| rig.restore(rank));
         while rig.has_work() {
             rig.finish_copies();
             rig.run_steps(2);
         }
-        assert!(rig.scheduler.is_idle() || rig.scheduler.leases() > 0, "it is stuck");
+        let waits = rig.scheduler.leases() > 0 || !rig.lost.is_empty();
+        assert!(rig.scheduler.is_idle() || waits, "it is stuck");
         rig.wait(rig.config.strategy.lease);
     }
+    rig.lost.clone().into_iter().for_each(|rank| rig.restore(rank));
+    assert!(rig.lost.is_empty(), "a rank could never be restored");
     rig.drain(1 + seed as usize % 2);
     rig.wait(Duration::from_secs(7200));
     rig.drain(1);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{PeerId, PerTier, RankTiers, Transfer};
+use terrace_kvcache::{PeerId, PerTier, Place, RankTiers, Transfer};
 use terrace_scheduler::{
     Batch, Chunk, ChunkOutput, Command, Config, Event, FinishReason, Hint, HintId, Input, Limits,
     Pick, RankConfig, RankId, Request, RequestId, Role, Sampling, Scheduler, Stopping, Strategy,
@@ -41,6 +41,7 @@ pub(crate) struct Rig {
     pub(crate) computed_tokens: Vec<usize>,
     /// The ranks that the scheduler said may have work, and that have not run dry since.
     pub(crate) ready: BTreeSet<RankId>,
+    pub(crate) lost: BTreeSet<RankId>,
     pub(crate) copying: Vec<Transfer>,
     /// Every command, with its time.
     pub(crate) log: Vec<(Duration, Command)>,
@@ -83,6 +84,7 @@ impl Rig {
             outcomes: BTreeMap::new(),
             computed_tokens: vec![0; config.ranks.len()],
             ready: BTreeSet::new(),
+            lost: BTreeSet::new(),
             copying: Vec::new(),
             log: Vec::new(),
             copy_time: Duration::ZERO,
@@ -152,6 +154,21 @@ impl Rig {
         self.check();
     }
 
+    pub(crate) fn lose(&mut self, rank: RankId) {
+        self.lost.insert(rank);
+        self.scheduler.lose(&[rank]);
+        self.check();
+    }
+
+    /// Puts empty devices in the place of a lost rank, if the scheduler is ready for them.
+    pub(crate) fn restore(&mut self, rank: RankId) {
+        if self.scheduler.restore(&[rank]) {
+            self.lost.remove(&rank);
+            self.memories.replace(rank);
+        }
+        self.check();
+    }
+
     pub(crate) fn schedule(&mut self, rank: RankId) -> Option<Batch> {
         let batch = self.scheduler.schedule(rank);
         if batch.is_none() {
@@ -159,6 +176,7 @@ impl Rig {
         }
         self.check();
         let (batch, limits) = (batch?, self.config.ranks[rank.index()].limits);
+        assert!(!self.lost.contains(&rank), "work for a lost rank");
         assert!(batch.tokens() <= limits.max_num_batched_tokens, "over the token budget");
         assert!(batch.chunks.len() <= limits.max_num_seqs, "too many requests");
         for chunk in &batch.chunks {
@@ -201,6 +219,13 @@ impl Rig {
     /// Ends the transfer at this index of `copying`, with at most `most` blocks copied.
     pub(crate) fn finish_copy(&mut self, index: usize, most: usize) {
         let transfer = self.copying.remove(index);
+        let is_lost = |place| match place {
+            Place::Device(rank) | Place::Host(rank) | Place::Disk(rank) | Place::Lent(rank) => {
+                self.lost.contains(&rank)
+            }
+            Place::Borrowed(_) | Place::Peer(_) => false,
+        };
+        let most = if is_lost(transfer.from) || is_lost(transfer.to) { 0 } else { most };
         let copied = self.memories.finish(&transfer, most);
         self.scheduler.transfer_done(transfer.id, copied, self.copy_time * copied as u32);
         self.check();

@@ -111,6 +111,12 @@ impl Memories {
         self.pages.retain(|(place, ..), _| *place != Place::Borrowed(peer));
     }
 
+    /// Empties all memory of a rank but its disk.
+    pub(crate) fn replace(&mut self, rank: RankId) {
+        let gone = [Place::Device(rank), Place::Host(rank), Place::Lent(rank)];
+        self.pages.retain(|(place, ..), _| !gone.contains(place));
+    }
+
     /// How many leading sources can be read. Only a lost peer may have gaps, which a real driver
     /// finds by their checksums.
     fn readable(&self, transfer: &Transfer) -> usize {

@@ -4,6 +4,7 @@
 //! after every call to the scheduler hands it the copies and calls [`start`](Cluster::start). The
 //! simulator does that in virtual time and the server on the wall clock, so they cannot disagree.
 
+mod loss;
 mod placeholder;
 mod worker;
 
@@ -57,8 +58,8 @@ struct Rank {
     devices: links::Place,
 }
 
-/// A copy in flight: its id, and how many blocks it has.
-type Copying = (TransferId, usize);
+/// A copy in flight: its id, how many blocks it has, and the workers at its ends.
+type Copying = (TransferId, usize, [usize; 2]);
 
 /// The workers and links of a deployment.
 #[derive(Debug)]
@@ -71,6 +72,7 @@ pub struct Cluster {
     due: BTreeSet<(Duration, usize)>,
     /// The idle workers that may have work.
     woken: Vec<usize>,
+    lost: BTreeSet<usize>,
     traffic: Traffic<Copying>,
     /// The share of both ends that a transfer between workers takes.
     transfer_share: f64,
@@ -133,6 +135,7 @@ impl Cluster {
             ranks,
             due: BTreeSet::new(),
             woken: Vec::new(),
+            lost: BTreeSet::new(),
             traffic: Traffic::new(deployment.topology()?),
             transfer_share: if two_sided { profile.transfers.two_sided_share.value } else { 0.0 },
         };
@@ -154,8 +157,9 @@ impl Cluster {
     /// Tells the scheduler of what has ended by `now`, up to and including the next step, which it
     /// returns. `None` means that nothing more is due.
     pub fn finish(&mut self, core: &mut Scheduler, now: Duration) -> Option<Step> {
-        while let Some(((id, blocks), took)) = self.traffic.poll(now) {
-            core.transfer_done(id, blocks, took);
+        while let Some(((id, blocks, ends), took)) = self.traffic.poll(now) {
+            let failed = ends.iter().any(|worker| self.lost.contains(worker));
+            core.transfer_done(id, if failed { 0 } else { blocks }, took);
         }
         while let Some(&(_, index)) = self.due.first().filter(|&&(at, _)| at <= now) {
             self.due.pop_first();
@@ -220,8 +224,12 @@ impl Cluster {
         };
         // Some layers of many blocks are gathered into one buffer first.
         let copies = if layers.is_some() { 1 } else { blocks };
-        let alone =
-            self.traffic.start(now, (from, to, pulled), (bytes, copies), (transfer.id, blocks));
+        let alone = self.traffic.start(
+            now,
+            (from, to, pulled),
+            (bytes, copies),
+            (transfer.id, blocks, [source, target]),
+        );
         if source != target && self.transfer_share > 0.0 {
             for worker in [source, target] {
                 // The ranks of a worker transfer side by side.

@@ -1,0 +1,34 @@
+//! The books of a rank whose memory is lost, and later replaced.
+
+use super::Cache;
+use crate::{Place, RankId, Tier};
+
+impl Cache {
+    /// Forgets what a rank's device and host hold, and what it held for others. Its disk stays.
+    pub fn lose(&mut self, rank: RankId) {
+        self.lenders.lend(&mut self.remote, Place::Lent(rank), 0);
+        self.wipe(rank);
+    }
+
+    /// Whether no step, copy or hold refers to a lost rank's memory any more.
+    pub fn is_abandoned(&mut self, rank: RankId) -> bool {
+        while self.revoke_hint(rank) {}
+        let pins = self.jobs.values().flat_map(|job| &job.pins);
+        let mut remote = pins.filter(|((_, tier), _)| *tier == Tier::Remote).flat_map(|pin| &pin.1);
+        [Tier::Device, Tier::Host].iter().all(|&tier| self.occupancy(rank, tier).held == 0)
+            && remote.all(|&id| self.lenders.locate(id).0 != Place::Lent(rank))
+    }
+
+    /// Gives a rank that [is abandoned](Self::is_abandoned) empty memory.
+    pub fn restore(&mut self, rank: RankId) {
+        // The steps that were in flight at the loss have named blocks since.
+        self.wipe(rank);
+        let lent = self.ranks[rank.index()].lent_blocks;
+        self.lenders.lend(&mut self.remote, Place::Lent(rank), lent);
+    }
+
+    fn wipe(&mut self, rank: RankId) {
+        self.pool_mut((rank, Tier::Device)).forget_all();
+        self.pool_mut((rank, Tier::Host)).forget_all();
+    }
+}
