@@ -55,7 +55,13 @@ pub(crate) struct LoadArgs {
     /// Ask the server to prefetch each prompt this long before its request, as few real clients could
     #[arg(long, value_name = "MS")]
     hint_lead_ms: Option<f64>,
-    /// Seeds the arrivals at --rate
+    /// Grow the traffic: this many times the conversations, and of --rate and --concurrency
+    #[arg(long, value_name = "X")]
+    scale: Option<f64>,
+    /// For requests with lengths only: assume that this share of prompt tokens repeats, as 0.4
+    #[arg(long, value_name = "SHARE")]
+    assume_reuse: Option<f64>,
+    /// Seeds the arrivals at --rate, --scale and --assume-reuse
     #[arg(long, default_value_t = 0)]
     pub(crate) seed: u64,
     #[command(flatten)]
@@ -87,6 +93,8 @@ impl LoadArgs {
             max_output: self.max_output,
             shrink_to: self.shrink_to,
             hint_lead_ms: self.hint_lead_ms,
+            scale: self.scale,
+            assume_reuse: self.assume_reuse,
             seed: self.seed,
         }
     }

@@ -26,7 +26,11 @@ pub struct Load {
     pub shrink_to: Option<u32>,
     /// Tell the server of each prompt this many milliseconds before its request is due.
     pub hint_lead_ms: Option<f64>,
-    /// Seeds the arrivals at `rate`.
+    /// Multiply the traffic: the conversations, and with them `rate` and `concurrency`.
+    pub scale: Option<f64>,
+    /// Give a trace that has only lengths this share of prompt tokens that repeat.
+    pub assume_reuse: Option<f64>,
+    /// Seeds the arrivals at `rate`, `scale` and `assume_reuse`.
     pub seed: u64,
 }
 
@@ -74,16 +78,37 @@ impl Load {
             )
         });
         let trace = if self.ignore_turns { trace.without_turns() } else { trace };
-        let Self { speed, rate, burstiness, max_output, shrink_to, seed, .. } = *self;
-        let edits =
-            Edits { speed, rate, burstiness, max_output, shrink_to, seed, ..Edits::default() };
+        let Self { speed, burstiness, max_output, shrink_to, scale, seed, .. } = *self;
+        let (trace, assumed) = match self.assume_reuse {
+            Some(share) => trace.assume_reuse(share, seed).map(|(t, share)| (t, Some(share)))?,
+            None => (trace, None),
+        };
+        let assumed = assumed.map(|share| {
+            format!(
+                "assumed, not measured: {:.0}% of prompt tokens repeat the start of a recent prompt",
+                100.0 * share
+            )
+        });
+        let growth = scale.unwrap_or(1.0);
+        let rate = self.rate.map(|rate| rate * growth);
+        let concurrency = self.concurrency.map(|n| (n as f64 * growth).ceil() as usize);
+        let edits = Edits {
+            scale,
+            speed,
+            rate,
+            burstiness,
+            max_output,
+            shrink_to,
+            seed,
+            ..Edits::default()
+        };
         let mut workload = Workload {
             trace: edits.apply(trace.without_zero_lengths())?,
-            users: self.concurrency.filter(|_| speed.is_none() && rate.is_none()),
-            max_in_flight: self.concurrency.unwrap_or(usize::MAX),
+            users: concurrency.filter(|_| speed.is_none() && rate.is_none()),
+            max_in_flight: concurrency.unwrap_or(usize::MAX),
             max_think: max_think.transpose()?.unwrap_or(Duration::MAX),
             hint_lead: hint_lead_ms.transpose()?.map(|ms| Duration::from_micros((ms * 1e3) as u64)),
-            warnings: warning.into_iter().collect(),
+            warnings: warning.into_iter().chain(assumed).collect(),
         };
         if workload.hint_lead.is_some() && workload.users.is_some() {
             let cause = "under --concurrency alone a request is sent as soon as another ends";
@@ -104,6 +129,16 @@ impl Workload {
     /// The requests, with the lengths and times that they are offered with.
     pub fn trace(&self) -> &Trace {
         &self.trace
+    }
+
+    /// How many conversations run side by side, or `None` if they start on the clock.
+    pub fn users(&self) -> Option<usize> {
+        self.users
+    }
+
+    /// The same, with no prompt sharing anything with another.
+    pub fn without_prefixes(self) -> Self {
+        Self { trace: self.trace.without_prefixes(), ..self }
     }
 
     /// How long before each request its hint is due, if there are hints.

@@ -1,6 +1,7 @@
 //! Makes one trace from others: slices, merges, and changes of speed, volume and size.
 
 mod resize;
+mod reuse;
 mod scale;
 
 use std::time::Duration;

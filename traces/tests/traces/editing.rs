@@ -130,3 +130,15 @@ fn settings_out_of_range_are_refused_by_name() {
         assert_says(&edits.apply(conversation()).unwrap_err().0, &[flag]);
     }
 }
+
+#[test]
+fn an_assumed_reuse_is_what_a_cache_could_hit() {
+    let chat = Synth { requests: 2000, ..Synth::new(Kind::Chat) }.generate().unwrap();
+    for asked in [0.0, 0.3, 0.6] {
+        let (trace, reached) = chat.clone().without_prefixes().assume_reuse(asked, 0).unwrap();
+        assert_eq!(rows(&trace), rows(&chat));
+        assert!((reached - asked).abs() < 0.01, "{reached} for {asked}");
+        assert!((ideal_hit_ratio(&trace) - reached).abs() < 1e-3);
+    }
+    assert_says(&chat.assume_reuse(0.3, 0).unwrap_err().to_string(), &["records which prefixes"]);
+}
