@@ -2,10 +2,21 @@
 //!
 //! [`sim`] drives the server's own core with the timing model in place of kernels. [`validate`]
 //! predicts measured rows with it, and [`calibrate`] fits profiles to kernel tables and to such rows.
+//! [`assess`] judges and prices one simulation, [`compare`] ranks several, [`plan`] searches for the
+//! cheapest, and [`html`] shows them.
 
+pub mod assess;
 pub mod calibrate;
+pub mod compare;
+pub mod cost;
+pub mod flags;
+pub mod html;
+pub mod plan;
 pub mod sim;
+mod table;
+pub mod timeline;
 pub mod validate;
+mod words;
 
 /// Why a simulation or a fit could not be done.
 #[derive(Debug, thiserror::Error)]
@@ -19,6 +30,12 @@ pub enum PlannerError {
     /// A load makes no sense.
     #[error(transparent)]
     Load(#[from] terrace_traces::Invalid),
+    /// The failures to simulate do not fit the deployment.
+    #[error("{0}")]
+    Failures(String),
+    /// Its observer ended a simulation.
+    #[error("the simulation was stopped")]
+    Stopped,
     /// Anything else, in words.
     #[error("{0}")]
     Invalid(String),

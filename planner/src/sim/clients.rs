@@ -16,11 +16,15 @@ use terrace_loadgen::report::{
 };
 use terrace_loadgen::schedule::{Due, Schedule};
 use terrace_scheduler::{
-    Content, Event, Hint, Limits, Refusal, Request, RequestId, Sampling, Scheduler, Stopping,
+    Content, Event, FinishReason, Hint, Limits, Refusal, Request, RequestId, Sampling, Scheduler,
+    Stopping,
 };
 use terrace_timing::cluster::{Cluster, Step};
 
-use super::{Observer, Settings, names};
+use super::{Future, Observer, Settings, names};
+
+/// A router is taken to need this long to send a request again after its worker was lost.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// A request in flight.
 #[derive(Debug)]
@@ -51,6 +55,7 @@ pub(super) struct Clients<'a> {
     gaps: (Duration, u64),
     tally: Tally,
     phases: Phases,
+    pub(super) future: Option<Arc<Future>>,
     pub(super) observer: &'a mut dyn Observer,
 }
 
@@ -75,6 +80,7 @@ impl<'a> Clients<'a> {
             gaps: Default::default(),
             tally: Tally::new(settings.targets),
             phases: Phases::default(),
+            future: None,
             observer,
         }
     }
@@ -125,7 +131,8 @@ impl<'a> Clients<'a> {
             let (index, flight) = (id as usize, self.flight(id as usize));
             match event {
                 Event::Started { hit_tokens, .. } => {
-                    (flight.marks[1], flight.hits) = (Some(now), hit_tokens)
+                    (flight.marks[1], flight.hits) = (Some(now), hit_tokens);
+                    self.future.iter().for_each(|future| future.pass(index));
                 }
                 Event::Token(_) => match flight.last_token.replace(now) {
                     Some(last) => {
@@ -137,6 +144,14 @@ impl<'a> Clients<'a> {
                         self.observer.first_token(index);
                     }
                 },
+                // Only the loss of a worker cancels. An answer that has begun cannot be sent again.
+                Event::Finished(FinishReason::Cancelled) if flight.last_token.is_none() => {
+                    self.entering.push(Reverse((now + RETRY, index)));
+                }
+                Event::Finished(FinishReason::Cancelled) => {
+                    let cut = Failure::new(FailureKind::Disconnected, "its worker was lost");
+                    self.end(index, Some(cut), now);
+                }
                 Event::Finished(_) => self.end(index, None, now),
                 Event::Scored(_) => {}
             }
@@ -180,20 +195,28 @@ impl<'a> Clients<'a> {
                 stopping: Stopping::after(output),
             })
         });
-        self.flight(index).marks[0] = Some(now);
+        let is_retry = self.flight(index).marks[0].is_some();
+        self.flight(index).marks[0].get_or_insert(now);
         match added {
+            Ok(()) if is_retry => {}
             Ok(()) => self.observer.entered(index),
-            Err(refusal) => self.end(index, Some(refusal), now),
+            // A step still computes its other leg.
+            Err(Refusal::DuplicateId) => self.entering.push(Reverse((now + RETRY, index))),
+            Err(refusal) => {
+                let status = if matches!(refusal, Refusal::QueueFull { .. }) { 429 } else { 400 };
+                let failure = Failure::new(FailureKind::Http(status), &refusal.to_string());
+                self.end(index, Some(failure), now);
+            }
         }
     }
 
-    fn end(&mut self, index: usize, refusal: Option<Refusal>, now: Duration) {
+    fn end(&mut self, index: usize, failure: Option<Failure>, now: Duration) {
         let Flight { mut outcome, hits, marks, .. } =
             self.flights.remove(&index).expect("a request ends once");
         outcome.end = now;
-        if let Some(refusal) = refusal {
-            let status = if matches!(refusal, Refusal::QueueFull { .. }) { 429 } else { 400 };
-            outcome.failure = Some(Failure::new(FailureKind::Http(status), &refusal.to_string()));
+        self.future.iter().for_each(|future| future.pass(index));
+        if failure.is_some() {
+            outcome.failure = failure;
         } else {
             outcome.input_tokens = Some(outcome.trace_input_tokens);
             outcome.output_tokens = outcome.trace_output_tokens;

@@ -40,3 +40,10 @@ fn key(serial: u64) -> u64 {
     let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     mix(mix(run)).rotate_left(32).wrapping_add(within << 57 | within)
 }
+
+/// The trace's id for a block and the block's position in its prompt, unless it is a request's own.
+pub(super) fn origin(name: &BlockName) -> Option<(usize, u32)> {
+    let bytes = name.to_bytes();
+    let word = |index: usize| u64::from_le_bytes(std::array::from_fn(|at| bytes[8 * index + at]));
+    Some((u32::try_from(word(1)).ok()? as usize, word(2) as u32))
+}

@@ -8,6 +8,8 @@ use terrace_timing::profile::{Calibration, Coverage, HeldOut, Op};
 use terrace_timing::{Deployment, Profile};
 use terrace_traces::Request;
 
+use crate::words::{labelled, plain};
+
 /// The error on fewer rows than this says less than the error on all rows of the machine.
 const TELLING: usize = 20;
 
@@ -124,24 +126,29 @@ fn features(deployment: &Deployment) -> impl Iterator<Item = String> {
     .map(|(_, note)| note.into())
 }
 
-impl fmt::Display for Trust {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let plain = |text: &str| text.replace(char::is_control, " ");
-        write!(f, "Calibration {}\nError       ", plain(&self.calibration))?;
-        match self.held_out.zip(self.left_out.as_ref()) {
+impl Trust {
+    /// What it says, as labels and lines.
+    pub(crate) fn lines(&self) -> Vec<(&'static str, String)> {
+        let error = match self.held_out.zip(self.left_out.as_ref()) {
             Some((HeldOut { rows, tpot_error, ttft_error }, left_out)) => {
                 let [tpot, ttft] = [tpot_error, ttft_error]
                     .map(|e| e.map_or("unknown".into(), |e| format!("{:.0}%", 100.0 * e)));
-                write!(
-                    f,
+                format!(
                     "TPOT {tpot} (mean), TTFT {ttft} (median) on {rows} rows, with {left_out} left out of the fit"
-                )?;
+                )
             }
-            None => write!(f, "unknown")?,
-        }
-        let mut notes = self.outside.iter().enumerate();
-        notes.try_for_each(|(at, note)| {
-            write!(f, "\n{:<12}{}", if at == 0 { "Outside it" } else { "" }, plain(note))
-        })
+            None => "unknown".into(),
+        };
+        let outside = self.outside.iter().map(|note| ("Outside it", plain(note)));
+        [("Calibration", plain(&self.calibration)), ("Error", error)]
+            .into_iter()
+            .chain(outside)
+            .collect()
+    }
+}
+
+impl fmt::Display for Trust {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&labelled(&self.lines()))
     }
 }

@@ -1,0 +1,145 @@
+//! Keeps what a report needs of a simulation, and gives up on one that can no longer meet its goal.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use terrace_kvcache::{Occupancy, PerTier, RankId};
+use terrace_loadgen::report::Outcome;
+use terrace_scheduler::{Role, Scheduler};
+use terrace_timing::Deployment;
+use terrace_timing::cluster::Cluster;
+
+use super::service::{Goal, Sample};
+use crate::sim::{Observer, Step};
+
+/// Past this many snapshots, every other one is dropped.
+const SNAPSHOTS: usize = 240;
+/// The queue is measured at about this many arrivals.
+const QUEUE_SAMPLES: usize = 1024;
+
+/// The cache and the links at one time.
+#[derive(Clone, Debug)]
+pub(crate) struct Snapshot {
+    pub(crate) at_s: f64,
+    pub(crate) tiers: PerTier<Occupancy>,
+    /// What each kind of link has carried so far.
+    pub(crate) link_bytes: BTreeMap<String, f64>,
+}
+
+impl Snapshot {
+    pub(crate) fn take(now: Duration, core: &Scheduler, cluster: &Cluster) -> Self {
+        let links = cluster.link_use(now).into_iter();
+        Self {
+            at_s: now.as_secs_f64(),
+            tiers: PerTier::from_fn(|tier| core.cache().total_occupancy(tier)),
+            link_bytes: links.map(|(kind, used)| (kind, used.bytes)).collect(),
+        }
+    }
+
+    /// The gigabytes a second over all links of a kind, since an earlier snapshot.
+    pub(crate) fn link_rate(&self, earlier: &Self, kind: &str) -> f64 {
+        let bytes = |snapshot: &Self| snapshot.link_bytes.get(kind).copied().unwrap_or(0.0);
+        (bytes(self) - bytes(earlier)) / (self.at_s - earlier.at_s).max(1e-9) / 1e9
+    }
+}
+
+/// What happened in a run, request by request and over time.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct History {
+    pub(crate) samples: Vec<Sample>,
+    pub(crate) snapshots: Vec<Snapshot>,
+}
+
+pub(super) struct Watch<'a> {
+    inner: &'a mut dyn Observer,
+    goal: Goal,
+    /// With more misses of one target than this, the run is stopped.
+    give_up_after: usize,
+    pub(super) misses: [usize; 3],
+    /// The ranks of the prefill pool, and all ranks.
+    ranks: [u32; 2],
+    entered: usize,
+    next_count: usize,
+    count_every: usize,
+    /// The requests that waited in the prefill pool and in the other, as requests came.
+    pub(super) queues: Vec<[usize; 2]>,
+    interval: Duration,
+    next_snapshot: Duration,
+    pub(super) history: History,
+}
+
+impl<'a> Watch<'a> {
+    pub(super) fn new(
+        deployment: &Deployment,
+        requests: usize,
+        goal: Goal,
+        may_give_up: bool,
+        inner: &'a mut dyn Observer,
+    ) -> Self {
+        let ranks = |counts: fn(Role) -> bool| {
+            let pools = deployment.pools.iter().filter(|pool| counts(pool.role));
+            pools.map(|pool| (pool.workers.len() * pool.layout.dp) as u32).sum()
+        };
+        Self {
+            inner,
+            goal,
+            give_up_after: if may_give_up { goal.allowed_misses(requests) } else { requests },
+            misses: [0; 3],
+            ranks: [ranks(|role| role == Role::Prefill), ranks(|_| true)],
+            entered: 0,
+            next_count: 1,
+            count_every: requests.div_ceil(QUEUE_SAMPLES),
+            queues: Vec::new(),
+            interval: Duration::from_millis(10),
+            next_snapshot: Duration::ZERO,
+            history: History::default(),
+        }
+    }
+}
+
+impl Observer for Watch<'_> {
+    fn entered(&mut self, request: usize) {
+        self.entered += 1;
+        self.inner.entered(request);
+    }
+
+    fn first_token(&mut self, request: usize) {
+        self.inner.first_token(request);
+    }
+
+    fn ended(&mut self, outcome: &Outcome) {
+        let sample = Sample::of(outcome);
+        for (count, missed) in self.misses.iter_mut().zip(self.goal.misses(sample.ms)) {
+            *count += usize::from(missed);
+        }
+        self.history.samples.push(sample);
+        self.inner.ended(outcome);
+    }
+
+    fn step(&mut self, step: &Step) {
+        self.inner.step(step);
+    }
+
+    fn moment(&mut self, now: Duration, core: &Scheduler, cluster: &Cluster) -> ControlFlow<()> {
+        if self.entered >= self.next_count {
+            self.next_count = self.entered + self.count_every;
+            let pools = [0..self.ranks[0], self.ranks[0]..self.ranks[1]];
+            let waiting = |rank| core.rank_stats(RankId(rank)).waiting;
+            self.queues.push(pools.map(|ranks| ranks.map(waiting).sum()));
+        }
+        if now >= self.next_snapshot {
+            let snapshots = &mut self.history.snapshots;
+            if snapshots.len() == SNAPSHOTS {
+                *snapshots = std::mem::take(snapshots).into_iter().step_by(2).collect();
+                self.interval = now / (SNAPSHOTS / 2) as u32;
+            }
+            snapshots.push(Snapshot::take(now, core, cluster));
+            self.next_snapshot = now + self.interval;
+        }
+        if self.misses.iter().any(|&misses| misses > self.give_up_after) {
+            return ControlFlow::Break(());
+        }
+        self.inner.moment(now, core, cluster)
+    }
+}

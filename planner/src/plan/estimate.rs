@@ -1,0 +1,188 @@
+//! What can be said of a layout without simulating it: a guess at its size, and what it cannot do.
+//!
+//! A guess only decides what is simulated first. A bound rules candidates out, so it errs in their
+//! favour: every cache hit is granted, nothing waits, and a margin is left.
+
+use std::num::NonZeroU32;
+
+use terrace_kvcache::Tier;
+use terrace_loadgen::expected::{ExpectedHits, Frame};
+use terrace_loadgen::load::Workload;
+use terrace_timing::{Load, StepModel};
+
+use crate::PlannerError;
+use crate::assess::{Goal, Scenario};
+
+/// The requests that stand for a larger load.
+const SAMPLE: usize = 192;
+/// A bound is believed only this far.
+const MARGIN: f64 = 0.8;
+/// What a guess aims for where there is no target, in seconds.
+const USUAL: [f64; 2] = [5.0, 0.05];
+/// The shares of a worker's time that prompts may take.
+const SHARES: [f64; 9] = [0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8];
+/// The share of a decode worker's best rate that uneven arrivals leave.
+const DECODE_USE: f64 = 0.8;
+
+#[derive(Clone, Copy, Debug)]
+struct Lengths {
+    cached: usize,
+    prompt: usize,
+    output: usize,
+}
+
+/// A load in a few numbers.
+#[derive(Debug)]
+pub(crate) struct Demand {
+    sample: Vec<Lengths>,
+    /// The goal, eased by what the sample may be off by.
+    sure: Goal,
+    goal: Goal,
+    /// The TTFT and the TPOT to aim for, in seconds.
+    aims: [f64; 2],
+    per_s: f64,
+    mean_output: f64,
+    /// The mean context of an output token.
+    context: usize,
+    /// The prompt tokens a second that must be computed, even if the longest prompts are let miss.
+    least_tokens_per_s: f64,
+    pub(crate) has_reuse: bool,
+}
+
+impl Demand {
+    pub(crate) fn new(workload: &Workload, goal: Goal) -> Self {
+        let (trace, requests) = (workload.trace(), workload.trace().requests());
+        let mut hits = ExpectedHits::new(trace, NonZeroU32::MIN, Frame::default());
+        let lengths = requests.iter().map(|request| Lengths {
+            cached: hits.send(request) as usize,
+            prompt: request.input_tokens as usize,
+            output: request.output_tokens as usize,
+        });
+        let mut all: Vec<_> = lengths.collect();
+        all.sort_by_key(|one| one.prompt - one.cached);
+        let sum = |of: fn(&Lengths) -> usize| all.iter().map(of).sum::<usize>() as f64;
+        let (count, size) = (all.len(), all.len().min(SAMPLE));
+        let aims = [0, 1].map(|at| goal.limits()[at].map_or(USUAL[at], |ms| ms / 1e3));
+        let (mean_output, duration) =
+            (sum(|one| one.output) / count as f64, trace.duration().as_secs_f64());
+        let is_clocked = workload.users().is_none() && requests.iter().all(|r| r.follows.is_none());
+        let needed = all[..count - goal.allowed_misses(count)].iter();
+        let needed = needed.map(|one| one.prompt - one.cached).sum::<usize>() as f64;
+        let deadline = goal.targets.ttft_ms.filter(|_| is_clocked).map(|ms| duration + ms / 1e3);
+        // Three standard errors of a percentile.
+        let off_by = 3.0 * (goal.percentile * (100.0 - goal.percentile) / size as f64).sqrt();
+        let eased = if size < count { goal.percentile - off_by } else { goal.percentile };
+        Self {
+            sample: (0..size).map(|at| all[(2 * at + 1) * count / (2 * size)]).collect(),
+            sure: Goal { percentile: eased.max(0.0), ..goal },
+            goal,
+            aims,
+            per_s: match workload.users() {
+                Some(users) => users.min(count) as f64 / (aims[0] / 2.0 + mean_output * aims[1]),
+                None => count as f64 / (duration + aims[0]),
+            },
+            mean_output,
+            context: (sum(|one| one.output * (one.prompt + one.output / 2)) / sum(|one| one.output))
+                as usize,
+            least_tokens_per_s: deadline.map_or(0.0, |seconds| needed / seconds),
+            has_reuse: sum(|one| one.cached) > 0.0,
+        }
+    }
+}
+
+/// One worker of a layout, under a [`Demand`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Estimate {
+    /// The TTFT and the TPOT of requests that have it to themselves, over their targets. With
+    /// either above 1, no number of such workers meets the goal.
+    pub(crate) floors: [f64; 2],
+    /// The largest share of the prompts that cannot be let miss that it could compute.
+    pub(crate) most_share: f64,
+    /// How many of it are likely to be needed to prefill, to decode, and to do both.
+    pub(crate) prefill_workers: f64,
+    pub(crate) decode_workers: f64,
+    pub(crate) workers: f64,
+    pub(crate) kv_tokens: u64,
+}
+
+impl Estimate {
+    /// Of the last pool of `scenario`.
+    pub(crate) fn new(scenario: &Scenario, demand: &Demand) -> Result<Self, PlannerError> {
+        let deployment = scenario.deployment()?;
+        let pool = deployment.pools.last().expect("a deployment has a pool");
+        let (mut model, ranks) = (deployment.step_model(pool)?, pool.layout.dp);
+        let (budget, block_size) = (pool.max_num_batched_tokens, scenario.options.block_size);
+        let rank_tokens = pool.blocks[Tier::Device] as usize * block_size;
+        let yields = scenario.options.speculation.map_or(1.0, |s| s.acceptance_length);
+
+        let alone: Vec<_> =
+            demand.sample.iter().map(|&one| prefill(&mut model, one, budget, 1)).collect();
+        let with_front = demand.sample.iter().zip(&alone);
+        let ttfts: Vec<_> =
+            with_front.map(|(one, s)| s + model.front_end(one.prompt, 0.0)).collect();
+        let answered = demand.sample.iter().filter(|one| one.output > 1);
+        let tpots = answered.map(|one| decode(&mut model, one.prompt, 1, 1) / yields).collect();
+        let floor = |seconds: Vec<f64>, at: usize| {
+            let least = demand.sure.percentile_of(seconds).zip(demand.goal.limits()[at]);
+            least.map_or(0.0, |(least, ms)| MARGIN * 1e3 * least / ms)
+        };
+        let floors = [floor(ttfts.clone(), 0), floor(tpots, 1)];
+        let mut full = Load::default();
+        (0..budget.div_ceil(256)).for_each(|_| model.add_prefill(&mut full, 0, 256, false));
+        let best_rate = (full.prefill_tokens() * ranks) as f64 / model.seconds(&vec![full; ranks]);
+
+        // Ranks that step together have a prompt each at best, and one among them at worst.
+        let middle = demand.sample[demand.sample.len() / 2];
+        let [one, each] = [1, ranks].map(|ranks| prefill(&mut model, middle, budget, ranks));
+        let mean =
+            |power: i32| alone.iter().map(|s| s.powi(power)).sum::<f64>() / alone.len() as f64;
+        let work = demand.per_s * mean(1) * (each / one / ranks as f64).sqrt();
+        // The mean wait of a queue is share / (1 - share) times half of this; its tail is longer.
+        let residual = mean(2) / mean(1);
+        let slack = (demand.aims[0] - demand.goal.percentile_of(ttfts).unwrap_or(0.0)).max(0.0);
+        let busiest = (slack / (slack + residual)).clamp(SHARES[0], 0.8);
+
+        let seats = pool.max_num_seqs.min(rank_tokens / demand.context.max(1)).max(1);
+        let batches =
+            std::iter::successors(Some(1), |&n| (n < seats).then(|| seats.min(n + n / 3 + 1)));
+        let steps: Vec<_> =
+            batches.map(|n| (n, decode(&mut model, demand.context, n, ranks) / yields)).collect();
+        let decoders = |tpot: f64| {
+            let (batch, step) = *steps.iter().rfind(|step| step.1 <= tpot).unwrap_or(&steps[0]);
+            let rate = DECODE_USE * (batch * ranks) as f64 / step;
+            demand.per_s * demand.mean_output / rate * (step / tpot).max(1.0).powi(4)
+        };
+        // Prompts take their share of the time from decoding, and more of it in a bad spell.
+        let both = |share: f64| {
+            let left = 1.0 - share;
+            (work / share).max(decoders(demand.aims[1] * left * left) / left)
+        };
+        let shares = SHARES.into_iter().filter(|&share| share <= busiest);
+        Ok(Self {
+            floors,
+            most_share: best_rate / MARGIN / demand.least_tokens_per_s,
+            prefill_workers: work / busiest,
+            decode_workers: decoders(demand.aims[1]),
+            workers: shares.map(both).fold(f64::INFINITY, f64::min),
+            kv_tokens: (rank_tokens * ranks) as u64,
+        })
+    }
+}
+
+/// The seconds in which `ranks` compute one such prompt each.
+fn prefill(model: &mut StepModel, lengths: Lengths, budget: usize, ranks: usize) -> f64 {
+    let Lengths { cached, prompt, .. } = lengths;
+    let step = |start: usize| {
+        let mut load = Load::default();
+        model.add_prefill(&mut load, start, budget.min(prompt - start), start + budget >= prompt);
+        model.seconds(&vec![load; ranks])
+    };
+    (cached..prompt).step_by(budget).map(step).sum()
+}
+
+/// The seconds of a step in which `ranks` decode `batch` requests each.
+fn decode(model: &mut StepModel, context: usize, batch: usize, ranks: usize) -> f64 {
+    let mut load = Load::default();
+    (0..batch).for_each(|_| model.add_decode(&mut load, context));
+    model.seconds(&vec![load; ranks])
+}
