@@ -3,17 +3,18 @@
 mod progress;
 mod server_args;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use terrace_loadgen::load::Load;
 use terrace_loadgen::replay::{Observer, Replay, Run, Settings};
 use terrace_loadgen::report::{Report, RowFormat, write_rows};
 use terrace_loadgen::sweep::Sweep;
-use terrace_traces::Replacement;
+use terrace_planner::html;
 
 use crate::load_args::{LoadArgs, TargetArgs};
 use crate::output;
+use crate::result_file::{ResultFile, subject};
 use progress::Console;
 use server_args::ServerArgs;
 
@@ -25,6 +26,9 @@ pub(crate) struct Args {
     /// Write one row for each request: CSV if the name ends in .csv, or else JSONL
     #[arg(long, value_name = "FILE", conflicts_with = "sweep")]
     rows: Option<PathBuf>,
+    /// Write a report that opens offline
+    #[arg(long, value_name = "FILE", conflicts_with = "sweep")]
+    html: Option<PathBuf>,
     /// Find the highest rate that meets the latency targets, starting at --rate or at 1
     #[arg(long, conflicts_with_all = ["speed", "reuse_cache"])]
     sweep: bool,
@@ -43,35 +47,36 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let settings = args.server.settings(args.targets.targets(), args.load.seed)?;
     match args.sweep {
         true => sweep(&args.load, &settings, args.percentile, args.json).await,
-        false => once(&args.load, &settings, args.rows.as_deref(), args.json).await,
+        false => {
+            once(&args.load, &settings, [args.rows, args.html], args.percentile, args.json).await
+        }
     }
 }
 
 async fn once(
     args: &LoadArgs,
     settings: &Settings,
-    rows: Option<&Path>,
+    [rows, html]: [Option<PathBuf>; 2],
+    percentile: f64,
     json: bool,
 ) -> anyhow::Result<()> {
     let workload = args.load().workload(args.requests().await?)?;
     let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
     replay.check_hints(&args.load()).await?;
-    let cannot_write = |path: &Path| format!("cannot write {}", path.display());
-    let mut rows_file = None;
-    if let Some(path) = rows {
-        let real = |path: &Path| path.canonicalize().ok();
-        let is_trace = real(path).is_some() && real(path) == args.trace.as_deref().and_then(real);
-        ensure!(!is_trace, "--rows would overwrite the trace");
-        rows_file = Some((path, Replacement::create(path).with_context(|| cannot_write(path))?));
-    }
+    let trace = args.trace.as_deref();
+    let rows = ResultFile::create("--rows", rows.as_deref(), trace)?;
+    let page = ResultFile::create("--html", html.as_deref(), trace)?;
+    let page = page.map(|page| (page, subject(None, trace, &workload)));
     let mut console = Console::new()?;
     let Run { report, outcomes } = replay.run(workload, interrupt(), &mut console).await;
     console.remove_bar();
     output::print(&report, json)?;
     report.warnings.iter().for_each(|warning| console.warning(warning));
-    if let Some((path, mut file)) = rows_file {
-        let written = write_rows(&outcomes, RowFormat::of(path), &mut file);
-        written.and_then(|()| file.commit()).with_context(|| cannot_write(path))?;
+    if let Some(rows) = rows {
+        rows.commit(|path, file| write_rows(&outcomes, RowFormat::of(path), file))?;
+    }
+    if let Some((page, subject)) = page {
+        page.commit_text(&html::replay(&subject, &report, &outcomes, percentile))?;
     }
     verdict(&report)
 }

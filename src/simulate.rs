@@ -1,104 +1,106 @@
 //! `terrace simulate`
 
+use std::io::{self, BufWriter, Write};
+use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 use terrace_loadgen::report::{Outcome, RowFormat, write_rows};
-use terrace_planner::sim::{Observer, Settings, Shortcuts, simulate};
-use terrace_timing::{Deployment, Options, Speculation};
+use terrace_planner::html;
+use terrace_planner::sim::{Observer, Step};
+use terrace_planner::timeline::Timeline;
+use terrace_scheduler::Scheduler;
+use terrace_timing::cluster::Cluster;
 use terrace_traces::Replacement;
 
-use crate::cluster_args::ClusterArgs;
-use crate::engine_args::{ModelArgs, count};
-use crate::layout_args::{LayoutArgs, architecture};
-use crate::load_args::{LoadArgs, TargetArgs};
+use crate::layout_args::architecture;
 use crate::output;
+use crate::result_file::{ResultFile, subject};
+use crate::scenario_args::ScenarioArgs;
 use crate::validate::progress;
 
-/// Predict how a trace would be served on a rack, by running the scheduler in virtual time
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A well-known name such as Llama-3.1-70B, a folder with config.json, or a Hugging Face id
-    #[arg(long)]
-    model: String,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
     /// Write one row for each request: CSV if the name ends in .csv, or else JSONL
     #[arg(long, value_name = "FILE")]
     rows: Option<PathBuf>,
-    /// Requests that may wait; further ones fail
-    #[arg(long, value_name = "N", default_value_t = Options::default().max_queued, value_parser = count(0..=1 << 30))]
-    max_queued_requests: usize,
-    /// Speculate: draft this many tokens in each step
-    #[arg(long, value_name = "N", value_parser = count(1..=16), requires = "acceptance_length")]
-    num_speculative_tokens: Option<usize>,
-    /// The tokens that such a step is assumed to yield on average
-    #[arg(long, value_name = "TOKENS", requires = "num_speculative_tokens")]
-    acceptance_length: Option<f64>,
-    /// Run each decode step by itself, in place of equal ones together; slower, and all but the same
-    #[arg(long)]
-    every_step: bool,
+    /// Write a report that opens offline
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write every step and request as JSON for Perfetto
+    #[arg(long, value_name = "FILE")]
+    timeline: Option<PathBuf>,
     #[command(flatten)]
-    layout: LayoutArgs,
-    #[command(flatten)]
-    engine: ModelArgs,
-    #[command(flatten)]
-    cluster: ClusterArgs,
-    #[command(flatten)]
-    targets: TargetArgs,
-    #[command(flatten)]
-    load: LoadArgs,
+    scenario: ScenarioArgs,
 }
 
-/// Shows progress, and keeps the outcomes if they are to be written.
-struct Watcher(ProgressBar, Option<Vec<Outcome>>);
+/// Shows progress, and keeps the outcomes and the timeline if they are to be written.
+struct Watcher<'a> {
+    bar: ProgressBar,
+    outcomes: Option<Vec<Outcome>>,
+    timeline: Option<Timeline<BufWriter<&'a mut Replacement>>>,
+}
 
-impl Observer for Watcher {
+impl Watcher<'_> {
+    /// The outcomes, and whether the timeline could be written.
+    fn finish(self) -> (Option<Vec<Outcome>>, io::Result<()>) {
+        self.bar.finish_and_clear();
+        (self.outcomes, self.timeline.map_or(Ok(()), |timeline| timeline.finish()?.flush()))
+    }
+}
+
+impl Observer for Watcher<'_> {
     fn ended(&mut self, outcome: &Outcome) {
-        self.0.inc(1);
-        self.1.iter_mut().for_each(|outcomes| outcomes.push(outcome.clone()));
+        self.bar.inc(1);
+        self.outcomes.iter_mut().for_each(|outcomes| outcomes.push(outcome.clone()));
+        self.timeline.iter_mut().for_each(|timeline| timeline.ended(outcome));
+    }
+
+    fn step(&mut self, step: &Step) {
+        self.timeline.iter_mut().for_each(|timeline| timeline.step(step));
+    }
+
+    fn moment(&mut self, now: Duration, core: &Scheduler, cluster: &Cluster) -> ControlFlow<()> {
+        self.timeline.iter_mut().try_for_each(|timeline| timeline.moment(now, core, cluster))
     }
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let (profile, model) = (args.layout.profile()?, architecture(&args.model).await?);
-    let mut options = args.layout.options(&args.engine, &args.cluster);
-    options.max_queued = args.max_queued_requests;
-    options.speculation = args
-        .num_speculative_tokens
-        .zip(args.acceptance_length)
-        .map(|(draft_tokens, acceptance_length)| Speculation { draft_tokens, acceptance_length });
-    let deployment = Deployment::new(&profile, &model, options)?;
-    deployment.check_stack()?;
-    let settings = Settings {
-        targets: args.targets.targets().checked()?,
-        shortcuts: Shortcuts { coast: !args.every_step, ..Shortcuts::default() },
-    };
-    let workload = args.load.load().workload(args.load.requests().await?)?;
-    let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
-    let mut rows = None;
-    if let Some(path) = &args.rows {
-        let trace = args.load.trace.as_ref().and_then(|trace| trace.canonicalize().ok());
-        ensure!(
-            trace.is_none() || trace != path.canonicalize().ok(),
-            "--rows would overwrite the trace"
-        );
-        rows = Some((path, Replacement::create(path).with_context(|| cannot_write(path))?));
-    }
+    let flags = &args.scenario;
+    let (profile, model) = (flags.layout.profile()?, architecture(&flags.model).await?);
+    let scenario = flags.scenario(profile.into(), model.into(), flags.cost.terms()?.into())?;
+    let deployment = scenario.deployment()?;
+    let workload = flags.workload(flags.load.requests().await?)?;
+    let trace = flags.load.trace.as_deref();
+    let rows = ResultFile::create("--rows", args.rows.as_deref(), trace)?;
+    let page = ResultFile::create("--html", args.html.as_deref(), trace)?;
+    let mut events = ResultFile::create("--timeline", args.timeline.as_deref(), trace)?;
 
-    let bar = progress(Some(workload.trace().requests().len()), "requests")?;
-    let mut watcher = Watcher(bar, rows.as_ref().map(|_| Vec::new()));
-    let simulation = simulate(&deployment, &workload, &settings, &mut watcher)?;
-    watcher.0.finish_and_clear();
-    let report = &simulation.report;
+    let mut watcher = Watcher {
+        bar: progress(Some(workload.trace().requests().len()), "requests")?,
+        outcomes: rows.as_ref().map(|_| Vec::new()),
+        timeline: events
+            .as_mut()
+            .map(|to| Timeline::new(BufWriter::new(&mut to.file), &deployment)),
+    };
+    let assessment = scenario.run(&workload, &mut watcher)?;
+    let (outcomes, timeline) = watcher.finish();
+    let report = &assessment.simulation.report;
     report.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    output::print(&simulation, args.json)?;
-    if let Some(((path, mut file), mut outcomes)) = rows.zip(watcher.1) {
+    output::print(&assessment, args.json)?;
+    events.map_or(Ok(()), |events| events.commit(|_, _| timeline))?;
+    if let Some((rows, mut outcomes)) = rows.zip(outcomes) {
         outcomes.sort_by_key(|outcome| outcome.request);
-        let written = write_rows(&outcomes, RowFormat::of(path), &mut file);
-        written.and_then(|()| file.commit()).with_context(|| cannot_write(path))?;
+        rows.commit(|path, file| write_rows(&outcomes, RowFormat::of(path), file))?;
+    }
+    if let Some(page) = page {
+        let subject = subject(Some(&flags.model), trace, &workload);
+        page.commit_text(&html::simulation(&subject, &assessment, &scenario.terms))?;
     }
     match report.error_examples.values().next() {
         Some(message) if report.completed == 0 => bail!("every request failed: {message}"),

@@ -1,6 +1,11 @@
-//! `simulate`, `validate`, `calibrate` and `serve --backend timing`, run as a user runs them.
+//! `simulate`, `compare`, `plan`, `validate`, `calibrate` and `serve --backend timing`, run as a user
+//! runs them.
 
 mod command_line;
+mod comparing;
+mod costs;
+mod failures;
+mod planning;
 mod served;
 
 use std::path::Path;
@@ -31,6 +36,21 @@ fn json(folder: &Path, arguments: &str) -> Value {
     let output = command(folder, arguments).arg("--json").output().unwrap();
     assert!(output.status.success(), "{arguments}: {}", stderr(&output));
     serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// Asserts that the `simulate_args` of a run or a choice give its `report`.
+#[track_caller]
+fn assert_repeats(folder: &Path, run: &Value) {
+    let words = run["simulate_args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap());
+    let output = command(folder, "simulate --json").args(words).output().unwrap();
+    assert!(output.status.success(), "{}", stderr(&output));
+    assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap(), run["report"]);
+}
+
+/// The number at a path such as `/ttft_ms/mean`.
+#[track_caller]
+fn figure(value: &Value, path: &str) -> f64 {
+    value.pointer(path).and_then(Value::as_f64).unwrap_or_else(|| panic!("no {path} in {value}"))
 }
 
 /// The stderr of a command that must fail and print no result.

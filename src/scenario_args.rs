@@ -1,0 +1,144 @@
+//! The flags that describe one simulation. `compare` and `plan` vary them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use terrace_loadgen::load::Workload;
+use terrace_planner::assess::{Goal, Scenario};
+use terrace_planner::cost::{Prices, Terms};
+use terrace_planner::sim::{Failures, Loss, Shortcuts, WhatIf};
+use terrace_shape::Architecture;
+use terrace_timing::{Options, Profile, Speculation};
+use terrace_traces::{Invalid, Trace};
+
+use crate::cluster_args::ClusterArgs;
+use crate::engine_args::{ModelArgs, count};
+use crate::layout_args::LayoutArgs;
+use crate::load_args::{LoadArgs, TargetArgs};
+
+#[derive(clap::Args)]
+pub(crate) struct ScenarioArgs {
+    /// A well-known name such as Llama-3.1-70B, a folder with config.json, or a Hugging Face id
+    #[arg(long)]
+    pub(crate) model: String,
+    /// Requests that may wait; further ones fail
+    #[arg(long, value_name = "N", default_value_t = Options::default().max_queued, value_parser = count(0..=1 << 30))]
+    max_queued_requests: usize,
+    /// Speculate: draft this many tokens in each step
+    #[arg(long, value_name = "N", value_parser = count(1..=16), requires = "acceptance_length")]
+    num_speculative_tokens: Option<usize>,
+    /// The tokens that such a step is assumed to yield on average
+    #[arg(long, value_name = "TOKENS", requires = "num_speculative_tokens")]
+    acceptance_length: Option<f64>,
+    /// Run each decode step by itself, in place of equal ones together; slower, and all but the same
+    #[arg(long)]
+    every_step: bool,
+    #[command(flatten)]
+    pub(crate) layout: LayoutArgs,
+    #[command(flatten)]
+    engine: ModelArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    #[command(flatten)]
+    targets: TargetArgs,
+    /// The percentage of all requests, failed ones included, that must meet each target
+    #[arg(long, value_name = "P", default_value_t = 90.0, help_heading = "Latency targets")]
+    percentile: f64,
+    #[command(flatten)]
+    what_if: WhatIfArgs,
+    #[command(flatten)]
+    pub(crate) cost: CostArgs,
+    #[command(flatten)]
+    pub(crate) load: LoadArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What if")]
+struct WhatIfArgs {
+    /// Lose a worker, a tray or a TPU cube at this second, as tray@600 or worker:3@600,worker:4@900
+    #[arg(long, value_name = "UNIT[:N]@SECONDS", value_delimiter = ',')]
+    fail: Vec<Loss>,
+    /// Spares that are paid for, each as large as the largest unit that fails, or else as a worker
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0..=1 << 16))]
+    spares: usize,
+    /// How long after a loss its spare serves
+    #[arg(long, value_name = "SECONDS", default_value_t = 120.0)]
+    spare_delay: f64,
+    /// Every step takes this many times as long as the model predicts
+    #[arg(long, value_name = "X", default_value_t = 1.0)]
+    slowdown: f64,
+    /// Evict the block that is needed last, which no real cache can know
+    #[arg(long)]
+    oracle_eviction: bool,
+    /// Reuse no prefix
+    #[arg(long)]
+    no_enable_prefix_caching: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cost")]
+pub(crate) struct CostArgs {
+    /// An edited copy of what `terrace prices` prints
+    #[arg(long, value_name = "FILE")]
+    prices: Option<PathBuf>,
+    /// Rent the chips by the hour, in place of buying and powering them
+    #[arg(long)]
+    rented: bool,
+    /// Pay for whole racks, cubes or servers, in place of the chips that are used
+    #[arg(long)]
+    whole_racks: bool,
+}
+
+impl CostArgs {
+    pub(crate) fn terms(&self) -> Result<Terms> {
+        let prices = self.prices.as_deref().map(Prices::read).transpose()?.unwrap_or_default();
+        Ok(Terms { prices, rented: self.rented, whole_units: self.whole_racks })
+    }
+}
+
+impl ScenarioArgs {
+    /// The scenario, given what the flags name in files.
+    pub(crate) fn scenario(
+        &self,
+        profile: Arc<Profile>,
+        model: Arc<Architecture>,
+        terms: Arc<Terms>,
+    ) -> Result<Scenario> {
+        let mut options = self.layout.options(&self.engine, &self.cluster);
+        options.max_queued = self.max_queued_requests;
+        options.speculation = self.num_speculative_tokens.zip(self.acceptance_length).map(
+            |(draft_tokens, acceptance_length)| Speculation { draft_tokens, acceptance_length },
+        );
+        let WhatIfArgs { fail, spares, spare_delay, slowdown, oracle_eviction, .. } = &self.what_if;
+        let spare_delay = Invalid::unless_in("--spare-delay", *spare_delay, 0.0..=1e9)?;
+        let failures = Failures {
+            losses: fail.clone(),
+            spares: *spares,
+            spare_delay: Duration::from_secs_f64(spare_delay),
+        };
+        Ok(Scenario {
+            profile,
+            model,
+            options,
+            shortcuts: Shortcuts { coast: !self.every_step, ..Shortcuts::default() },
+            what_if: WhatIf { oracle: *oracle_eviction, failures },
+            slowdown: Invalid::unless_in("--slowdown", *slowdown, 1.0..=100.0)?,
+            goal: Goal {
+                targets: self.targets.targets().checked()?,
+                percentile: Invalid::unless_in("--percentile", self.percentile, 1.0..=100.0)?,
+            },
+            terms,
+        })
+    }
+
+    pub(crate) fn workload(&self, trace: Trace) -> Result<Workload> {
+        let workload = self.load.load().workload(trace)?;
+        Ok(if self.what_if.no_enable_prefix_caching {
+            workload.without_prefixes()
+        } else {
+            workload
+        })
+    }
+}
