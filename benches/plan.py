@@ -1,0 +1,140 @@
+#!/usr/bin/env python3
+"""Times `terrace plan` beside NVIDIA's aiconfigurator, and on the one-hour Mooncake trace.
+
+    cargo build --release
+    benches/plan.py path/to/conversation_trace.jsonl --aiconfigurator PATH/TO/aiconfigurator
+
+`pip install aiconfigurator==0.12.0` gets the peer. All runs share the same two cores. This exits
+with status 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from simulate import check
+
+THEIRS = (
+    "cli default --model-path Qwen/Qwen3-32B-FP8 --system gb300 --total-gpus 72 "
+    "--isl 4000 --osl 500 --ttft 300 --tpot 10"
+)
+# The peer keeps the checkpoint's precision, so the search may not lower it either.
+OURS = (
+    "--model Qwen3-32B-FP8 --quant fp8 --hardware gb300 --isl 4000 --osl 500 "
+    "--ttft-ms 300 --tpot-ms 10"
+)
+# Six times as long as one request takes.
+SECONDS_OF_LOAD = 30
+HOUR = "--hardware gb300,tpuv7 --ttft-ms 5000 --tpot-ms 50"
+HOUR_LIMIT_S = 120
+
+
+@dataclass
+class Run:
+    """What a command printed, and how long it took on the clock and on the cores."""
+
+    text: str
+    seconds: float
+    cpu_seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s ({self.cpu_seconds:.1f} s of CPU)"
+
+    def find(self, pattern: str) -> tuple[str, ...]:
+        """The groups of the first match."""
+        match = re.search(pattern, self.text)
+        return match.groups() if match else sys.exit(f"no {pattern} in:\n{self.text}")
+
+
+def run(program: Path, arguments: str, *more: Path) -> Run:
+    """Runs a command that must succeed."""
+
+    def spent() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    began, before = time.perf_counter(), spent()
+    done = subprocess.run([program, *arguments.split(), *more], capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(f"{program} {arguments} failed:\n{done.stderr}")
+    return Run(done.stdout, time.perf_counter() - began, spent() - before)
+
+
+def describe(report: dict[str, Any]) -> str:
+    """A simulated deployment and its latencies, in a line."""
+    deployment, ttft, tpot = report["deployment"], report["ttft_ms"], report["tpot_ms"]
+    pools = " + ".join("{workers} x tp{tp} dp{dp} {role}".format(**p) for p in deployment["pools"])
+    busy = " and ".join(f"{pool['busy_share']:.0%}" for pool in deployment["pools"])
+    return (
+        f"{deployment['chips']} x {deployment['hardware']} ({pools}; busy {busy}), mean and p90 "
+        f"TTFT {ttft['mean']:.0f} and {ttft['p90']:.0f} ms, "
+        f"TPOT {tpot['mean']:.1f} and {tpot['p90']:.1f} ms"
+    )
+
+
+def best(plan: Run) -> dict[str, Any]:
+    """The report of the cheapest deployment, which there must be."""
+    choice = json.loads(plan.text)["best"] or sys.exit("the plan has no answer")
+    report: dict[str, Any] = choice["report"]
+    return report
+
+
+def beside_peer(terrace: Path, peer: Path) -> bool:
+    """The peer finds the most load for 72 GPUs; `plan` finds the fewest GPUs for that load."""
+    theirs = run(peer, THEIRS)
+    rate, ttft, tpot = theirs.find(r"(?s)Request Rate: (\S+).*?TTFT: (\S+)ms.*?TPOT: (\S+)ms")
+    prefill, prefill_tp, decode, decode_tp = theirs.find(r"\(=(\d+)x(\d+)\+(\d+)x(\d+)\)")
+    load = f"{OURS} --rate {rate} --requests {round(SECONDS_OF_LOAD * float(rate))} --json"
+    ours = run(terrace, f"plan {load}")
+    met = check(ours.seconds <= theirs.seconds, f"plan took {ours}, aiconfigurator {theirs}")
+    report = best(ours)
+    per_gpu = 500 * float(rate) / report["deployment"]["chips"]
+    print(f"      ours: {describe(report)}; {per_gpu:.0f} output tokens/s a GPU")
+    print(
+        f"      theirs: {prefill} x tp{prefill_tp} prefill + {decode} x tp{decode_tp} decode at "
+        f"{rate} requests/s, TTFT {ttft} ms, TPOT {tpot} ms; {500 * float(rate) / 72:.0f} a GPU"
+    )
+    layout = (
+        f"--prefill-workers {prefill} --prefill-tp {prefill_tp} --decode-workers {decode} "
+        f"--decode-tp {decode_tp} --kv-cache-dtype fp8 --max-num-seqs 1024 --block-size 64"
+    )
+    for name, shape in [("even", "inf"), ("Poisson", "1")]:
+        simulated = run(terrace, f"simulate {load} {layout} --burstiness {shape}")
+        print(f"      theirs simulated, {name} arrivals: {describe(json.loads(simulated.text))}")
+    return met
+
+
+def hour(terrace: Path, trace: Path, model: str) -> bool:
+    """Everything is searched, on both machines."""
+    plan = run(terrace, f"plan --model {model} {HOUR} --json", trace)
+    text = f"{model} on the hour: {plan}, at most {HOUR_LIMIT_S}; {describe(best(plan))}"
+    return check(plan.seconds <= HOUR_LIMIT_S, text)
+
+
+def main() -> int:
+    """Runs what the arguments allow."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("trace", type=Path, nargs="?")
+    parser.add_argument("--aiconfigurator", type=Path)
+    default = Path(__file__).parent.parent / "target/release/terrace"
+    parser.add_argument("--terrace", type=Path, default=default)
+    args = parser.parse_args()
+    if not (args.trace or args.aiconfigurator):
+        parser.error("give the trace, --aiconfigurator or both")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    results = [beside_peer(args.terrace, args.aiconfigurator)] if args.aiconfigurator else []
+    if args.trace:
+        results += [hour(args.terrace, args.trace, m) for m in ("Llama-3.1-70B", "DeepSeek-R1")]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
