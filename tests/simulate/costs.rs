@@ -110,6 +110,8 @@ fn bad_prices_are_refused_with_their_cause() {
         (PRICES.replace("value = 100", "value = nan"), "`kw` of \"gb300\" is NaN"),
         (PRICES.replace("{ value = 3, source = \"f\" }", "3"), "source = "),
         (PRICES.replace("\nkw", "\nkilowatts"), "unknown field `kilowatts`"),
+        (PRICES.replace("version = 1", "version = \"1\""), "invalid type: string"),
+        (PRICES.replace("\"rack\"", "\"\""), "`unit` of \"gb300\" is empty"),
         (PRICES.replace("chips = 72", "chips = 0"), "line 8"),
         (PRICES.replace("gb300", "gb301"), "gb300 has no price"),
         ("#".repeat(2 << 20), "at most 1 MiB"),

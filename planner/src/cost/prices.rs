@@ -87,7 +87,8 @@ impl Prices {
     fn from_toml(text: &str) -> Result<Self, String> {
         let describe = |error: toml::de::Error| error.to_string().trim_end().to_owned();
         let table: toml::Table = toml::from_str(text).map_err(describe)?;
-        if let Some(version) = table.get("version").filter(|&v| *v != VERSION.into()) {
+        let version = table.get("version").and_then(toml::Value::as_integer);
+        if let Some(version) = version.filter(|&version| version != i64::from(VERSION)) {
             return Err(format!("these prices have version {version}; only {VERSION} is known"));
         }
         let prices: Self = toml::from_str(text).map_err(describe)?;
@@ -96,6 +97,9 @@ impl Prices {
         check("site", "usd_per_kwh", usd_per_kwh, 0.0..=100.0)?;
         check("site", "pue", pue, 1.0..=10.0)?;
         for (name, machine) in &prices.machines {
+            if machine.unit.trim().is_empty() {
+                return Err(format!("`unit` of {name:?} is empty; name it, as \"rack\""));
+            }
             if machine.chips.get() > MAX_UNIT_CHIPS {
                 return Err(format!("`chips` of {name:?} must be at most {MAX_UNIT_CHIPS}"));
             }
