@@ -1,6 +1,10 @@
 //! The parameters by which a backend chooses tokens.
 
+use std::sync::Arc;
+
 use terrace_kvcache::TokenId;
+
+use crate::TokenMask;
 
 /// The most alternatives that can be listed beside a token.
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -17,6 +21,9 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Added to the logits of these tokens.
     pub logit_bias: Vec<(TokenId, f32)>,
+    /// Makes the request *guided*: this masks its first token, and each later one waits for its
+    /// own mask from [`guide`](crate::Scheduler::guide). `min_tokens` then has no effect.
+    pub first_mask: Option<Arc<TokenMask>>,
     /// Divides all logits. 0 takes the likeliest token.
     pub temperature: f32,
     /// Keeps the tokens that are at least this likely, relative to the likeliest.
@@ -41,6 +48,7 @@ impl Default for Sampling {
             frequency_penalty: 0.0,
             presence_penalty: 0.0,
             logit_bias: Vec::new(),
+            first_mask: None,
             temperature: 0.0,
             min_p: 0.0,
             top_k: None,
@@ -58,28 +66,5 @@ impl Sampling {
         self.repetition_penalty != 1.0
             || self.frequency_penalty != 0.0
             || self.presence_penalty != 0.0
-    }
-}
-
-/// A set of banned tokens, one bit each.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TokenMask(Vec<u32>);
-
-impl TokenMask {
-    /// Bans exactly these tokens.
-    pub fn banning(tokens: &[TokenId]) -> Self {
-        let mut words = vec![0; tokens.iter().max().map_or(0, |&last| last as usize / 32 + 1)];
-        for token in tokens {
-            words[*token as usize / 32] |= 1 << (token % 32);
-        }
-        Self(words)
-    }
-
-    /// The banned tokens, in rising order.
-    pub fn banned(&self) -> impl Iterator<Item = TokenId> + '_ {
-        let words = self.0.iter().zip((0..).step_by(32)).filter(|(word, _)| **word != 0);
-        words.flat_map(|(word, first)| {
-            (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit)
-        })
     }
 }

@@ -14,7 +14,7 @@ use crate::hints::Pending;
 use crate::rank::{Rank, Shared};
 use crate::{
     Batch, ChunkOutput, Command, Config, Event, FinishReason, Handoff, Leg, Limits, Prefetch,
-    Refusal, Request, RequestId, Role, Stats, Strategy,
+    Refusal, Request, RequestId, Role, Stats, Strategy, TokenMask,
 };
 
 /// Where a request is.
@@ -137,6 +137,17 @@ impl Scheduler {
             self.unfinished -= 1;
             self.shared.events.push((id, Event::Finished(FinishReason::Cancelled)));
             self.settle();
+        }
+    }
+
+    /// Gives a [guided](crate::Sampling::first_mask) request the mask for the token after its
+    /// latest [`Event::Token`]. Until then it keeps its blocks, and steps run without it.
+    pub fn guide(&mut self, id: RequestId, mask: Arc<TokenMask>) {
+        for rank in self.placed.get(&id).map(|placed| placed.ranks.clone()).unwrap_or_default() {
+            if let Some(seq) = self.ranks[rank.index()].sequence(id) {
+                seq.guide(mask.clone());
+                self.announce(rank);
+            }
         }
     }
 

@@ -15,14 +15,25 @@ use crate::{
     TokenId, TokenMask,
 };
 
+/// What limits the next draw.
+#[derive(Debug)]
+enum Mask {
+    None,
+    /// Bans the stop tokens until `min_tokens` are out.
+    Early(Arc<TokenMask>),
+    /// The driver's mask for this one draw.
+    Given(Arc<TokenMask>),
+    /// The driver has yet to give it.
+    Awaited,
+}
+
 #[derive(Debug)]
 pub(crate) struct Sequence {
     pub(crate) id: RequestId,
     content: Content,
     sampling: Arc<Sampling>,
     stopping: Stopping,
-    /// Bans the stop tokens until `min_tokens` are out.
-    early_mask: Option<Arc<TokenMask>>,
+    mask: Mask,
     prompt_len: usize,
     blocks: Arc<Vec<BlockId>>,
     computed: usize,
@@ -54,10 +65,14 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub(crate) fn new(Request { id, content, sampling, stopping }: Request, duty: Duty) -> Self {
         let prompt_len = content.known();
-        let masked = stopping.min_tokens > 0 && !stopping.stop_tokens.is_empty();
+        let mask = match &sampling.first_mask {
+            Some(first) => Mask::Given(first.clone()),
+            None if stopping.min_tokens == 0 || stopping.stop_tokens.is_empty() => Mask::None,
+            None => Mask::Early(Arc::new(TokenMask::banning(&stopping.stop_tokens))),
+        };
         Self {
             id,
-            early_mask: masked.then(|| Arc::new(TokenMask::banning(&stopping.stop_tokens))),
+            mask,
             scored: if sampling.prompt_logprobs.is_some() { 0 } else { prompt_len - 1 },
             content,
             sampling,
@@ -110,7 +125,18 @@ impl Sequence {
         if self.ended || self.loading.is_some() || self.drawn() >= self.stopping.max_tokens {
             return 0;
         }
-        self.known() + self.drawing - self.scheduled
+        match self.mask {
+            // The last known position draws, so only those before it can be computed.
+            Mask::Awaited => (self.known() - 1).saturating_sub(self.scheduled),
+            _ => self.known() + self.drawing - self.scheduled,
+        }
+    }
+
+    /// Takes the mask of its next draw, if it is waiting for one.
+    pub(crate) fn guide(&mut self, mask: Arc<TokenMask>) {
+        if matches!(self.mask, Mask::Awaited) && self.drawing == 0 {
+            self.mask = Mask::Given(mask);
+        }
     }
 
     /// The names of the blocks that may come from the cache. A position whose output is needed
@@ -179,7 +205,7 @@ impl Sequence {
             sampling: self.sampling.clone(),
             prompt_len: self.prompt_len,
             history: self.content.tokens().filter(|_| self.sampling.has_penalty()).cloned(),
-            mask: self.early_mask.clone().filter(|_| self.drawn() < self.stopping.min_tokens),
+            mask: self.take_mask(),
         });
         self.scheduled = end;
         self.drawing += usize::from(draw.is_some());
@@ -232,6 +258,18 @@ impl Sequence {
     /// Output tokens, with those still being drawn.
     fn drawn(&self) -> usize {
         self.known() - self.prompt_len + self.drawing
+    }
+
+    fn take_mask(&mut self) -> Option<Arc<TokenMask>> {
+        match &self.mask {
+            Mask::Early(mask) if self.drawn() < self.stopping.min_tokens => Some(mask.clone()),
+            Mask::Given(mask) => {
+                let mask = mask.clone();
+                self.mask = Mask::Awaited;
+                Some(mask)
+            }
+            _ => None,
+        }
     }
 
     fn take_score(&mut self, chunk_end: usize) -> Option<Score> {

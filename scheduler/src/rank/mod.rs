@@ -136,6 +136,11 @@ impl Rank {
         self.waiting.push_back(seq);
     }
 
+    /// A request that runs or waits here.
+    pub(crate) fn sequence(&mut self, id: RequestId) -> Option<&mut Sequence> {
+        self.running.iter_mut().chain(&mut self.waiting).find(|seq| seq.id == id)
+    }
+
     /// Ends a request, and says whether it had not ended. Its blocks return once no step writes them.
     pub(crate) fn cancel(&mut self, id: RequestId, shared: &mut Shared) -> bool {
         if let Some(seq) = self.running.iter_mut().find(|seq| seq.id == id && !seq.ended) {

@@ -1,6 +1,7 @@
 //! Drives the scheduler against a toy model whose output depends on what its blocks really hold.
 
 mod faults;
+mod guided;
 mod handoff;
 mod leaps;
 mod prefetch;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use terrace_scheduler::{Draw, TokenId};
+use terrace_scheduler::{Draw, TokenId, TokenMask};
 
 /// Keeps a logit finite however extreme a penalty is.
 const LOGIT_LIMIT: f32 = 1e30;
@@ -26,8 +26,21 @@ impl Adjustment {
     }
 }
 
-/// The changes for a draw, at most one for each token. `drawn` follows its history.
+/// The changes for a draw, its bans among them, at most one for each token. `drawn` follows its
+/// history.
 pub fn adjustments(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
+    let mut changes = preferences(draw, drawn);
+    if let Some(mask) = &draw.mask {
+        let ban = |token| Adjustment { token, repetition: 1.0, offset: f32::NEG_INFINITY };
+        changes.retain(|change| !mask.bans(change.token));
+        changes.extend(mask.banned().map(ban));
+    }
+    changes
+}
+
+/// The same without the bans, for a sampler that reads the mask itself. A grammar bans most of the
+/// vocabulary.
+pub fn preferences(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
     fn entry(changes: &mut BTreeMap<TokenId, Adjustment>, token: TokenId) -> &mut Adjustment {
         changes.entry(token).or_insert(Adjustment { token, repetition: 1.0, offset: 0.0 })
     }
@@ -49,17 +62,23 @@ pub fn adjustments(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
     for &(token, bias) in &sampling.logit_bias {
         entry(&mut changes, token).offset += bias;
     }
-    for token in draw.mask.iter().flat_map(|mask| mask.banned()) {
-        entry(&mut changes, token).offset = f32::NEG_INFINITY;
-    }
     changes.into_values().collect()
+}
+
+/// Makes each banned token impossible.
+pub(super) fn ban(logits: &mut [f32], mask: &TokenMask) {
+    for (logits, word) in logits.chunks_mut(32).zip(mask.words()) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 { f32::NEG_INFINITY } else { *logit };
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
 
-    use terrace_scheduler::{Sampling, TokenMask};
+    use terrace_scheduler::Sampling;
 
     use super::*;
 

@@ -23,10 +23,10 @@ pub(super) fn output(chunk: &Chunk, vocab: usize) -> ChunkOutput {
     let drawn = chunk.draw.as_ref().map(|draw| match chunk.input {
         Input::Opaque => pick(0, None),
         _ => {
-            let is_allowed = |word: &TokenId| {
-                draw.mask.as_ref().is_none_or(|mask| mask.banned().all(|id| id != *word))
-            };
-            let mut words = (chunk.start + chunk.len..).take(WORDS.len()).map(word);
+            let is_allowed = |word: &TokenId| draw.mask.as_ref().is_none_or(|m| !m.bans(*word));
+            let words = (chunk.start + chunk.len..).take(WORDS.len()).map(word);
+            // A grammar may allow no word. The last token that it allows is seldom a blank.
+            let mut words = words.chain((0..vocab as TokenId).rev());
             pick(words.find(is_allowed).unwrap_or(0), draw.sampling.logprobs)
         }
     });
