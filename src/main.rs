@@ -4,6 +4,7 @@ mod bench;
 mod calibrate;
 mod cluster_args;
 mod compare;
+mod completions;
 mod engine_args;
 mod eval;
 mod flag_reader;
@@ -17,6 +18,7 @@ mod result_file;
 mod scenario_args;
 mod search_progress;
 mod serve;
+mod settings;
 mod simulate;
 mod tokenizer;
 mod trace;
@@ -25,13 +27,21 @@ mod validate;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use terrace_planner::cost::Prices;
 use tracing_subscriber::EnvFilter;
 
+const EXAMPLES: &str = "\
+Examples:
+  terrace serve HuggingFaceTB/SmolLM2-360M-Instruct
+  terrace replay --url http://127.0.0.1:8000 --isl 256 --osl 32 --requests 20 --concurrency 4
+  terrace simulate --model Llama-3.1-70B --hardware gb300 --tp 2 --isl 4000 --osl 500 --requests 200 --rate 2
+  terrace plan --model Llama-3.1-70B --hardware gb300,tpuv7 --isl 4000 --osl 500 --requests 200 --rate 2 --ttft-ms 1000 --tpot-ms 20
+  terrace serve --help";
+
 /// An LLM serving engine built around a tiered KV cache.
 #[derive(Parser)]
-#[command(name = "terrace", version)]
+#[command(name = "terrace", version, after_help = EXAMPLES)]
 enum Command {
     Serve(Box<serve::Args>),
     Bench(bench::Args),
@@ -51,16 +61,30 @@ enum Command {
     Prices,
     Calibrate(calibrate::Args),
     Validate(validate::Args),
+    Completions(completions::Args),
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let command = Command::parse();
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "error,terrace=info".into());
+    // The tokenizer's own logs quote prompts.
+    let filter = filter.add_directive("tokenizers=off".parse().expect("it is a directive"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
 
-    let result = match command {
+    match run().await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run() -> anyhow::Result<()> {
+    let root = settings::declare(Command::command());
+    let arguments = settings::apply(&root, std::env::args_os().collect())?;
+    match Command::from_arg_matches(&root.clone().get_matches_from(arguments))? {
         Command::Serve(args) => serve::run(*args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Eval(args) => eval::run(args).await,
@@ -72,12 +96,6 @@ async fn main() -> ExitCode {
         Command::Prices => output::to_stdout(|out| out.write_all(Prices::BUILT_IN.as_bytes())),
         Command::Calibrate(args) => calibrate::run(&args),
         Command::Validate(args) => validate::run(&args),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+        Command::Completions(args) => completions::run(&args, root),
     }
 }

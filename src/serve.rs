@@ -1,6 +1,8 @@
 //! `terrace serve`
 
+mod api_args;
 mod machine_args;
+mod signals;
 mod timing;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -9,17 +11,26 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use terrace_hub::{Parts, locate};
 use terrace_server::{
-    BackendKind, ClusterOptions, Engine, EngineOptions, Recording, Server, Tokenizer,
+    ApiOptions, BackendKind, ClusterOptions, Engine, EngineOptions, Recording, Server, Tokenizer,
 };
 use tokio::net::TcpListener;
 
+use self::api_args::ApiArgs;
 use self::machine_args::MachineArgs;
 use crate::cluster_args::ClusterArgs;
 use crate::engine_args::{EngineArgs, count};
 use crate::layout_args::LayoutArgs;
 
+const EXAMPLES: &str = "\
+Examples:
+  terrace serve HuggingFaceTB/SmolLM2-135M-Instruct
+  terrace serve ./my-model --quant fp8 --max-model-len 8192 --kv-host 16GiB
+  TERRACE_API_KEY=$(cat key) terrace serve --config terrace.toml --host 0.0.0.0
+  terrace serve Llama-3.1-70B --backend timing --hardware gb300 --tp 2";
+
 /// Serve a model over an OpenAI-compatible API
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     /// A Hugging Face id or a folder
     #[arg(default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
@@ -43,6 +54,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().max_queued, value_parser = count(0..=1 << 20))]
     max_queued_requests: usize,
     #[command(flatten)]
+    api: ApiArgs,
+    #[command(flatten)]
     engine: EngineArgs,
     #[command(flatten)]
     cluster: ClusterArgs,
@@ -59,7 +72,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         listener.with_context(|| format!("cannot listen on {}:{}", args.host, args.port))
     };
     let address = listen().await?.local_addr()?;
-    let cluster = args.machine.options(&args.cluster, address)?;
+    let (mut api, mut cluster) =
+        (args.api.options()?, args.machine.options(&args.cluster, address)?);
+    cluster.peers.api_key = args.api.keys().into_iter().next();
+    // The usual soft limit is 1,024 files, and each stream takes one.
+    rlimit::increase_nofile_limit(1 << 20).ok();
     // Past a limit on file sizes, a write should fail as it does on a full disk, and not kill us.
     #[cfg(unix)]
     drop(tokio::signal::unix::signal(libc::SIGXFSZ.into())?);
@@ -70,21 +87,31 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let recording = recording.transpose()?;
 
     let (engine, tokenizer) = match args.engine.backend {
-        BackendKind::Timing => timing::engine(&args, &cluster).await?,
-        _ => real_engine(&args, &cluster).await?,
+        BackendKind::Timing => {
+            api.sampling = args.api.sampling(args.model.as_ref())?;
+            let (engine, tokenizer) = timing::engine(&args, &cluster).await?;
+            (engine, args.api.adjust(tokenizer)?)
+        }
+        _ => real_engine(&args, &cluster, &mut api).await?,
     };
     let name = args.served_model_name.as_ref().unwrap_or(&args.model);
-    let server = Server::new(name.clone(), engine, tokenizer)?;
+    let server = Server::new(name.clone(), engine, tokenizer, api)?;
     if let Some(recording) = recording {
         server.record(recording);
     }
 
-    let listener = listen().await?;
-    announce(name, listener.local_addr()?);
-    Ok(server.serve(listener).await?)
+    let (listener, stop) = (listen().await?, signals::stop()?);
+    announce(name, listener.local_addr()?, cluster.peers.api_key.is_some());
+    server.serve(listener, stop).await?;
+    // Returning would shut the runtime down under the threads that talk to peers.
+    std::process::exit(0)
 }
 
-async fn real_engine(args: &Args, cluster: &ClusterOptions) -> Result<(Engine, Tokenizer)> {
+async fn real_engine(
+    args: &Args,
+    cluster: &ClusterOptions,
+    api: &mut ApiOptions,
+) -> Result<(Engine, Tokenizer)> {
     ensure!(
         args.layout == LayoutArgs::default(),
         "--hardware, --tp and their like describe a modelled machine, and need --backend timing"
@@ -95,6 +122,8 @@ async fn real_engine(args: &Args, cluster: &ClusterOptions) -> Result<(Engine, T
     terrace_shape::Shape::from_folder(&folder)?;
     let tokenizer =
         other_tokenizer(args).await?.map_or_else(|| args.engine.tokenizer(&folder), Ok)?;
+    let tokenizer = args.api.adjust(tokenizer)?;
+    api.sampling = args.api.sampling(&folder)?;
     Ok((Engine::load(&folder, &options, cluster)?, tokenizer))
 }
 
@@ -105,13 +134,17 @@ async fn other_tokenizer(args: &Args) -> Result<Option<Tokenizer>> {
     Ok(Some(Tokenizer::from_folder(&folder)?))
 }
 
-fn announce(name: &str, bound: SocketAddr) {
+fn announce(name: &str, bound: SocketAddr, has_key: bool) {
+    if !has_key && !bound.ip().is_loopback() {
+        tracing::warn!("anyone who can reach {bound} may use this server; see --api-key");
+    }
+    let key = if has_key { r#" -H "Authorization: Bearer $KEY""# } else { "" };
     let reachable = match bound.ip().is_unspecified() {
         true => SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())),
         false => bound,
     };
     println!("Serving {name} at http://{bound}\nTry it:");
     println!(
-        r#"  curl http://{reachable}/v1/chat/completions -H 'Content-Type: application/json' -d '{{"messages": [{{"role": "user", "content": "Hello!"}}], "max_tokens": 64}}'"#
+        r#"  curl http://{reachable}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{{"messages": [{{"role": "user", "content": "Hello!"}}], "max_tokens": 64}}'"#
     );
 }

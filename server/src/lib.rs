@@ -5,8 +5,10 @@
 
 mod api;
 mod bench;
+mod chat;
 mod engine;
 mod eval;
+mod grammar;
 mod metrics;
 mod peer;
 mod record;
@@ -14,8 +16,9 @@ mod text;
 mod transfer;
 mod worker;
 
-pub use api::{MAX_BODY_BYTES, Server};
+pub use api::{ApiKeys, ApiOptions, MAX_BODY_BYTES, SamplingDefaults, Server};
 pub use bench::{BenchPlan, BenchReport, bench};
+pub use chat::CallFormat;
 pub use engine::{BackendKind, ClusterOptions, Engine, EngineOptions, load_model};
 pub use eval::{EvalPlan, EvalReport, eval};
 pub use peer::PeerOptions;

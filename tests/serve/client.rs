@@ -55,6 +55,13 @@ impl Client {
         Self { url, http: reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap() }
     }
 
+    /// The same server, with this `Authorization` header in every request.
+    pub(crate) fn authorized(&self, value: &str) -> Self {
+        let headers = [(reqwest::header::AUTHORIZATION, value.parse().unwrap())];
+        let builder = reqwest::Client::builder().default_headers(headers.into_iter().collect());
+        Self { url: self.url.clone(), http: builder.no_proxy().timeout(PATIENCE).build().unwrap() }
+    }
+
     pub(crate) async fn send(&self, path: &str, body: &Value) -> reqwest::Response {
         self.http.post(format!("{}{path}", self.url)).json(body).send().await.unwrap()
     }

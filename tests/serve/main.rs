@@ -2,6 +2,8 @@
 
 mod checkpoints;
 mod client;
+mod draining;
+mod guarding;
 mod leaving;
 mod peers;
 mod pools;
@@ -11,9 +13,13 @@ mod reference;
 mod refusals;
 mod sampling;
 mod scripted;
+mod settings;
+mod stalling;
 mod starting;
+mod structured;
 mod text;
 mod tiers;
+mod tools;
 
 use std::io::Write;
 

@@ -16,7 +16,7 @@ pub(crate) const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/serve/
 pub(crate) fn terrace(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_terrace"));
     command.args(arguments.split_whitespace()).env_remove("TERRACE_KV_SECRET");
-    command.env_remove("RUST_LOG");
+    command.env_remove("RUST_LOG").env_remove("TERRACE_API_KEY").env_remove("VLLM_API_KEY");
     command
 }
 
@@ -73,6 +73,18 @@ impl Served {
         let served = Self { client: Client::new(url.into()), process, log };
         assert!(url.starts_with("http://"), "it did not start: {}", served.log());
         served
+    }
+
+    /// Sends it SIGTERM.
+    pub(crate) fn terminate(&self) {
+        // SAFETY: the call touches no memory, and the id is that of a child that was not waited for.
+        assert_eq!(unsafe { libc::kill(self.process.id() as i32, libc::SIGTERM) }, 0);
+    }
+
+    /// Waits for it to end by itself.
+    pub(crate) async fn exit_code(&mut self) -> Option<i32> {
+        until("it has ended", async || self.process.try_wait().unwrap().is_some()).await;
+        self.process.wait().unwrap().code()
     }
 
     pub(crate) fn log(&self) -> String {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use terrace_kvcache::Namespace;
 use terrace_scheduler::{Backend, BackendError, Batch, Chunk, ChunkOutput, Limits, Pick};
-use terrace_server::{Engine, Server, Tokenizer};
+use terrace_server::{ApiOptions, Engine, Server, Tokenizer};
 use tokio::net::TcpListener;
 
 use crate::client::Client;
@@ -49,17 +49,60 @@ impl Backend for Script {
     }
 }
 
+/// Lets steps end, or fail. Dropping it lets all of them end.
+pub(crate) type Gate = Sender<Result<(), BackendError>>;
+
+/// What a server is made of, beside its script.
+pub(crate) struct Setup {
+    pub(crate) limits: Limits,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) options: ApiOptions,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            limits: LIMITS,
+            tokenizer: Tokenizer::synthetic(300),
+            options: ApiOptions::default(),
+        }
+    }
+}
+
+impl Setup {
+    /// Room for long prompts and answers, two at a time.
+    pub(crate) fn roomy() -> Self {
+        let limits = Limits {
+            block_size: 1024,
+            device_blocks: 1024,
+            max_model_len: 1 << 19,
+            max_num_seqs: 2,
+            max_num_batched_tokens: 4096,
+            ..LIMITS
+        };
+        Self { limits, ..Self::default() }
+    }
+
+    pub(crate) async fn start(self, name: &str, bytes: &[u8]) -> (Client, Gate) {
+        let (gate, permits) = channel();
+        let backend = Script { bytes: bytes.to_vec(), permits, steps: VecDeque::new() };
+        (self.serve(name, Box::new(backend)).await, gate)
+    }
+
+    pub(crate) async fn serve(self, name: &str, backend: Box<dyn Backend + Send>) -> Client {
+        let namespace = Namespace::new(b"script", "", "", self.limits.block_size);
+        let engine = Engine::new(vec![backend], self.limits.into(), namespace, 300);
+        let server = Server::new(name.into(), engine, self.tokenizer, self.options).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let client = Client::new(format!("http://{}", listener.local_addr().unwrap()));
+        tokio::spawn(server.serve(listener, std::future::pending()));
+        client
+    }
+}
+
 /// A server that repeats `bytes`, and the means to let its steps end.
-pub(crate) async fn gated(name: &str, bytes: &[u8]) -> (Client, Sender<Result<(), BackendError>>) {
-    let (gate, permits) = channel();
-    let backend = Box::new(Script { bytes: bytes.to_vec(), permits, steps: VecDeque::new() });
-    let namespace = Namespace::new(b"script", "", "", LIMITS.block_size);
-    let engine = Engine::new(vec![backend], LIMITS.into(), namespace, 300);
-    let server = Server::new(name.into(), engine, Tokenizer::synthetic(300)).unwrap();
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let client = Client::new(format!("http://{}", listener.local_addr().unwrap()));
-    tokio::spawn(server.serve(listener));
-    (client, gate)
+pub(crate) async fn gated(name: &str, bytes: &[u8]) -> (Client, Gate) {
+    Setup::default().start(name, bytes).await
 }
 
 pub(crate) async fn saying(bytes: &[u8]) -> Client {

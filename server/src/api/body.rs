@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
@@ -11,6 +11,7 @@ use axum::http::{StatusCode, header};
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::App;
@@ -19,6 +20,23 @@ use super::error::{ApiError, ApiResult};
 /// The largest request body.
 pub const MAX_BODY_BYTES: usize = 8 << 20;
 const LARGE_BODY_BYTES: usize = 64 << 10;
+/// The most that large bodies may take together, from their arrival until they are parsed.
+const MAX_HELD_BYTES: usize = 512 << 20;
+/// A body gets a second more than the client's timeout for each this many bytes that arrive.
+const SLOWEST_BYTES_PER_S: f64 = 65_536.0;
+
+/// A permit for each byte of the large bodies that may be held, and parsed, at once.
+pub(super) struct Budget {
+    held: Arc<Semaphore>,
+    parsing: Arc<Semaphore>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        let [held, parsing] = [MAX_HELD_BYTES, MAX_BODY_BYTES].map(Semaphore::new).map(Arc::new);
+        Self { held, parsing }
+    }
+}
 
 /// Reads the body, and calls `parse` with it on a thread that may block.
 pub(super) async fn parse<T: Send + 'static>(
@@ -26,21 +44,21 @@ pub(super) async fn parse<T: Send + 'static>(
     request: Request,
     parse: impl FnOnce(&App, &mut Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
-    let (app, bytes) = (Arc::clone(app), read(request).await?);
+    let (app, (bytes, held)) = (Arc::clone(app), read(app, request).await?);
     // Parsing takes many times a body's size in memory, so large bodies take turns.
     let turn = match bytes.len() > LARGE_BODY_BYTES {
-        true => Arc::clone(&app.parsing).acquire_many_owned(bytes.len() as u32).await.ok(),
+        true => app.bodies.parsing.clone().acquire_many_owned(bytes.len() as u32).await.ok(),
         false => None,
     };
     let work = move || {
-        let _turn = turn;
+        let _permits = (turn, held);
         let invalid = |error| {
             ApiError::new(
                 StatusCode::BAD_REQUEST,
                 format!("the body is not a JSON object: {error}"),
             )
         };
-        let mut fields = Fields(serde_json::from_slice(&bytes).map_err(invalid)?);
+        let mut fields = Fields::parse(&bytes).map_err(invalid)?;
         match fields.take::<String>("model")? {
             Some(model) if model != app.model => Err(ApiError::unknown_model(&model, &app.model)),
             _ => parse(&app, &mut fields),
@@ -50,7 +68,7 @@ pub(super) async fn parse<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(failed)?
 }
 
-async fn read(request: Request) -> ApiResult<Vec<u8>> {
+async fn read(app: &App, request: Request) -> ApiResult<(Vec<u8>, Option<OwnedSemaphorePermit>)> {
     let too_large = || {
         ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -62,20 +80,42 @@ async fn read(request: Request) -> ApiResult<Vec<u8>> {
         return Err(too_large());
     }
     let (mut stream, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
-    while !declared_too_large && bytes.len() <= MAX_BODY_BYTES {
-        let Some(chunk) = stream.next().await else { return Ok(bytes) };
-        let cut_off = |error| {
+    let (start, patience) = (Instant::now(), app.options.client_timeout);
+    let mut held: Option<OwnedSemaphorePermit> = None;
+    let refusal = loop {
+        if declared_too_large || bytes.len() > MAX_BODY_BYTES {
+            break too_large();
+        }
+        let earned = Duration::from_secs_f64(bytes.len() as f64 / SLOWEST_BYTES_PER_S);
+        let left = (patience + earned).saturating_sub(start.elapsed()).min(patience);
+        let next = timeout(left, stream.next()).await.map_err(|_| {
+            app.metrics.timed_out.increment(1);
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body arrived too slowly")
+        })?;
+        let Some(chunk) = next else { return Ok((bytes, held)) };
+        let chunk = chunk.map_err(|error| {
             ApiError::new(StatusCode::BAD_REQUEST, format!("the body was cut off: {error}"))
-        };
-        bytes.extend_from_slice(&chunk.map_err(cut_off)?);
-    }
+        })?;
+        bytes.extend_from_slice(&chunk);
+        if bytes.len() > LARGE_BODY_BYTES {
+            match (app.bodies.held.clone().try_acquire_many_owned(chunk.len() as u32), &mut held) {
+                (Ok(more), Some(held)) => held.merge(more),
+                (Ok(first), None) => held = Some(first),
+                (Err(_), _) => {
+                    let problem = "too many large requests are arriving at once";
+                    break ApiError::new(StatusCode::TOO_MANY_REQUESTS, problem);
+                }
+            }
+        }
+    };
+    drop((bytes, held));
     discard(stream).await;
-    Err(too_large())
+    Err(refusal)
 }
 
 /// Lets a client finish sending, briefly. Closing under it would reset the connection, and it would
 /// never see the answer.
-async fn discard(mut stream: BodyDataStream) {
+pub(super) async fn discard(mut stream: BodyDataStream) {
     let drain = async {
         while let Ok(Some(Ok(_))) = timeout(Duration::from_millis(200), stream.next()).await {}
     };
@@ -86,6 +126,10 @@ async fn discard(mut stream: BodyDataStream) {
 pub(super) struct Fields(Map<String, Value>);
 
 impl Fields {
+    pub(super) fn parse(json: &[u8]) -> serde_json::Result<Self> {
+        serde_json::from_slice(json).map(Self)
+    }
+
     pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<Option<T>> {
         self.0.swap_remove(name).map_or(Ok(None), |value| convert(name, value))
     }

@@ -84,10 +84,7 @@ async fn whereabouts(app: &App, content: &Content) -> ApiResult<Value> {
 fn content(app: &App, fields: &mut Fields) -> ApiResult<Content> {
     let namer = app.namespace.namer(params::cache_salt(fields)?.as_deref());
     let (field, prompt) = match fields.take("messages")? {
-        Some(messages) => {
-            let (text, add_special_tokens) = app.render_messages(messages, fields)?;
-            ("messages", app.text_prompt("messages", text, add_special_tokens)?)
-        }
+        Some(messages) => ("messages", app.chat_prompt(messages, fields)?.0),
         None => ("prompt", app.take_prompts(fields, 1)?.remove(0)),
     };
     let (tokens, context) = (prompt.tokens, app.limits.max_model_len);

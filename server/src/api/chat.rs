@@ -7,14 +7,16 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
-use super::App;
 use super::body::Fields;
 use super::choice::Delta;
 use super::error::{ApiError, ApiResult};
-use super::generation::Order;
+use super::order::Order;
 use super::params::Params;
 use super::reply::{Dialect, answer};
+use super::{App, form};
 use crate::Tokenizer;
+use crate::chat::{CallPart, Parts, Splitter};
+use crate::grammar::Grammar;
 
 const CHAT: Dialect = Dialect {
     id_prefix: "chatcmpl",
@@ -45,17 +47,56 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     if fields.flag("echo", false)? {
         return Err(ApiError::invalid("echo", "only /v1/completions can echo its prompt"));
     }
-    let (text, add_special_tokens) = app.render_messages(fields.require("messages")?, fields)?;
-    let prompts = vec![app.text_prompt("messages", text, add_special_tokens)?];
-    Ok(Order { field: "messages", prompts, params, echo: false, default_max_tokens: usize::MAX })
+    let (prompt, tools) = app.chat_prompt(fields.require("messages")?, fields)?;
+    let thinking = app.chat.thinking(prompt.text.as_deref().unwrap_or_default());
+    let (field, content) = form::take(fields)?.unzip();
+    let (calls, shows_reasoning) =
+        (tools.calls(&app.chat, content.is_some()), fields.flag("include_reasoning", true)?);
+    let splitter = Splitter::new(thinking, calls, shows_reasoning);
+    let calls = tools.callable(&app.chat, content.is_some())?;
+    let field = field.or(calls.is_some().then(|| "tools".into()));
+    Ok(Order {
+        field: "messages",
+        prompts: vec![prompt],
+        params,
+        echo: false,
+        default_max_tokens: usize::MAX,
+        grammar: field.map(|field| (field, Grammar { thinking, calls, content })),
+        splitter,
+    })
 }
 
-fn content(text: String, streamed: bool) -> (&'static str, Value) {
-    match streamed {
-        true if text.is_empty() => ("delta", json!({})),
-        true => ("delta", json!({"content": text})),
-        false => ("message", json!({"role": "assistant", "content": text})),
+fn content(delta: Delta, streamed: bool) -> (&'static str, Value) {
+    let (text, Parts { reasoning, calls }) = (delta.text, delta.parts);
+    let mut message =
+        if streamed { json!({}) } else { json!({"role": "assistant", "content": null}) };
+    if !text.is_empty() || !streamed && calls.is_empty() && reasoning.is_empty() {
+        message["content"] = text.into();
     }
+    if !reasoning.is_empty() {
+        // vLLM has had both names, and clients know one or the other.
+        message["reasoning"] = reasoning.as_str().into();
+        message["reasoning_content"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into_iter().map(|part| call(part, streamed)).collect();
+    }
+    (if streamed { "delta" } else { "message" }, message)
+}
+
+fn call(CallPart { index, name, arguments }: CallPart, streamed: bool) -> Value {
+    let mut call = match name {
+        Some(name) => json!({
+            "id": format!("call_{:032x}", rand::random::<u128>()),
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }),
+        None => json!({"function": {"arguments": arguments}}),
+    };
+    if streamed {
+        call["index"] = index.into();
+    }
+    call
 }
 
 fn logprobs(delta: &Delta, tokenizer: &Tokenizer) -> Value {

@@ -7,6 +7,7 @@ use terrace_scheduler::{Logprobs, Pick, TokenId};
 use super::params::Params;
 use super::prompt::Prompt;
 use crate::Tokenizer;
+use crate::chat::{Parts, Split, Splitter};
 use crate::text::TextStream;
 
 /// A token for the `logprobs` of a reply.
@@ -22,7 +23,9 @@ pub(super) struct Rated {
 /// The next part of an answer.
 #[derive(Debug, Default)]
 pub(super) struct Delta {
+    /// The content.
     pub(super) text: String,
+    pub(super) parts: Parts,
     pub(super) rated: Vec<Rated>,
     pub(super) finish: Option<&'static str>,
 }
@@ -30,12 +33,16 @@ pub(super) struct Delta {
 impl Delta {
     pub(super) fn append(&mut self, next: Self) {
         self.text.push_str(&next.text);
+        self.parts.append(next.parts);
         self.rated.extend(next.rated);
         self.finish = next.finish;
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.text.is_empty() && self.rated.is_empty() && self.finish.is_none()
+        self.text.is_empty()
+            && self.parts == Parts::default()
+            && self.rated.is_empty()
+            && self.finish.is_none()
     }
 }
 
@@ -46,6 +53,7 @@ pub(super) struct Choice {
     pub(super) tokens: usize,
     pub(super) finished: bool,
     stream: TextStream,
+    split: Option<Split>,
     echoed_chars: usize,
     sent_chars: usize,
     /// Tokens whose text is held back, and that are dropped with it if it is a stop string.
@@ -53,6 +61,10 @@ pub(super) struct Choice {
 }
 
 impl Choice {
+    pub(super) fn new(splitter: Option<&Splitter>) -> Self {
+        Self { split: splitter.map(Splitter::start), ..Self::default() }
+    }
+
     /// The prompt, as the start of the answer.
     pub(super) fn echo(
         &mut self,
@@ -123,8 +135,15 @@ impl Choice {
                 .partition_point(|rated| rated.offset < self.echoed_chars + self.sent_chars),
             false => self.unsent.len(),
         };
-        let finish = if released.stopped { Some("stop") } else { finish };
+        let mut finish = if released.stopped { Some("stop") } else { finish };
+        let (mut text, mut parts) = (released.text, Parts::default());
+        if let Some(split) = &mut self.split {
+            (text, parts) = split.push(&text, finish.is_some());
+            if split.is_complete() || split.has_called() && finish == Some("stop") {
+                finish = Some("tool_calls");
+            }
+        }
         self.finished = finish.is_some();
-        Delta { text: released.text, rated: self.unsent.drain(..count).collect(), finish }
+        Delta { text, parts, rated: self.unsent.drain(..count).collect(), finish }
     }
 }

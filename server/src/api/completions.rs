@@ -7,14 +7,16 @@ use axum::response::Response;
 use serde_json::Value;
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
-use super::App;
 use super::body::Fields;
 use super::choice::{Delta, Rated};
 use super::error::ApiResult;
-use super::generation::Order;
+use super::order::Order;
 use super::params::Params;
 use super::reply::{Dialect, answer};
+use super::{App, form};
 use crate::Tokenizer;
+use crate::chat::Thinking;
+use crate::grammar::Grammar;
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -24,7 +26,7 @@ const COMPLETIONS: Dialect = Dialect {
     object: "text_completion",
     chunk_object: "text_completion",
     parse,
-    content: |text, _| ("text", text.into()),
+    content: |delta, _| ("text", delta.text.into()),
     opening: None,
     logprobs,
 };
@@ -38,7 +40,11 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     params.sampling.logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     params.sampling.prompt_logprobs = params.sampling.logprobs.filter(|_| echo);
     let prompts = app.take_prompts(fields, app.max_requests / params.n)?;
-    Ok(Order { field: "prompt", prompts, params, echo, default_max_tokens: DEFAULT_MAX_TOKENS })
+    let grammar = form::take(fields)?.map(|(field, form)| {
+        (field, Grammar { thinking: Thinking::Never, calls: None, content: Some(form) })
+    });
+    let (field, default_max_tokens) = ("prompt", DEFAULT_MAX_TOKENS);
+    Ok(Order { field, prompts, params, echo, default_max_tokens, grammar, splitter: None })
 }
 
 fn logprobs(delta: &Delta, tokenizer: &Tokenizer) -> Value {

@@ -6,41 +6,55 @@ mod chat;
 mod choice;
 mod completions;
 mod error;
+mod form;
+mod gate;
 mod generation;
 mod handoff;
+mod impatient;
+mod listen;
+mod messages;
+mod options;
+mod order;
 mod params;
 mod prompt;
 mod reply;
+mod sampling;
 mod status;
 mod tokens;
+mod tools;
+mod unsupported;
 
 use std::io;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
+use axum::{Router, middleware};
 use terrace_kvcache::Namespace;
 use terrace_scheduler::{Limits, TokenId};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 
+use self::body::Budget;
 pub use self::body::MAX_BODY_BYTES;
 use self::error::ApiError;
+pub use self::gate::ApiKeys;
+pub use self::options::ApiOptions;
+pub use self::sampling::SamplingDefaults;
+use crate::chat::ChatFormat;
+use crate::grammar::Grammars;
 use crate::metrics::Metrics;
 use crate::peer::{self, Network};
 use crate::worker::Worker;
 use crate::{Engine, Recording, Tokenizer};
 
-/// How often histograms fold in their samples, which would pile up if nothing scraped them.
-const METRICS_UPKEEP: Duration = Duration::from_secs(5);
-
 struct App {
     model: String,
+    options: ApiOptions,
     started: i64,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
+    chat: ChatFormat,
+    grammars: Grammars,
     limits: Limits,
     max_requests: usize,
     namespace: Namespace,
@@ -51,8 +65,8 @@ struct App {
     recording: OnceLock<Recording>,
     network: Option<Arc<Network>>,
     on_loopback: OnceLock<bool>,
-    /// A permit for each byte of the large bodies that may be parsed at once.
-    parsing: Arc<Semaphore>,
+    bodies: Budget,
+    draining: AtomicBool,
 }
 
 /// A running engine behind the OpenAI API.
@@ -60,18 +74,28 @@ pub struct Server(Arc<App>);
 
 impl Server {
     /// Starts the engine's threads. Clients ask for the model by `name`.
-    pub fn new(name: String, engine: Engine, tokenizer: Tokenizer) -> io::Result<Self> {
+    pub fn new(
+        name: String,
+        engine: Engine,
+        mut tokenizer: Tokenizer,
+        options: ApiOptions,
+    ) -> io::Result<Self> {
         let Engine { namespace, vocab, .. } = engine;
         let (limits, max_requests) = (engine.config.limits(), engine.config.max_requests());
         let (mut eos_tokens, network) = (engine.eos_tokens.clone(), engine.network.clone());
         eos_tokens.extend(tokenizer.eos_token().filter(|&token| (token as usize) < vocab));
+        let chat = ChatFormat::detect(&mut tokenizer, options.call_format, options.reasons);
+        tracing::info!("{chat}");
+        let tokenizer = Arc::new(tokenizer);
         let metrics = Arc::new(Metrics::new(&name, &limits, engine.block_bytes));
         let worker = Worker::spawn(engine, Arc::clone(&metrics))?;
-        let started = jiff::Timestamp::now().as_second();
         Ok(Self(Arc::new(App {
             model: name,
-            started,
+            options,
+            started: jiff::Timestamp::now().as_second(),
+            grammars: Grammars::new(tokenizer.clone(), vocab, &eos_tokens),
             tokenizer,
+            chat,
             limits,
             max_requests,
             namespace,
@@ -82,7 +106,8 @@ impl Server {
             recording: OnceLock::new(),
             network,
             on_loopback: OnceLock::new(),
-            parsing: Arc::new(Semaphore::new(MAX_BODY_BYTES)),
+            bodies: Budget::default(),
+            draining: AtomicBool::new(false),
         })))
     }
 
@@ -91,23 +116,17 @@ impl Server {
         self.0.recording.get_or_init(|| recording);
     }
 
-    /// Answers requests until the future is dropped.
-    pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
+    /// Answers requests until `stop`. It then refuses new ones, and returns when those in progress
+    /// have ended or [`ApiOptions::shutdown_timeout`] has passed.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        stop: impl Future<Output = ()>,
+    ) -> io::Result<()> {
         let address = listener.local_addr()?;
         self.0.on_loopback.get_or_init(|| address.ip().is_loopback());
-        let registry = self.0.metrics.registry.clone();
-        let upkeep = async move {
-            loop {
-                tokio::time::sleep(METRICS_UPKEEP).await;
-                registry.run_upkeep();
-            }
-        };
-        // A token must not wait for the acknowledgement of the one before it.
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        tokio::select! {
-            result = axum::serve(listener, router(self.0)) => result,
-            never = upkeep => never,
-        }
+        listen::serve(self.0.clone(), router(self.0), listener, stop).await;
+        Ok(())
     }
 }
 
@@ -132,5 +151,6 @@ fn router(app: Arc<App>) -> Router {
         .route("/metrics", get(status::metrics))
         .fallback(unknown(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(middleware::from_fn_with_state(app.clone(), gate::pass))
         .with_state(app)
 }

@@ -1,48 +1,19 @@
 //! The fields that both completion routes share.
 
-use std::collections::BTreeMap;
-
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use terrace_scheduler::{Sampling, TokenId};
 
-use super::App;
 use super::body::{Fields, convert};
 use super::error::{ApiError, ApiResult};
 use super::handoff::Handover;
+use super::{App, sampling};
 
 const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
 const MAX_STOP_TOKENS: usize = 256;
-const MAX_BIASES: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
-
-/// Fields of OpenAI's or vLLM's API that would change the answer, and that are not implemented.
-const UNSUPPORTED: [&str; 22] = [
-    "allowed_token_ids",
-    "audio",
-    "bad_words",
-    "chat_template",
-    "chat_template_kwargs",
-    "continue_final_message",
-    "function_call",
-    "functions",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json",
-    "guided_regex",
-    "include_stop_str_in_output",
-    "prompt_embeds",
-    "prompt_logprobs",
-    "response_format",
-    "structured_outputs",
-    "suffix",
-    "tool_choice",
-    "tools",
-    "truncate_prompt_tokens",
-    "use_beam_search",
-];
 
 /// Which chunks of a stream carry the usage.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -71,7 +42,9 @@ impl Params {
     pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
         let transfer = Handover::take(app, fields)?;
         let n = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
-        refuse_unsupported(fields, n)?;
+        if fields.take::<usize>("best_of")?.is_some_and(|best_of| best_of != n) {
+            return Err(ApiError::invalid("best_of", "must equal `n`"));
+        }
         let mut max_tokens = None;
         for name in ["max_tokens", "max_completion_tokens"] {
             max_tokens = fields.take(name)?.map(|limit| (limit, name)).or(max_tokens);
@@ -93,7 +66,7 @@ impl Params {
             }
         };
         Ok(Self {
-            sampling: sampling(app, fields)?,
+            sampling: sampling::take(app, fields)?,
             n,
             max_tokens,
             min_tokens,
@@ -114,73 +87,6 @@ pub(super) fn cache_salt(fields: &mut Fields) -> ApiResult<Option<String>> {
         }
         salt => Ok(salt),
     }
-}
-
-fn refuse_unsupported(fields: &mut Fields, n: usize) -> ApiResult<()> {
-    // What clients send to say that they do not want the feature.
-    let off = [
-        json!(false),
-        json!(""),
-        json!([]),
-        json!({}),
-        json!("none"),
-        json!("auto"),
-        json!({"type": "text"}),
-    ];
-    for name in UNSUPPORTED {
-        if fields.take::<Value>(name)?.is_some_and(|value| !off.contains(&value)) {
-            return Err(ApiError::invalid(name, "this field is not supported"));
-        }
-    }
-    match fields.take::<usize>("best_of")? {
-        Some(best_of) if best_of != n => Err(ApiError::invalid("best_of", "must equal `n`")),
-        _ => Ok(()),
-    }
-}
-
-fn sampling(app: &App, fields: &mut Fields) -> ApiResult<Sampling> {
-    let mut positive = |name: &str, most: f64| match fields.take::<f64>(name)?.unwrap_or(1.0) {
-        value if value > 0.0 && value <= most => Ok((value as f32).max(f32::MIN_POSITIVE)),
-        value => {
-            Err(ApiError::invalid(name, format!("must be above 0 and at most {most}, not {value}")))
-        }
-    };
-    let (top_p, repetition_penalty) =
-        (positive("top_p", 1.0)?, positive("repetition_penalty", 100.0)?);
-    let seed = fields.within("seed", i128::from(i64::MIN)..=u64::MAX.into())?;
-    Ok(Sampling {
-        repetition_penalty,
-        frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-        presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-        logit_bias: logit_bias(app, fields)?,
-        temperature: fields.within("temperature", 0.0..=2.0)?.unwrap_or(1.0),
-        min_p: fields.within("min_p", 0.0..=1.0)?.unwrap_or(0.0),
-        top_k: fields.within("top_k", -1..=i64::MAX)?.filter(|&k| k > 0).map(|k| k as usize),
-        top_p,
-        seed: seed.map_or_else(rand::random, |seed| seed as u64),
-        ..Sampling::default()
-    })
-}
-
-fn logit_bias(app: &App, fields: &mut Fields) -> ApiResult<Vec<(TokenId, f32)>> {
-    let name = "logit_bias";
-    let biases: BTreeMap<String, f32> = fields.take(name)?.unwrap_or_default();
-    if biases.len() > MAX_BIASES {
-        return Err(ApiError::invalid(name, format!("may have at most {MAX_BIASES} entries")));
-    }
-    let entry = |(key, bias): (String, f32)| {
-        let token = key
-            .parse()
-            .map_err(|_| ApiError::invalid(name, format!("`{key}` is not a token id")))?;
-        app.check_tokens(name, &[token])?;
-        match (-100.0..=100.0).contains(&bias) {
-            true => Ok((token, bias)),
-            false => {
-                Err(ApiError::invalid(name, format!("a bias must be from -100 to 100, not {bias}")))
-            }
-        }
-    };
-    biases.into_iter().map(entry).collect()
 }
 
 fn stops(fields: &mut Fields) -> ApiResult<Vec<String>> {

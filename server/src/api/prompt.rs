@@ -1,13 +1,11 @@
-//! Turns the `prompt` or `messages` of a request into checked tokens.
+//! Turns the text or the ids of a request into checked tokens.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 use terrace_scheduler::TokenId;
 
 use super::App;
-use super::body::{Fields, convert};
+use super::body::Fields;
 use super::error::{ApiError, ApiResult};
-
-const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 pub(super) struct Prompt {
     pub(super) tokens: Vec<TokenId>,
@@ -84,67 +82,4 @@ impl App {
             single => Ok(vec![one(single)?]),
         }
     }
-
-    /// Renders the `messages` field, and says whether to add special tokens when encoding it.
-    pub(super) fn render_messages(
-        &self,
-        messages: Vec<Map<String, Value>>,
-        fields: &mut Fields,
-    ) -> ApiResult<(String, bool)> {
-        if messages.is_empty() {
-            return Err(ApiError::invalid("messages", "needs at least one message"));
-        }
-        let messages =
-            messages.into_iter().enumerate().map(normalize).collect::<ApiResult<Vec<_>>>()?;
-        let text =
-            self.tokenizer.render_chat(&messages, fields.flag("add_generation_prompt", true)?);
-        Ok((
-            text.map_err(|error| ApiError::invalid("messages", error))?,
-            fields.flag("add_special_tokens", false)?,
-        ))
-    }
-}
-
-/// A message as templates expect it: with a role that they know, and its content as one string.
-fn normalize((index, mut message): (usize, Map<String, Value>)) -> ApiResult<Value> {
-    let field = |name: &str| format!("messages[{index}].{name}");
-    let role = match message
-        .get("role")
-        .and_then(Value::as_str)
-        .and_then(|role| ROLES.into_iter().find(|known| *known == role))
-    {
-        Some("developer") => "system",
-        Some(role) => role,
-        None => {
-            return Err(ApiError::invalid(
-                &field("role"),
-                format!("must be one of {}", ROLES.join(", ")),
-            ));
-        }
-    };
-    let content = match message.get_mut("content").map(Value::take).unwrap_or_default() {
-        Value::String(text) => text,
-        Value::Null if role == "assistant" => String::new(),
-        Value::Array(parts) => {
-            let text = |(at, mut part): (usize, Value)| match part["type"] == "text" {
-                true => convert(&field(&format!("content[{at}].text")), part["text"].take()),
-                false => Err(ApiError::invalid(
-                    &field(&format!("content[{at}].type")),
-                    "only `text` parts are supported",
-                )),
-            };
-            parts.into_iter().enumerate().map(text).collect::<ApiResult<Vec<String>>>()?.join("\n")
-        }
-        _ => {
-            return Err(ApiError::invalid(
-                &field("content"),
-                "must be a string or a list of parts",
-            ));
-        }
-    };
-    // Clients send an earlier answer back with its unused fields set to null, and templates test
-    // only whether a key is there.
-    message.retain(|_, value| !value.is_null());
-    message.extend([("role".into(), role.into()), ("content".into(), content.into())]);
-    Ok(message.into())
 }

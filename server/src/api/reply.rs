@@ -15,12 +15,13 @@ use axum::response::{IntoResponse, Response};
 use futures::stream::{self, StreamExt};
 use serde_json::{Value, json};
 
-use super::App;
 use super::body::{self, Fields};
 use super::choice::Delta;
 use super::error::ApiResult;
-use super::generation::{Generation, Order};
+use super::generation::Generation;
+use super::order::Order;
 use super::params::StreamOptions;
+use super::{App, unsupported};
 use crate::Tokenizer;
 
 /// What tells the two completion routes apart.
@@ -30,7 +31,7 @@ pub(super) struct Dialect {
     pub(super) chunk_object: &'static str,
     pub(super) parse: fn(&App, &mut Fields) -> ApiResult<Order>,
     /// The key and value that carry a choice's text, whole or streamed.
-    pub(super) content: fn(String, bool) -> (&'static str, Value),
+    pub(super) content: fn(Delta, bool) -> (&'static str, Value),
     /// The same for the chunk that opens each choice of a stream.
     pub(super) opening: Option<fn() -> (&'static str, Value)>,
     pub(super) logprobs: fn(&Delta, &Tokenizer) -> Value,
@@ -44,15 +45,16 @@ pub(super) async fn answer(
     let arrived = Instant::now();
     let host = request.headers().get(header::HOST).and_then(|host| host.as_bytes().try_into().ok());
     let parse = |app: &App, fields: &mut Fields| {
-        let order = (dialect.parse)(app, fields)?;
-        Ok((order.requests(app)?, order))
+        let mut order = (dialect.parse)(app, fields)?;
+        unsupported::refuse(fields)?;
+        Ok((order.work(app)?, order))
     };
-    let (requests, order) = body::parse(&app, request, parse).await?;
+    let (work, order) = body::parse(&app, request, parse).await?;
     let reply = Reply {
         dialect,
         id: format!("{}-{:032x}", dialect.id_prefix, rand::random::<u128>()),
         created: jiff::Timestamp::now().as_second(),
-        generation: Generation::start(app, order, requests, arrived)?,
+        generation: Generation::start(app, order, work, arrived)?,
     };
     match reply.generation.order.params.stream {
         Some(options) => Ok(reply.streamed(options)),
@@ -137,9 +139,9 @@ impl Reply {
         let asked = self.generation.order.params.sampling.logprobs.is_some();
         let logprobs =
             asked.then(|| (self.dialect.logprobs)(&delta, &self.generation.app.tokenizer));
-        let (key, content) = (self.dialect.content)(delta.text, streamed);
+        let (finish, (key, content)) = (delta.finish, (self.dialect.content)(delta, streamed));
         let mut choice =
-            json!({"index": index, key: content, "logprobs": null, "finish_reason": delta.finish});
+            json!({"index": index, key: content, "logprobs": null, "finish_reason": finish});
         choice["logprobs"] = logprobs.into();
         choice
     }

@@ -1,6 +1,7 @@
 //! The routes that describe the server: `/v1/models`, `/health` and `/metrics`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::Json;
 use axum::extract::rejection::PathRejection;
@@ -28,10 +29,20 @@ pub(super) async fn model(
 }
 
 pub(super) async fn health(State(app): State<Arc<App>>) -> ApiResult<Json<Value>> {
-    app.worker
-        .is_alive()
-        .then(|| Json(json!({"status": "ok"})))
-        .ok_or_else(ApiError::worker_stopped)
+    match app.worker.is_alive() && !app.draining.load(Ordering::Relaxed) {
+        true => Ok(Json(json!({"status": "ok"}))),
+        false => Err(app.unavailable()),
+    }
+}
+
+impl App {
+    /// Why it takes no requests.
+    pub(super) fn unavailable(&self) -> ApiError {
+        match self.draining.load(Ordering::Relaxed) {
+            true => ApiError::shutting_down(),
+            false => ApiError::worker_stopped(),
+        }
+    }
 }
 
 pub(super) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {

@@ -8,18 +8,19 @@ use serde_json::{Value, json};
 use terrace_scheduler::TokenId;
 
 use super::error::{ApiError, ApiResult};
-use super::{App, body};
+use super::prompt::Prompt;
+use super::{App, body, unsupported};
 
 pub(super) async fn tokenize(
     State(app): State<Arc<App>>,
     request: Request,
 ) -> ApiResult<Json<Value>> {
     body::parse(&app, request, |app, fields| {
-        let (field, (text, add_special_tokens)) = match fields.take("messages")? {
-            Some(messages) => ("messages", app.render_messages(messages, fields)?),
-            None => ("prompt", (fields.require("prompt")?, fields.flag("add_special_tokens", true)?)),
+        let Prompt { tokens, .. } = match fields.take("messages")? {
+            Some(messages) => app.chat_prompt(messages, fields)?.0,
+            None => app.text_prompt("prompt", fields.require("prompt")?, fields.flag("add_special_tokens", true)?)?,
         };
-        let tokens = app.text_prompt(field, text, add_special_tokens)?.tokens;
+        unsupported::refuse(fields)?;
         Ok(Json(json!({"count": tokens.len(), "max_model_len": app.limits.max_model_len, "tokens": tokens})))
     })
     .await

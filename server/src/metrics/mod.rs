@@ -31,6 +31,10 @@ pub(crate) struct Metrics {
     pub(crate) reached_length: Counter,
     pub(crate) cancelled: Counter,
     pub(crate) rejected: Counter,
+    pub(crate) failed: Counter,
+    pub(crate) unauthorized: Counter,
+    pub(crate) timed_out: Counter,
+    pub(crate) connections: Gauge,
     pub(crate) queue_time: Histogram,
     pub(crate) first_token: Histogram,
     pub(crate) inter_token: Histogram,
@@ -116,6 +120,22 @@ impl Metrics {
                     "Requests that found the queue full.",
                     &[],
                 ),
+                failed: described_counter(
+                    "terrace_requests_failed_total",
+                    "Requests cut off by their grammar, or for falling behind.",
+                    &[],
+                ),
+                unauthorized: described_counter(
+                    "terrace_requests_unauthorized_total",
+                    "Requests without a valid API key.",
+                    &[],
+                ),
+                timed_out: described_counter(
+                    "terrace_clients_timed_out_total",
+                    "Clients that stalled in a body or in an answer.",
+                    &[],
+                ),
+                connections: described_gauge("terrace_connections", "Open HTTP connections.", &[]),
                 queue_time: described_histogram(
                     "vllm:request_queue_time_seconds",
                     "From queueing to the first step.",

@@ -91,6 +91,8 @@ pub struct PeerOptions {
     pub urls: Vec<Url>,
     /// Known to all of them. Without it, only loopback addresses can be used.
     pub secret: Option<String>,
+    /// What to present to a peer that has API keys.
+    pub api_key: Option<String>,
 }
 
 impl std::fmt::Debug for PeerOptions {
@@ -153,7 +155,7 @@ impl Network {
             key: blake3::derive_key("terrace peer secret, version 1", secret.as_bytes()),
         };
         let peer = |url: &Url| {
-            let transport = Box::new(tcp::Tcp::new(credentials.clone())?);
+            let transport = Box::new(tcp::Tcp::new(credentials.clone(), options.api_key.clone())?);
             Ok(Arc::new(Peer::new(url.clone(), transport, storage.block_bytes)))
         };
         Ok(Self {

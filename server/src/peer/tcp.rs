@@ -12,18 +12,20 @@ use super::{Credentials, Grant, Link, PATIENCE, Transport};
 
 pub(super) struct Tcp {
     credentials: Credentials,
+    api_key: Option<String>,
     client: reqwest::Client,
     /// Its calls block a thread of the caller's own, on sockets that this runtime watches.
     runtime: Handle,
 }
 
 impl Tcp {
-    pub(super) fn new(credentials: Credentials) -> io::Result<Self> {
+    pub(super) fn new(credentials: Credentials, api_key: Option<String>) -> io::Result<Self> {
         let client = reqwest::Client::builder().http1_only().tcp_nodelay(true);
         // Only the configured address is ever dialled.
         let client = client.no_proxy().redirect(reqwest::redirect::Policy::none());
         Ok(Self {
             credentials,
+            api_key,
             client: client.build().map_err(io::Error::other)?,
             runtime: Handle::try_current().map_err(io::Error::other)?,
         })
@@ -32,11 +34,15 @@ impl Tcp {
     async fn handshake(&self, url: &Url) -> io::Result<TcpLink> {
         let request = self.client.get(url.join(ROUTE).map_err(io::Error::other)?);
         let request = request.header(CONNECTION, "upgrade").header(UPGRADE, PROTOCOL);
+        let request = self.api_key.iter().fold(request, reqwest::RequestBuilder::bearer_auth);
         let response = request.send().await.map_err(root_cause)?;
         match response.status() {
             StatusCode::SWITCHING_PROTOCOLS => {}
             StatusCode::FORBIDDEN => {
                 return Err(invalid("it is not on loopback and has no secret"));
+            }
+            StatusCode::UNAUTHORIZED => {
+                return Err(invalid("it does not accept this server's first --api-key"));
             }
             other => return Err(invalid(format!("it does not speak {PROTOCOL} (HTTP {other})"))),
         }

@@ -1,10 +1,12 @@
 //! Text to tokens and back.
 
 mod pieces;
+mod python_json;
 mod stream;
 mod synthetic;
 mod template;
 mod tokenizer;
 
+pub(crate) use python_json::dumps;
 pub(crate) use stream::TextStream;
 pub use tokenizer::{Tokenizer, TokenizerError};

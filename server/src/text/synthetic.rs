@@ -19,7 +19,9 @@ pub(super) fn pieces(vocab: usize) -> Vec<Piece> {
 }
 
 pub(super) fn template() -> ChatTemplate {
-    ChatTemplate::new(TEMPLATE.into(), Default::default()).expect("the template is valid")
+    let mut template = ChatTemplate::new(Default::default());
+    template.replace(TEMPLATE, "synthetic".as_ref()).expect("the template is valid");
+    template
 }
 
 pub(super) fn encode(text: &str, vocab: usize) -> Vec<TokenId> {

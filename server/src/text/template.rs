@@ -5,21 +5,22 @@ use std::path::Path;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind, context};
-use serde_json::Value;
+use minijinja::{Environment, Error, ErrorKind};
+use serde_json::{Map, Value};
 
-use super::TokenizerError;
+use super::{TokenizerError, python_json};
 
 const NAME: &str = "chat template";
+/// The one that some models have for conversations with tools.
+const TOOL_USE: &str = "chat template for tools";
 const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
 
+/// The special tokens that templates know by name, and the templates if there are any.
 pub(super) struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
     /// The folder's template, if it has one, and the text of its end-of-sequence token.
-    pub(super) fn from_folder(
-        folder: &Path,
-    ) -> Result<(Option<Self>, Option<String>), TokenizerError> {
+    pub(super) fn from_folder(folder: &Path) -> Result<(Self, Option<String>), TokenizerError> {
         let config_path = folder.join("tokenizer_config.json");
         let (config, older) =
             (read_json(&config_path)?, read_json(&folder.join("special_tokens_map.json"))?);
@@ -30,36 +31,35 @@ impl ChatTemplate {
             Some((name, text?.to_owned()))
         };
         let tokens: BTreeMap<_, _> = SPECIAL_TOKENS.into_iter().filter_map(token).collect();
-        let eos_token = tokens.get("eos_token").cloned();
+        let (eos_token, mut template) = (tokens.get("eos_token").cloned(), Self::new(tokens));
 
         let own_file = folder.join("chat_template.jinja");
-        let (source, path) = match (read(&own_file)?, &config["chat_template"]) {
-            (Some(source), _) => (source, own_file),
-            (None, Value::Null) => return Ok((None, eos_token)),
+        match (read(&own_file)?, &config["chat_template"]) {
+            (Some(source), _) => template.replace(&source, &own_file)?,
+            (None, Value::Null) => {}
             (None, entry) => {
-                let default = entry
-                    .as_array()
-                    .and_then(|list| list.iter().find(|item| item["name"] == "default"));
-                let source = default.map_or(entry, |item| &item["template"]).as_str();
+                let named = |name: &str| {
+                    entry.as_array()?.iter().find(|item| item["name"] == name)?["template"].as_str()
+                };
                 let missing = || {
                     TokenizerError::in_file(&config_path, "`chat_template` has no default template")
                 };
-                (source.ok_or_else(missing)?.to_owned(), config_path)
+                let source = entry.as_str().or(named("default")).ok_or_else(missing)?;
+                template.replace(source, &config_path)?;
+                if let Some(source) = named("tool_use") {
+                    template.add(TOOL_USE, source, &config_path)?;
+                }
             }
-        };
-        let invalid = |error| {
-            TokenizerError::in_file(&path, format!("the chat template does not parse: {error}"))
-        };
-        Ok((Some(Self::new(source, tokens).map_err(invalid)?), eos_token))
+        }
+        Ok((template, eos_token))
     }
 
-    pub(super) fn new(
-        source: String,
-        tokens: BTreeMap<&'static str, String>,
-    ) -> Result<Self, Error> {
+    pub(super) fn new(tokens: BTreeMap<&'static str, String>) -> Self {
         let mut env = Environment::new();
-        env.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        env.set_syntax(syntax.expect("the delimiters are the default ones"));
         env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        env.add_filter("tojson", python_json::filter);
         env.add_function("raise_exception", |message: String| -> Result<String, Error> {
             Err(invalid(message))
         });
@@ -67,17 +67,40 @@ impl ChatTemplate {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)
         });
         tokens.into_iter().for_each(|(name, text)| env.add_global(name, text));
-        env.add_template_owned(NAME, source)?;
-        Ok(Self(env))
+        Self(env)
     }
 
-    pub(super) fn render(
-        &self,
-        messages: &[Value],
-        add_generation_prompt: bool,
-    ) -> Result<String, TokenizerError> {
-        let context = context! { messages => Serde(messages), add_generation_prompt, tools => (), documents => () };
-        let rendered = self.0.get_template(NAME).and_then(|template| template.render(context));
+    /// Makes `source`, which comes from `path`, the only template.
+    pub(super) fn replace(&mut self, source: &str, path: &Path) -> Result<(), TokenizerError> {
+        self.0.clear_templates();
+        self.add(NAME, source, path)
+    }
+
+    fn add(&mut self, name: &'static str, source: &str, path: &Path) -> Result<(), TokenizerError> {
+        // Jinja reads any line ending as a newline. The `generation` block is one of
+        // `transformers`, and only marks what to train on.
+        let mut source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        for open in ["{% ", "{%- "] {
+            source = source.replace(&format!("{open}generation "), &format!("{open}if true "));
+            source = source.replace(&format!("{open}endgeneration "), &format!("{open}endif "));
+        }
+        self.0.add_template_owned(name, source).map_err(|error| {
+            TokenizerError::in_file(path, format!("the chat template does not parse: {error}"))
+        })
+    }
+
+    pub(super) fn mentions(&self, text: &str) -> bool {
+        self.0.templates().any(|(_, template)| template.source().contains(text))
+    }
+
+    pub(super) fn render(&self, variables: &Map<String, Value>) -> Result<String, TokenizerError> {
+        let has_tools = variables.get("tools").is_some_and(Value::is_array);
+        let for_tools = has_tools.then(|| self.0.get_template(TOOL_USE).ok()).flatten();
+        let template = for_tools.map_or_else(|| self.0.get_template(NAME), Ok).map_err(|_| {
+            let problem = "this model has no chat template; use /v1/completions or --chat-template";
+            TokenizerError(problem.into())
+        })?;
+        let rendered = template.render(Serde(variables));
         rendered.map_err(|error| TokenizerError(format!("the chat template refused them: {error}")))
     }
 }

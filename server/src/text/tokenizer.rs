@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use terrace_scheduler::TokenId;
 use terrace_shape::Shape;
 
 use super::pieces::{Piece, pieces_of};
 use super::synthetic;
 use super::template::ChatTemplate;
+use crate::chat;
 
 const FILE: &str = "tokenizer.json";
 
@@ -28,7 +29,7 @@ pub struct Tokenizer {
     /// `None` for the synthetic tokenizer.
     real: Option<tokenizers::Tokenizer>,
     pieces: Vec<Piece>,
-    template: Option<ChatTemplate>,
+    template: ChatTemplate,
     eos_token: Option<TokenId>,
 }
 
@@ -54,21 +55,13 @@ impl Tokenizer {
         let pieces = pieces_of(&real).map_err(|cause| failed(cause.into()))?;
         let (template, eos_token) = ChatTemplate::from_folder(folder)?;
         let eos_token = eos_token.and_then(|token| real.token_to_id(&token));
-        Ok(Self::new(Some(real), pieces, template, eos_token))
+        Ok(Self { real: Some(real), pieces, template, eos_token })
     }
 
     /// A tokenizer for any vocabulary: ids up to 255 are bytes, and any other id N is ` tN`.
     pub fn synthetic(vocab: usize) -> Self {
-        Self::new(None, synthetic::pieces(vocab), Some(synthetic::template()), None)
-    }
-
-    fn new(
-        real: Option<tokenizers::Tokenizer>,
-        pieces: Vec<Piece>,
-        template: Option<ChatTemplate>,
-        eos_token: Option<TokenId>,
-    ) -> Self {
-        Self { real, pieces, template, eos_token }
+        let (pieces, template) = (synthetic::pieces(vocab), synthetic::template());
+        Self { real: None, pieces, template, eos_token: None }
     }
 
     /// The tokens of `text`. `add_special_tokens` adds those, such as BOS, that start a plain prompt.
@@ -103,9 +96,38 @@ impl Tokenizer {
         messages: &[Value],
         add_generation_prompt: bool,
     ) -> Result<String, TokenizerError> {
-        let missing =
-            || TokenizerError("this model has no chat template; use /v1/completions".into());
-        self.template.as_ref().ok_or_else(missing)?.render(messages, add_generation_prompt)
+        let variables =
+            chat::variables(Map::new(), messages.into(), Value::Null, add_generation_prompt);
+        self.render_template(&variables)
+    }
+
+    /// Takes the chat template in a file, in place of the model's own.
+    pub fn use_template(&mut self, path: &Path) -> Result<(), TokenizerError> {
+        let source = std::fs::read_to_string(path).map_err(|e| TokenizerError::in_file(path, e))?;
+        self.template.replace(&source, path)
+    }
+
+    pub(crate) fn render_template(
+        &self,
+        variables: &Map<String, Value>,
+    ) -> Result<String, TokenizerError> {
+        self.template.render(variables)
+    }
+
+    pub(crate) fn template_mentions(&self, text: &str) -> bool {
+        self.template.mentions(text)
+    }
+
+    /// The one token that is spelled like this, if there is one.
+    pub(crate) fn token(&self, text: &str) -> Option<TokenId> {
+        self.real.as_ref()?.token_to_id(text)
+    }
+
+    /// Keeps a marker that the server looks for from being hidden as a special token.
+    pub(crate) fn treat_as_text(&mut self, marker: &str) {
+        if let Some(token) = self.token(marker) {
+            self.pieces[token as usize].special = false;
+        }
     }
 
     /// One more than the largest id that it knows.

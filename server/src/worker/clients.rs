@@ -5,15 +5,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use terrace_kvcache::Tier;
-use terrace_scheduler::{Event, FinishReason, RequestId, Scheduler};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use terrace_scheduler::{Event, FinishReason, RequestId, Scheduler, TokenMask};
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Indexed, Submission};
+use super::guides::Guides;
+use super::{Failure, Outbox, Submission};
+use crate::grammar::Guide;
 use crate::metrics::Metrics;
 
 struct Client {
     index: usize,
-    events: mpsc::UnboundedSender<Indexed>,
+    outbox: Outbox,
+    /// Absent while it computes a mask.
+    guide: Option<Box<Guide>>,
+    is_guided: bool,
     prompt_tokens: u64,
     arrived: Instant,
     queued: Instant,
@@ -27,15 +32,17 @@ pub(super) struct Clients {
     metrics: Arc<Metrics>,
     /// Our part of the gauge of waiting requests. The rest of it is still in the inbox.
     waiting: usize,
+    /// How many of them are guided.
+    guided: usize,
 }
 
 impl Clients {
     pub(super) fn new(metrics: Arc<Metrics>) -> Self {
-        Self { by_id: HashMap::new(), metrics, waiting: 0 }
+        Self { by_id: HashMap::new(), metrics, waiting: 0, guided: 0 }
     }
 
     pub(super) fn add(&mut self, submission: Submission, scheduler: &mut Scheduler) {
-        let Submission { request, leg, index, arrived, queued, events, seat } = submission;
+        let Submission { request, leg, index, arrived, queued, guide, outbox, seat } = submission;
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
         if let Err(refusal) = scheduler.add_leg(request, leg) {
@@ -43,10 +50,43 @@ impl Clients {
                 "the scheduler refused a request that had been checked: {refusal}"
             );
         }
-        let (last_token, answered, seat) = (None, false, Some(seat));
-        let client =
-            Client { index, events, prompt_tokens, arrived, queued, last_token, answered, seat };
+        self.guided += usize::from(guide.is_some());
+        let client = Client {
+            index,
+            outbox,
+            is_guided: guide.is_some(),
+            guide,
+            prompt_tokens,
+            arrived,
+            queued,
+            last_token: None,
+            answered: false,
+            seat: Some(seat),
+        };
         self.by_id.insert(id, client);
+    }
+
+    pub(super) fn any_guided(&self) -> bool {
+        self.guided > 0
+    }
+
+    /// Takes a guide back, and acts on what it found.
+    pub(super) fn guided(
+        &mut self,
+        (id, guide): (RequestId, Box<Guide>),
+        mask: Result<Option<TokenMask>, String>,
+        scheduler: &mut Scheduler,
+    ) {
+        let Some(client) = self.by_id.get_mut(&id) else { return };
+        client.guide = Some(guide);
+        match mask {
+            Ok(Some(mask)) => scheduler.guide(id, Arc::new(mask)),
+            Ok(None) => self.cancel(id, true, scheduler),
+            Err(cause) => {
+                client.outbox.fail(Failure::Grammar(cause));
+                scheduler.cancel(id);
+            }
+        }
     }
 
     pub(super) fn cancel(&mut self, id: RequestId, answered: bool, scheduler: &mut Scheduler) {
@@ -66,18 +106,28 @@ impl Clients {
         metrics.cache.set(scheduler.cache());
     }
 
-    pub(super) fn report(&mut self, scheduler: &mut Scheduler) {
-        let (metrics, now) = (&self.metrics, Instant::now());
+    /// Says whether it had to cancel a request, which leaves the scheduler with more news.
+    pub(super) fn report(&mut self, scheduler: &mut Scheduler, guides: &mut Guides) -> bool {
+        let (metrics, now, mut failed) = (&self.metrics, Instant::now(), Vec::new());
         for (id, event) in scheduler.events() {
             let client = self.by_id.get_mut(&id).expect("a request has a client until it finishes");
             client.note(&event, now, metrics);
+            if let Event::Token(pick) = &event
+                && let Some(guide) = client.guide.take()
+            {
+                guides.start(id, guide, pick.token);
+            }
             let finished = matches!(event, Event::Finished(_));
-            // If the client is gone, its cancellation is on the way.
-            let _ = client.events.send((client.index, event));
+            let is_wanted = client.outbox.send(client.index, event);
             if finished {
+                self.guided -= usize::from(client.is_guided);
                 self.by_id.remove(&id);
+            } else if !is_wanted {
+                failed.push(id);
             }
         }
+        failed.iter().for_each(|&id| scheduler.cancel(id));
+        !failed.is_empty()
     }
 }
 
@@ -107,6 +157,7 @@ impl Client {
                 // The seat is free before the client can hear of the end and ask again.
                 self.seat = None;
                 match reason {
+                    _ if self.outbox.has_failed() => return metrics.failed.increment(1),
                     FinishReason::Cancelled if !self.answered => {
                         return metrics.cancelled.increment(1);
                     }

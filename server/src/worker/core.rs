@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use crossbeam::channel::Sender;
 use terrace_kvcache::{BlockId, BlockName, HoldId, PeerId, RankId};
-use terrace_scheduler::{BackendError, ChunkOutput, Hint, HintRefusal, RequestId, Scheduler};
+use terrace_scheduler::{
+    BackendError, ChunkOutput, Hint, HintRefusal, RequestId, Scheduler, TokenMask,
+};
 use tokio::sync::oneshot;
 
 use super::Submission;
+use crate::grammar::Guide;
 
 /// Hears that a hint was accepted, and later how many blocks it holds.
 pub(crate) type HintReply = Result<oneshot::Receiver<usize>, HintRefusal>;
@@ -22,6 +25,8 @@ pub(super) enum Message {
         answered: bool,
     },
     Stepped(RankId, Vec<ChunkOutput>),
+    /// A guide is back, with the result of [`Guide::advance`].
+    Guided(RequestId, Box<Guide>, Result<Option<TokenMask>, String>),
     Hint(Hint, Arc<Vec<BlockName>>, oneshot::Sender<HintReply>),
     EndLease(PeerId, u64),
     Call(Box<dyn FnOnce(&mut Scheduler) + Send>),

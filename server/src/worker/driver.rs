@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::clients::Clients;
 use super::core::{Core, Message};
+use super::guides::Guides;
 use super::modelled::Modelled;
 use super::runner::Runner;
 use crate::peer::Watcher;
@@ -19,6 +20,7 @@ use crate::transfer::{Copied, Transfers};
 pub(super) struct Driver {
     pub(super) scheduler: Scheduler,
     pub(super) clients: Clients,
+    pub(super) guides: Guides,
     pub(super) runners: Vec<Runner>,
     pub(super) transfers: Option<Box<dyn Transfers>>,
     /// If there is one, there are no runners and no transfers.
@@ -29,14 +31,15 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    /// Runs until it is stopped or a backend fails. Requests in progress then lose their channel.
-    pub(super) fn run(mut self, inbox: &Receiver<Message>) -> Result<(), BackendError> {
+    /// Runs until it is stopped or a backend fails. Dropping it then fails the requests in progress.
+    pub(super) fn run(&mut self, inbox: &Receiver<Message>) -> Result<(), BackendError> {
         let start = Instant::now();
         let mut now = Duration::ZERO;
         loop {
             self.act(now);
             let modelled = self.modelled.as_ref().and_then(Modelled::next_due);
-            let first = match self.scheduler.next_timer().into_iter().chain(modelled).min() {
+            let timers = [self.scheduler.next_timer(), modelled, self.guides.deadline()];
+            let first = match timers.into_iter().flatten().min() {
                 Some(timer) => inbox.recv_timeout(timer.saturating_sub(start.elapsed())).ok(),
                 None => inbox.recv().ok(),
             };
@@ -81,6 +84,10 @@ impl Driver {
                 self.runners[rank.index()].collecting = false;
                 scheduler.complete(rank, outputs);
             }
+            Message::Guided(id, guide, mask) => {
+                self.guides.done(id);
+                self.clients.guided((id, guide), mask, scheduler);
+            }
             Message::Hint(hint, names, reply) => {
                 let (done, end) = oneshot::channel();
                 let accepted = scheduler.hint(hint, names).map(|id| self.hints.insert(id, done));
@@ -94,12 +101,31 @@ impl Driver {
     }
 
     fn act(&mut self, now: Duration) {
+        loop {
+            // Steps go first, to keep the backends busy, unless new tokens are needed for masks.
+            if self.clients.any_guided() {
+                self.publish(now);
+            }
+            if !self.guides.hold_back(now) {
+                self.start_steps(now);
+            }
+            if !self.publish(now) {
+                return;
+            }
+        }
+    }
+
+    fn start_steps(&mut self, now: Duration) {
         if let Some(modelled) = &mut self.modelled {
             modelled.cluster.start(&mut self.scheduler, now);
         }
         while let Some(rank) = self.scheduler.next_ready() {
             self.runners[rank.index()].feed(&mut self.scheduler);
         }
+    }
+
+    /// Carries out commands and passes events on. Says whether that has given more of them.
+    fn publish(&mut self, now: Duration) -> bool {
         // Metrics go first, so that a client that has its answer also finds it counted.
         self.clients.measure(&self.scheduler);
         for command in self.scheduler.commands() {
@@ -123,6 +149,6 @@ impl Driver {
                 }
             }
         }
-        self.clients.report(&mut self.scheduler);
+        self.clients.report(&mut self.scheduler, &mut self.guides)
     }
 }

@@ -3,33 +3,44 @@
 mod clients;
 mod core;
 mod driver;
+mod guides;
 mod modelled;
 mod runner;
+mod ticket;
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread::JoinHandle;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use crossbeam::channel::unbounded;
-use terrace_scheduler::{
-    Event, Handoff, Leg, RankConfig, RankId, Request, RequestId, Role, Scheduler,
-};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use terrace_scheduler::{Handoff, Leg, RankConfig, RankId, Request, RequestId, Role, Scheduler};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::clients::Clients;
 pub(crate) use self::core::Core;
 use self::core::Message;
 use self::driver::Driver;
+use self::guides::Guides;
 use self::modelled::Modelled;
 use self::runner::Runner;
+use self::ticket::Outbox;
+pub(crate) use self::ticket::{Failure, MAX_UNREAD_TOKENS, Ticket};
 use crate::Engine;
+use crate::grammar::Guide;
 use crate::metrics::Metrics;
 use crate::peer::Watcher;
 
-/// An event, with the index of its request among those that were submitted together.
-type Indexed = (usize, Event);
+/// What requests that are submitted together have in common.
+pub(crate) struct Terms<F> {
+    /// The leg of the request at each index.
+    pub(crate) leg: F,
+    pub(crate) arrived: Instant,
+    pub(crate) streamed: bool,
+    /// Gives their masks, if they are guided.
+    pub(crate) guide: Option<Guide>,
+}
 
 struct Submission {
     request: Request,
@@ -37,7 +48,8 @@ struct Submission {
     index: usize,
     arrived: Instant,
     queued: Instant,
-    events: mpsc::UnboundedSender<Indexed>,
+    guide: Option<Box<Guide>>,
+    outbox: Outbox,
     seat: OwnedSemaphorePermit,
 }
 
@@ -55,7 +67,7 @@ pub(crate) struct Worker {
     seats: Arc<Semaphore>,
     next_id: AtomicU64,
     metrics: Arc<Metrics>,
-    thread: JoinHandle<()>,
+    alive: Arc<AtomicBool>,
 }
 
 impl Worker {
@@ -81,9 +93,10 @@ impl Worker {
         clients.measure(&scheduler);
         let watcher = watcher.transpose()?.unwrap_or_default();
         let (hints, modelled) = (HashMap::new(), modelled.map(Modelled::new));
-        let driver = Driver {
+        let mut driver = Driver {
             scheduler,
             clients,
+            guides: Guides::spawn(&core)?,
             runners,
             transfers,
             modelled,
@@ -91,16 +104,23 @@ impl Worker {
             core: core.clone(),
             hints,
         };
-        let thread = std::thread::Builder::new().name("terrace-core".into()).spawn(move || {
-            if let Err(error) = driver.run(&inbox) {
-                tracing::error!("the model stopped: {error}");
+        let alive = Arc::new(AtomicBool::new(true));
+        let running = Arc::clone(&alive);
+        std::thread::Builder::new().name("terrace-core".into()).spawn(move || {
+            let result = catch_unwind(AssertUnwindSafe(|| driver.run(&inbox)));
+            // The driver is dropped after this, so a client that gets an error finds us unhealthy.
+            running.store(false, Ordering::Release);
+            match result {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => tracing::error!("the model stopped: {error}"),
+                Err(_) => tracing::error!("the model stopped: the scheduler's thread panicked"),
             }
         })?;
-        Ok(Self { core, seats, next_id: AtomicU64::new(0), metrics, thread })
+        Ok(Self { core, seats, next_id: AtomicU64::new(0), metrics, alive })
     }
 
     pub(crate) fn is_alive(&self) -> bool {
-        !self.thread.is_finished()
+        self.alive.load(Ordering::Acquire)
     }
 
     pub(crate) fn new_id(&self) -> RequestId {
@@ -111,77 +131,42 @@ impl Worker {
     pub(crate) fn submit(
         &self,
         requests: Vec<Request>,
-        leg: impl Fn(usize) -> Leg,
-        arrived: Instant,
+        terms: Terms<impl Fn(usize) -> Leg>,
     ) -> Result<Ticket, Rejection> {
         let count = requests.len() as u32;
         let mut seats = Arc::clone(&self.seats).try_acquire_many_owned(count).map_err(|_| {
             self.metrics.rejected.increment(1);
             Rejection::Full
         })?;
-        let (sender, events) = mpsc::unbounded_channel();
-        let (open, queued) =
-            (requests.iter().map(|request| Some(request.id)).collect(), Instant::now());
-        let submissions = requests.into_iter().enumerate().map(|(index, request)| {
-            let seat = seats.split(1).expect("there is a seat for each");
-            Submission {
-                request,
-                leg: leg(index),
-                index,
-                arrived,
-                queued,
-                events: sender.clone(),
-                seat,
-            }
+        let ids: Vec<_> = requests.iter().map(|request| request.id).collect();
+        let (ticket, outbox) = Ticket::new(self.core.clone(), &ids, terms.streamed);
+        let queued = Instant::now();
+        let submissions = requests.into_iter().enumerate().map(|(index, request)| Submission {
+            request,
+            leg: (terms.leg)(index),
+            index,
+            arrived: terms.arrived,
+            queued,
+            guide: terms.guide.clone().map(Box::new),
+            outbox: outbox.clone(),
+            seat: seats.split(1).expect("there is a seat for each"),
         });
         self.metrics.waiting.increment(count);
         if !self.core.send(Message::Submit(submissions.collect())) {
             self.metrics.waiting.decrement(count);
             return Err(Rejection::Stopped);
         }
-        Ok(Ticket { core: self.core.clone(), events, open })
+        Ok(ticket)
+    }
+
+    /// Ends the threads. Requests in progress fail.
+    pub(crate) fn stop(&self) {
+        self.core.send(Message::Stop(Ok(())));
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.core.send(Message::Stop(Ok(())));
-    }
-}
-
-/// The events of requests that were submitted together. Dropping it cancels those still running.
-///
-/// Events queue up for a slow client, but never more than its `max_tokens`.
-pub(crate) struct Ticket {
-    core: Core,
-    events: mpsc::UnboundedReceiver<Indexed>,
-    open: Vec<Option<RequestId>>,
-}
-
-impl Ticket {
-    /// `None` once all have finished, or if the worker has stopped.
-    pub(crate) async fn next(&mut self) -> Option<Indexed> {
-        let (index, event) = self.events.recv().await?;
-        if matches!(event, Event::Finished(_)) {
-            self.open[index] = None;
-        }
-        Some((index, event))
-    }
-
-    /// Ends one request, because its answer is complete.
-    pub(crate) fn stop(&mut self, index: usize) {
-        self.cancel(index, true);
-    }
-
-    fn cancel(&mut self, index: usize, answered: bool) {
-        if let Some(id) = self.open[index].take() {
-            self.core.send(Message::Cancel { id, answered });
-        }
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        (0..self.open.len()).for_each(|index| self.cancel(index, false));
+        self.stop();
     }
 }

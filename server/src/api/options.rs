@@ -1,0 +1,45 @@
+//! What an operator can choose about the API.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use super::{ApiKeys, SamplingDefaults};
+use crate::CallFormat;
+
+/// How a [`Server`](crate::Server) treats its clients.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ApiOptions {
+    /// Who may use it.
+    pub keys: ApiKeys,
+    /// How long a client may be idle, or take over sending a request, or leave an answer unread.
+    pub client_timeout: Duration,
+    /// How long requests in progress may go on once it is told to stop.
+    pub shutdown_timeout: Duration,
+    /// Further connections wait to be accepted.
+    pub max_connections: usize,
+    /// For requests that leave them out.
+    pub sampling: SamplingDefaults,
+    /// How the model calls tools; `None` goes by its template.
+    pub call_format: Option<CallFormat>,
+    /// Whether it reasons between `<think>` tags; `None` goes by its template.
+    pub reasons: Option<bool>,
+    /// Variables for the template, which a request's own replace.
+    pub template_variables: Map<String, Value>,
+}
+
+impl Default for ApiOptions {
+    fn default() -> Self {
+        Self {
+            keys: ApiKeys::default(),
+            client_timeout: Duration::from_secs(60),
+            shutdown_timeout: Duration::from_secs(25),
+            max_connections: 16_384,
+            sampling: SamplingDefaults::default(),
+            call_format: None,
+            reasons: None,
+            template_variables: Map::new(),
+        }
+    }
+}

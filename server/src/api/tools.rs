@@ -1,0 +1,152 @@
+//! `tools`, `tool_choice` and `parallel_tool_calls`.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::body::{Fields, convert};
+use super::error::{ApiError, ApiResult};
+use super::form;
+use crate::chat::{CallFormat, Calls, ChatFormat};
+use crate::grammar::{Callable, Tool};
+
+const MAX_TOOLS: usize = 128;
+const MAX_NAME_BYTES: usize = 128;
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    parameters: Option<Map<String, Value>>,
+    strict: Option<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Choice {
+    Auto,
+    Required,
+    Named,
+}
+
+/// The tools that a model is offered.
+pub(super) struct Tools {
+    /// As the client wrote them, for the template.
+    pub(super) listed: Vec<Value>,
+    /// Those that may be called.
+    functions: Vec<Function>,
+    choice: Choice,
+    parallel: bool,
+}
+
+impl Tools {
+    /// With `tool_choice: "none"` there are none, so the model is not tempted.
+    pub(super) fn take(fields: &mut Fields) -> ApiResult<Self> {
+        let mut listed: Vec<Value> = fields.take("tools")?.unwrap_or_default();
+        if listed.len() > MAX_TOOLS {
+            return Err(ApiError::invalid("tools", format!("may list at most {MAX_TOOLS} tools")));
+        }
+        let mut functions: Vec<Function> = Vec::new();
+        for (index, tool) in listed.iter().enumerate() {
+            functions.push(function(&format!("tools[{index}]"), tool, &functions)?);
+        }
+        let invalid = |problem: &str| Err(ApiError::invalid("tool_choice", problem));
+        let asked = fields.take::<Value>("tool_choice")?.unwrap_or("auto".into());
+        let choice = match (asked.as_str(), asked["function"]["name"].as_str()) {
+            (Some("auto"), _) => Choice::Auto,
+            (Some("none"), _) => {
+                (listed, functions) = Default::default();
+                Choice::Auto
+            }
+            (Some("required"), _) if functions.is_empty() => return invalid("needs `tools`"),
+            (Some("required"), _) => Choice::Required,
+            (_, Some(name)) => {
+                functions.retain(|function| function.name == name);
+                if functions.is_empty() {
+                    return invalid(&format!("`tools` has no function `{name}`"));
+                }
+                Choice::Named
+            }
+            _ => {
+                return invalid(
+                    r#"must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}"#,
+                );
+            }
+        };
+        Ok(Self { listed, functions, choice, parallel: fields.flag("parallel_tool_calls", true)? })
+    }
+
+    /// What to look for in the answer. `has_form` says that content is held to a grammar.
+    pub(super) fn calls(&self, chat: &ChatFormat, has_form: bool) -> Option<Calls> {
+        (!self.functions.is_empty()).then(|| Calls {
+            format: chat.calls,
+            names: self.functions.iter().map(|function| function.name.clone()).collect(),
+            anywhere: chat.calls == CallFormat::Hermes && !has_form,
+            several: self.parallel,
+        })
+    }
+
+    /// The calls for a grammar, unless the model is free to write them as it likes.
+    pub(super) fn callable(self, chat: &ChatFormat, has_form: bool) -> ApiResult<Option<Callable>> {
+        let required = self.choice != Choice::Auto;
+        let is_strict = |function: &Function| required || function.strict == Some(true);
+        if self.functions.is_empty() || !(has_form || self.functions.iter().any(is_strict)) {
+            return Ok(None);
+        } else if has_form && !required && chat.calls == CallFormat::Llama3 {
+            return Err(ApiError::invalid(
+                "tool_choice",
+                "this model's calls are plain JSON, so `auto` cannot be used with a response format",
+            ));
+        }
+        let tool = |function: Function| Tool {
+            arguments: match is_strict(&function) {
+                true => arguments(function.parameters.unwrap_or_default()),
+                false => json!({"type": "object"}),
+            },
+            name: function.name,
+        };
+        let tools: Vec<_> = self.functions.into_iter().map(tool).collect();
+        form::check_size("tools", tools.iter().map(|tool| &tool.arguments))?;
+        // Llama's template takes back one call only, and a model that never learnt to call does
+        // not know when to stop.
+        let can_repeat = chat.knows_tools && chat.calls == CallFormat::Hermes;
+        let several = self.parallel && self.choice != Choice::Named && can_repeat;
+        Ok(Some(Callable { format: chat.calls, tools, required, several }))
+    }
+}
+
+fn function(field: &str, tool: &Value, earlier: &[Function]) -> ApiResult<Function> {
+    if tool.get("type").is_some_and(|kind| kind != "function") {
+        return Err(ApiError::invalid(&format!("{field}.type"), "only `function` is supported"));
+    }
+    let function: Function = convert(&format!("{field}.function"), tool["function"].clone())?;
+    let name = &function.name;
+    let is_plain = |c: char| c.is_alphanumeric() || "_-.:/".contains(c);
+    let kind = function.parameters.as_ref().and_then(|schema| schema.get("type"));
+    let (part, problem) =
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_plain) {
+            ("name", format!("must be 1 to {MAX_NAME_BYTES} letters, digits or any of _-.:/"))
+        } else if earlier.iter().any(|other| other.name == *name) {
+            ("name", format!("an earlier tool is also named `{name}`"))
+        } else if kind.is_some_and(|kind| kind != "object") {
+            ("parameters", "must be the schema of an object".into())
+        } else {
+            return Ok(function);
+        };
+    Err(ApiError::invalid(&format!("{field}.function.{part}"), problem))
+}
+
+/// The schema that arguments are held to. JSON Schema allows properties that it does not list,
+/// but a function takes none, so they are ruled out wherever the list is plainly complete.
+fn arguments(mut schema: Map<String, Value>) -> Value {
+    const PLAIN: [&str; 7] =
+        ["type", "properties", "required", "title", "description", "$defs", "$schema"];
+    let listed = schema.get("properties");
+    let is_listed =
+        |name: &Value| listed.zip(name.as_str()).is_some_and(|(l, n)| l.get(n).is_some());
+    let is_complete = (schema.is_empty() || listed.is_some())
+        && schema.keys().all(|keyword| PLAIN.contains(&keyword.as_str()))
+        && schema.get("required").and_then(Value::as_array).into_iter().flatten().all(is_listed);
+    if is_complete {
+        schema.insert("additionalProperties".into(), false.into());
+    }
+    schema.insert("type".into(), "object".into());
+    schema.into()
+}

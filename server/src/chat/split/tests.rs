@@ -1,0 +1,113 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::*;
+use CallFormat::{Hermes, Llama3};
+
+fn splitter(thinking: Thinking, format: CallFormat, several: bool) -> Splitter {
+    let names = ["f".into(), "g".into()].into();
+    let calls = Calls { format, names, anywhere: format == Hermes, several };
+    Splitter::new(thinking, Some(calls), true).unwrap()
+}
+
+fn split(splitter: &Splitter, pieces: &[&str]) -> (String, Parts) {
+    let (mut split, mut all) = (splitter.start(), (String::new(), Parts::default()));
+    for (index, piece) in pieces.iter().enumerate() {
+        let (content, parts) = split.push(piece, index + 1 == pieces.len());
+        all.0 += &content;
+        all.1.append(parts);
+    }
+    all
+}
+
+/// The reasoning, the content and each call, with bars between them.
+fn summary(splitter: &Splitter, text: &str) -> String {
+    let (content, Parts { reasoning, calls }) = split(splitter, &[text]);
+    let calls = calls.into_iter().map(|call| call.name.unwrap() + &call.arguments);
+    [reasoning, content].into_iter().chain(calls).collect::<Vec<_>>().join("|")
+}
+
+#[test]
+fn hermes_calls_are_found_and_what_is_no_call_stays_content() {
+    let splitter = splitter(Thinking::Optional, Hermes, true);
+    let call = |json: &str| format!("<tool_call>\n{json}\n</tool_call>");
+    let (f, g) = (call(r#"{"name": "f", "arguments": {"a": [1]}}"#), call(r#"{"name":"g"}"#));
+    let tricky = r#"{"a": "} \" </tool_call> é\\"}"#;
+    for (text, expected) in [
+        (
+            format!("<think>\nso a < b\n</think>\n\nWait.\n{f}\n{g}"),
+            r#"so a < b|Wait.|f{"a": [1]}|g{}"#,
+        ),
+        (format!("{g}\n{g}\n"), "||g{}|g{}"),
+        (format!("Before{g} after"), "|Before after|g{}"),
+        (call(&format!(r#"{{"name": "f", "arguments": {tricky}}}"#)), &format!("||f{tricky}")),
+        (call(r#"{"arguments": {"a":1}, "name": "f"}"#), r#"||f{"a": 1}"#),
+        (call(r#"{"name": "f", "arguments": "{\"a\":1}"}"#), r#"||f{"a":1}"#),
+        (call(r#"{"name": "f", "arguments": {}"#) + &g, "||f{}|g{}"),
+        (r#"<tool_call>{"name": "f", "arguments": {"a"#.into(), r#"||f{"a"#),
+        (format!("<think>{g}"), &format!("{g}|")),
+    ] {
+        assert_eq!(summary(&splitter, &text), expected, "{text}");
+    }
+    let plain = [" a <tool", "x <think>y</think> ", "<tool_call> no", "<tool_call>{\"name\": \"f"];
+    for text in plain.map(String::from).into_iter().chain([call("{oops}"), call(r#"{"a": {}}"#)]) {
+        assert_eq!(summary(&splitter, &text), format!("|{text}"));
+    }
+}
+
+#[test]
+fn a_llama_call_starts_the_answer_and_names_a_tool() {
+    let splitter = splitter(Thinking::Never, Llama3, true);
+    let f = r#"{"name": "f", "parameters": {"a": 1}}"#;
+    let g = r#"{"type": "function", "name": "g", "parameters": {}}"#;
+    assert_eq!(summary(&splitter, &format!("<|python_tag|>{f}; {g}")), r#"||f{"a": 1}|g{}"#);
+    for text in [&format!("Say {f}"), r#"{"name": "Bob", "parameters": {}}"#, " {1} {", "; {"] {
+        assert_eq!(summary(&splitter, text), format!("|{text}"));
+    }
+}
+
+#[test]
+fn reasoning_that_the_prompt_opened_needs_no_tag_and_one_call_can_be_the_limit() {
+    let splitter = splitter(Thinking::Open, Hermes, false);
+    let call = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;
+    assert_eq!(summary(&splitter, &format!("\nhm\n</think>{call}{call}more")), "hm||f{}");
+}
+
+const FRAGMENTS: [&str; 18] = [
+    THINK,
+    END_THINK,
+    CALL,
+    END_CALL,
+    "<",
+    "tool_call>",
+    "{",
+    "}",
+    "[",
+    "]",
+    "\"",
+    "\\",
+    " ",
+    "é",
+    ";",
+    r#"{"name": "f", "arguments": {"#,
+    r#"{"name": "g"}"#,
+    "\n",
+];
+
+proptest! {
+    #[test]
+    fn where_the_tokens_end_changes_nothing_and_only_calls_and_reasoning_leave_the_content(
+        pieces in vec(select(&FRAGMENTS[..]), 1..16),
+        thinking in select(&[Thinking::Never, Thinking::Optional, Thinking::Open][..]),
+        format in select(&[Hermes, Llama3][..]),
+        several: bool,
+    ) {
+        let (splitter, text) = (splitter(thinking, format, several), pieces.concat());
+        let (content, parts) = split(&splitter, &[&text]);
+        if thinking == Thinking::Never && parts.calls.is_empty() {
+            prop_assert_eq!(&content, &text);
+        }
+        prop_assert_eq!(split(&splitter, &pieces), (content, parts));
+    }
+}

@@ -1,0 +1,142 @@
+//! Says what an answer may be, and writes that in llguidance's dialect of Lark.
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::{json_merge, regex_to_lark};
+use serde_json::{Value, json};
+
+use crate::Tokenizer;
+use crate::chat::{CALL, CallFormat, END_THINK, PYTHON_TAG, THINK, Thinking};
+
+/// Enough to indent JSON. With no bound, a model that wants to write something else writes blanks
+/// until its tokens run out.
+const JSON_BLANKS: &str = r"[\x20\x0A\x0D\x09]{1,32}";
+
+/// What the content of an answer must be.
+pub(crate) enum Form {
+    Json(Value),
+    Regex(String),
+    Choice(Vec<String>),
+}
+
+pub(crate) struct Tool {
+    pub(crate) name: String,
+    /// The schema of its arguments.
+    pub(crate) arguments: Value,
+}
+
+/// The calls that an answer may be made of.
+pub(crate) struct Callable {
+    pub(crate) format: CallFormat,
+    pub(crate) tools: Vec<Tool>,
+    pub(crate) required: bool,
+    pub(crate) several: bool,
+}
+
+/// An answer: free reasoning, and then calls or content. Content with no form is free too.
+pub(crate) struct Grammar {
+    pub(crate) thinking: Thinking,
+    pub(crate) calls: Option<Callable>,
+    pub(crate) content: Option<Form>,
+}
+
+#[derive(Default)]
+struct Writer {
+    rules: Vec<String>,
+    schemas: Vec<GrammarWithLexer>,
+}
+
+impl Grammar {
+    pub(super) fn write(self, tokenizer: &Tokenizer) -> TopLevelGrammar {
+        let mut writer = Writer::default();
+        let (mut thinking, content) = (self.thinking, self.content.map(|form| writer.form(form)));
+        let body = match (self.calls, content) {
+            (None, content) => content.unwrap_or("TEXT".into()),
+            (Some(calls), _) if calls.required => writer.calls(calls),
+            (Some(calls), Some(content)) => format!("{} | {content}", writer.calls(calls)),
+            (Some(calls), None) => {
+                // Free text can hold reasoning as well as anything else.
+                thinking = if thinking == Thinking::Open { thinking } else { Thinking::Never };
+                writer.text_or_calls(calls, tokenizer)
+            }
+        };
+        let start = match thinking {
+            Thinking::Never => String::new(),
+            Thinking::Optional => format!("({} thought GAP?)?", literal(THINK)),
+            Thinking::Open => "thought GAP?".into(),
+        };
+        let rules = [
+            format!("start: {start} ({body})"),
+            format!("thought[lazy]: TEXT {}", literal(END_THINK)),
+            r"TEXT: /(?s:.*)/".into(),
+            r"GAP: /\n{1,2}/".into(),
+        ];
+        let lark = rules.into_iter().chain(writer.rules).collect::<Vec<_>>().join("\n");
+        let grammars = [GrammarWithLexer::from_lark(lark)].into_iter().chain(writer.schemas);
+        TopLevelGrammar { grammars: grammars.collect(), max_tokens: None }
+    }
+}
+
+impl Writer {
+    fn form(&mut self, form: Form) -> String {
+        match form {
+            Form::Json(schema) => self.schema(schema),
+            Form::Regex(pattern) => format!("/{}/", regex_to_lark(&pattern, "")),
+            Form::Choice(options) => {
+                let options: Vec<_> = options.iter().map(|option| literal(option)).collect();
+                self.rules.push(format!("CHOICE: {}", options.join(" | ")));
+                "CHOICE".into()
+            }
+        }
+    }
+
+    fn schema(&mut self, mut schema: Value) -> String {
+        let mut options = json!({"whitespace_pattern": JSON_BLANKS});
+        if let Some(own) = schema.get("x-guidance") {
+            json_merge(&mut options, own);
+        }
+        if let Some(keywords) = schema.as_object_mut() {
+            keywords.insert("x-guidance".into(), options);
+        }
+        let name = format!("schema{}", self.schemas.len());
+        let grammar = GrammarWithLexer::from_json_schema(schema);
+        self.schemas.push(GrammarWithLexer { name: Some(name.clone()), ..grammar });
+        format!("@{name}")
+    }
+
+    /// Defines `call`, less the `opened` text that it starts with.
+    fn define_call(&mut self, calls: Callable, opened: &str) {
+        let one = |tool: Tool| {
+            let (before, after) = calls.format.frame(&tool.name);
+            let arguments = self.schema(tool.arguments);
+            format!("{} {arguments} {}", literal(&before[opened.len()..]), literal(&after))
+        };
+        let options: Vec<_> = calls.tools.into_iter().map(one).collect();
+        self.rules.push(format!("call: {}", options.join(" | ")));
+    }
+
+    fn calls(&mut self, calls: Callable) -> String {
+        let body = if calls.several { "call (GAP call)*" } else { "call" };
+        self.define_call(calls, "");
+        body.into()
+    }
+
+    fn text_or_calls(&mut self, calls: Callable, tokenizer: &Tokenizer) -> String {
+        match calls.format {
+            CallFormat::Hermes => {
+                self.define_call(calls, CALL);
+                self.rules.push(format!("before[lazy]: TEXT {}", literal(CALL)));
+                "(before call)* TEXT".into()
+            }
+            CallFormat::Llama3 => {
+                let tag = tokenizer.token(PYTHON_TAG).filter(|&tag| tokenizer.is_special(tag));
+                let tag = tag.map(|tag| format!("<[{tag}]>?")).unwrap_or_default();
+                format!(r"{tag} {} | /\s*[^\s{{](?s:.*)/", self.calls(calls))
+            }
+        }
+    }
+}
+
+/// Lark's strings are JSON's.
+fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}

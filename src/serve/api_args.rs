@@ -1,0 +1,92 @@
+//! The flags for clients, and for how the model chats. Those that vLLM has keep its names.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Error, Result};
+use serde_json::{Map, Value};
+use terrace_server::{ApiKeys, ApiOptions, CallFormat, SamplingDefaults, Tokenizer};
+
+use crate::engine_args::count;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Clients")]
+pub(super) struct ApiArgs {
+    /// Require this key on every route but /health and /metrics; may be repeated [or: TERRACE_API_KEY, VLLM_API_KEY]
+    #[arg(long, value_name = "KEY")]
+    api_key: Vec<String>,
+    /// How long a client may be idle, or stall while it sends or reads
+    #[arg(long, value_name = "SECONDS", default_value_t = ApiOptions::default().client_timeout.as_secs() as usize, value_parser = count(1..=86_400))]
+    client_timeout: usize,
+    /// How long requests in progress may go on after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = ApiOptions::default().shutdown_timeout.as_secs() as usize, value_parser = count(0..=86_400))]
+    shutdown_timeout: usize,
+    /// Connections that may be open; further ones wait
+    #[arg(long, value_name = "N", default_value_t = ApiOptions::default().max_connections, value_parser = count(1..=1 << 20))]
+    max_connections: usize,
+
+    /// Sampling defaults: auto reads the model's generation_config.json, DIR another's, and vllm none
+    #[arg(long, value_name = "auto|vllm|DIR", default_value = "auto", help_heading = "Chat")]
+    generation_config: String,
+    /// A Jinja template, in place of the model's own
+    #[arg(long, value_name = "FILE", help_heading = "Chat")]
+    chat_template: Option<PathBuf>,
+    /// Variables for the template, as {"enable_thinking": false}; a request's own win
+    #[arg(long, value_name = "JSON", value_parser = object, help_heading = "Chat")]
+    default_chat_template_kwargs: Option<Map<String, Value>>,
+    /// How the model writes tool calls [default: as its template does, or else hermes]
+    #[arg(long, value_name = "hermes|llama3_json", help_heading = "Chat")]
+    tool_call_parser: Option<CallFormat>,
+    /// Split reasoning between <think> tags from content [default: if the template has the tags]
+    #[arg(long, value_name = "NAME", value_parser = ["qwen3", "deepseek_r1", "none"], help_heading = "Chat")]
+    reasoning_parser: Option<String>,
+    /// Accepted for vLLM's sake; it is always on
+    #[arg(long, help_heading = "Chat")]
+    enable_auto_tool_choice: bool,
+}
+
+fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
+}
+
+impl ApiArgs {
+    /// A key from a file of secrets often ends in a newline.
+    pub(super) fn keys(&self) -> Vec<String> {
+        let vllm = std::env::var("VLLM_API_KEY").ok().filter(|_| self.api_key.is_empty());
+        self.api_key.iter().chain(&vllm).map(|key| key.trim().to_owned()).collect()
+    }
+
+    /// All but the sampling defaults, which need the model.
+    pub(super) fn options(&self) -> Result<ApiOptions> {
+        let mut options = ApiOptions::default();
+        options.keys = ApiKeys::new(&self.keys()).map_err(Error::msg)?;
+        options.client_timeout = Duration::from_secs(self.client_timeout as u64);
+        options.shutdown_timeout = Duration::from_secs(self.shutdown_timeout as u64);
+        options.max_connections = self.max_connections;
+        options.call_format = self.tool_call_parser;
+        options.reasons = self.reasoning_parser.as_ref().map(|name| name != "none");
+        options.template_variables = self.default_chat_template_kwargs.clone().unwrap_or_default();
+        Ok(options)
+    }
+
+    pub(super) fn sampling(&self, model: &Path) -> Result<SamplingDefaults> {
+        let folder = match self.generation_config.as_str() {
+            "vllm" => return Ok(SamplingDefaults::default()),
+            "auto" => model,
+            other if Path::new(other).join("generation_config.json").exists() => other.as_ref(),
+            other => anyhow::bail!("--generation-config: {other} has no generation_config.json"),
+        };
+        let defaults = SamplingDefaults::from_folder(folder).map_err(Error::msg)?;
+        if defaults != SamplingDefaults::default() {
+            tracing::info!("generation_config.json sets the defaults to {defaults}");
+        }
+        Ok(defaults)
+    }
+
+    pub(super) fn adjust(&self, mut tokenizer: Tokenizer) -> Result<Tokenizer> {
+        if let Some(path) = &self.chat_template {
+            tokenizer.use_template(path)?;
+        }
+        Ok(tokenizer)
+    }
+}

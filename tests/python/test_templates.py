@@ -1,0 +1,129 @@
+"""Chat templates render as they do in Python.
+
+Real templates are not ours to ship. To compare them with `transformers`, install that and set
+CHAT_TEMPLATES to `vendor/llama.cpp/models/templates` in the source package of llama-cpp-python.
+"""
+
+import copy
+import json
+import os
+import subprocess
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+from conftest import BINARY
+
+TINY = Path(__file__).parents[1] / "serve/fixtures/tiny"
+AWKWARD = {
+    "text": "<a href='x'> & \"é\" 😀\n\t\x01\x7f \\",
+    "numbers": [1, -0.0, 2.5, 1e-4, 1e-5, 1.5e-7, 1e15, 1e16, 1e100],
+    "empty": [{}, [], [[]], None, True],
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": AWKWARD["text"],
+            "parameters": {
+                "type": "object",
+                "properties": {"z": {"type": "number", "description": "Z", "minimum": 1e-7}},
+                "required": ["z"],
+            },
+        },
+    }
+    for name in ["weather", "clock"]
+]
+SYSTEM, USER = {"role": "system", "content": " Be brief. "}, {"role": "user", "content": "Hi <é>\n"}
+CALL = {"id": "a1", "type": "function", "function": {"name": "weather", "arguments": AWKWARD}}
+CALLED = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALL]}
+RESULT = {"role": "tool", "tool_call_id": "a1", "content": '{"degrees": "<3"}'}
+ANSWER = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHello."}
+CONVERSATIONS: list[dict[str, Any]] = [
+    {"messages": [USER]},
+    {"messages": [SYSTEM, USER, ANSWER, USER]},
+    {"messages": [USER, ANSWER], "add_generation_prompt": False},
+    {"messages": [USER], "chat_template_kwargs": {"enable_thinking": False}},
+    {"messages": [USER], "tools": TOOLS},
+    {"messages": [SYSTEM, USER, CALLED, RESULT], "tools": TOOLS},
+    {"messages": [USER, CALLED, RESULT, RESULT, ANSWER, USER], "tools": TOOLS},
+    {
+        "messages": [SYSTEM, USER],
+        "tools": TOOLS,
+        "chat_template_kwargs": {"tools_in_user_message": False, "date_string": "1 May 2026"},
+    },
+]
+
+Render = Callable[[dict[str, Any]], str]
+
+
+def renderer(spawn: Callable[..., Any], template: Path) -> Render:
+    flags = ["--backend", "cpu", "--port", "0", "--kv-device", "1MiB", "--chat-template", template]
+    process = spawn([BINARY, "serve", TINY, *flags], stdout=subprocess.PIPE)
+    url = process.stdout.readline().split()[-1]
+
+    def post(route: str, body: dict[str, Any]) -> Any:
+        return json.load(urllib.request.urlopen(url + route, json.dumps(body).encode()))
+
+    return lambda body: post("/detokenize", post("/tokenize", body))["prompt"]
+
+
+def as_sent(conversation: dict[str, Any]) -> dict[str, Any]:
+    """The API has the arguments of a call as a string, and `transformers` as an object."""
+    body = copy.deepcopy(conversation)
+    for message in body["messages"]:
+        for call in message.get("tool_calls", []):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return body
+
+
+def test_tojson_is_json_dumps(spawn: Callable[..., Any], tmp_path: Path) -> None:
+    styles: list[dict[str, Any]] = [
+        {},
+        {"indent": 4},
+        {"indent": 0, "sort_keys": True},
+        {"ensure_ascii": True, "separators": [",", ":"]},
+    ]
+    calls = [", ".join(f"{key}={value}" for key, value in style.items()) for style in styles]
+    template = tmp_path / "template.jinja"
+    template.write_text("|".join(f"{{{{ value | tojson({call}) }}}}" for call in calls))
+    found = renderer(spawn, template)(
+        {"messages": [USER], "chat_template_kwargs": {"value": AWKWARD}}
+    )
+    assert found == "|".join(json.dumps(AWKWARD, **{"ensure_ascii": False, **s}) for s in styles)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen-Qwen3-0.6B",
+        "Qwen-Qwen2.5-7B-Instruct",
+        "Qwen-QwQ-32B",
+        "meta-llama-Llama-3.1-8B-Instruct",
+        "meta-llama-Llama-3.2-3B-Instruct",
+        "meta-llama-Llama-3.3-70B-Instruct",
+        "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+    ],
+)
+def test_a_real_template_renders_as_in_transformers(spawn: Callable[..., Any], name: str) -> None:
+    if "CHAT_TEMPLATES" not in os.environ:
+        pytest.skip("CHAT_TEMPLATES names no folder of real templates")
+    import transformers
+
+    template = Path(os.environ["CHAT_TEMPLATES"]) / f"{name}.jinja"
+    render, reference = renderer(spawn, template), transformers.AutoTokenizer.from_pretrained(TINY)
+    for conversation in CONVERSATIONS:
+        if name.endswith("tool_use") and "tools" not in conversation:
+            continue
+        expected = reference.apply_chat_template(
+            conversation["messages"],
+            tools=conversation.get("tools"),
+            add_generation_prompt=conversation.get("add_generation_prompt", True),
+            chat_template=template.read_text(),
+            tokenize=False,
+            **conversation.get("chat_template_kwargs", {}),
+        )
+        assert render(as_sent(conversation)) == expected

@@ -1,0 +1,156 @@
+//! Tool calls and reasoning, from a backend that says what a trained model would.
+
+use serde_json::{Value, json};
+
+use crate::client::{Client, with};
+use crate::scripted::Setup;
+
+const CHAT: &str = "/v1/chat/completions";
+
+/// Templates of our own that write calls as Qwen's and Llama's do.
+const HERMES: &str = "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}]\
+    {{ '<think>' ~ m.reasoning_content ~ '</think>' if m.reasoning_content }}{{ m.content }}\
+    {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\
+    {% endfor %}[assistant]{{ '<think></think>' if enable_thinking is false }}{{ opening }}";
+const LLAMA: &str = r#"{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}
+    {%- for call in m.tool_calls %}{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}{% endfor %}
+    {%- endfor %}"#;
+
+async fn saying(template: Option<&str>, text: &str) -> Client {
+    let mut setup = Setup::roomy();
+    if let Some(template) = template {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, template).unwrap();
+        setup.tokenizer.use_template(file.path()).unwrap();
+    }
+    setup.start("script", format!("{text}\0").as_bytes()).await.0
+}
+
+pub(crate) fn tool(name: &str, parameters: Value) -> Value {
+    json!({"type": "function", "function": {"name": name, "parameters": parameters}})
+}
+
+fn ask(more: Value) -> Value {
+    let tools = [tool("f", json!({"description": "a < b"})), tool("g", Value::Null)];
+    let messages = json!([{"role": "user", "content": "?"}]);
+    with(json!({"messages": messages, "tools": tools, "stop_token_ids": [0]}), more)
+}
+
+/// The reasoning, content, calls and finish reason, which a stream must give too.
+pub(crate) async fn answer(client: &Client, body: Value) -> Value {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let join = |choices: &[Value], key: &str| {
+        let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());
+        for part in choices.iter().map(|choice| &choice[key]) {
+            assert_eq!(part["reasoning"], part["reasoning_content"]);
+            reasoning += &text(&part["reasoning"]);
+            content += &text(&part["content"]);
+            for call in part["tool_calls"].as_array().into_iter().flatten() {
+                if call["id"].is_string() {
+                    calls.push([text(&call["function"]["name"]), String::new()]);
+                }
+                assert!(key == "message" || call["index"] == calls.len() - 1, "{call}");
+                calls.last_mut().unwrap()[1] += &text(&call["function"]["arguments"]);
+            }
+        }
+        json!([reasoning, content, calls, choices.last().unwrap()["finish_reason"]])
+    };
+    let whole = join(&[client.post(CHAT, body.clone()).await["choices"][0].take()], "message");
+    let chunks = client.stream(CHAT, body).await;
+    let choices: Vec<_> = chunks.into_iter().map(|mut chunk| chunk["choices"][0].take()).collect();
+    assert_eq!(join(&choices, "delta"), whole);
+    whole
+}
+
+async fn rendered(client: &Client, body: Value) -> String {
+    let tokens = client.post("/tokenize", body).await["tokens"].take();
+    client.post("/detokenize", json!({"tokens": tokens})).await["prompt"].as_str().unwrap().into()
+}
+
+#[tokio::test]
+async fn hermes_calls_and_reasoning_leave_the_content() {
+    let calls = "Wait.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"é\": 1}}\n</tool_call>\n\
+        <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
+    let client = saying(Some(HERMES), &format!("<think>\nHm.\n</think>\n\n{calls}")).await;
+    let (f, g) = (json!(["f", r#"{"é": 1}"#]), json!(["g", "{}"]));
+    for (more, expected) in [
+        (json!({}), json!(["Hm.", "Wait.", [f, g], "tool_calls"])),
+        (json!({"parallel_tool_calls": false}), json!(["Hm.", "Wait.", [f], "tool_calls"])),
+        (json!({"include_reasoning": false}), json!(["", "Wait.", [f, g], "tool_calls"])),
+        (json!({"tool_choice": "none"}), json!(["Hm.", calls, [], "stop"])),
+        (json!({"max_tokens": 71}), json!(["Hm.", "Wait.", [["f", "{\"é"]], "length"])),
+        (json!({"max_tokens": 10}), json!(["Hm", "", [], "length"])),
+    ] {
+        assert_eq!(answer(&client, ask(more.clone())).await, expected, "{more}");
+    }
+}
+
+#[tokio::test]
+async fn the_prompt_says_whether_the_answer_starts_in_reasoning() {
+    let client = saying(Some(HERMES), "a</think>b").await;
+    let opened = ask(json!({"chat_template_kwargs": {"opening": "<think>\n"}}));
+    assert_eq!(answer(&client, opened).await, json!(["a", "b", [], "stop"]));
+    assert_eq!(answer(&client, ask(json!({}))).await, json!(["", "a</think>b", [], "stop"]));
+    let prompt = rendered(&client, ask(json!({"reasoning_effort": "none"}))).await;
+    assert!(prompt.ends_with("[assistant]<think></think>"), "{prompt}");
+}
+
+#[tokio::test]
+async fn a_llama_template_is_recognized_and_its_call_has_no_content() {
+    let client = saying(Some(LLAMA), r#"{"name": "f", "parameters": {"a": "b"}}"#).await;
+    let expected = json!(["", "", [["f", r#"{"a": "b"}"#]], "tool_calls"]);
+    assert_eq!(answer(&client, ask(json!({}))).await, expected);
+    let reply = client.post(CHAT, ask(json!({}))).await;
+    assert_eq!(reply["choices"][0]["message"]["content"], Value::Null);
+}
+
+#[tokio::test]
+async fn calls_and_results_reach_the_prompt_even_if_the_template_knows_no_tools() {
+    let call =
+        json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"a\":1}"}});
+    let messages = json!([
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": null, "reasoning": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "42"}]},
+    ]);
+    let body = ask(json!({"messages": messages}));
+    let native = rendered(&saying(Some(HERMES), "").await, body.clone()).await;
+    let end = r#"<think>Hm.</think><tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>[tool]42[assistant]"#;
+    assert!(native.contains("a < b") && native.ends_with(end), "{native}");
+
+    let described = rendered(&saying(None, "").await, body).await;
+    let end = "user: ?\nassistant: <tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>\n\
+        user: <tool_response>\n42\n</tool_response>\nassistant:";
+    assert!(described.contains("a < b") && described.ends_with(end), "{described}");
+}
+
+#[tokio::test]
+async fn bad_tools_and_unsupported_fields_are_named() {
+    let client = saying(None, "a").await;
+    let broken = json!([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]);
+    let f = tool("f", Value::Null);
+    for (more, field) in [
+        (json!({"tools": [{"type": "custom"}]}), "tools[0].type"),
+        (json!({"tools": [7]}), "tools[0].function"),
+        (json!({"tools": [f, f]}), "tools[1].function.name"),
+        (json!({"tools": [tool("a \"b", Value::Null)]}), "tools[0].function.name"),
+        (json!({"tools": [tool("f", json!({"type": "array"}))]}), "tools[0].function.parameters"),
+        (json!({"tools": vec![&f; 129]}), "tools"),
+        (json!({"tools": [], "tool_choice": "required"}), "tool_choice"),
+        (json!({"tool_choice": {"type": "function", "function": {"name": "h"}}}), "tool_choice"),
+        (json!({"tool_choice": "any"}), "tool_choice"),
+        (json!({"messages": broken}), "messages[0].tool_calls[0].function.arguments"),
+        (json!({"chat_template_kwargs": {"messages": []}}), "chat_template_kwargs"),
+        (json!({"reasoning_effort": "high"}), "reasoning_effort"),
+        (json!({"modalities": ["audio"]}), "modalities"),
+        (json!({"web_search_options": {}}), "web_search_options"),
+        (json!({"prompt_logprobs": 0}), "prompt_logprobs"),
+        (json!({"bad_words": ["a"]}), "bad_words"),
+    ] {
+        assert_eq!(client.refused(400, CHAT, ask(more)).await["param"], field);
+    }
+    let error = client.refused(400, "/v1/completions", ask(json!({"prompt": "?"}))).await;
+    assert_eq!(error["param"], "tools");
+    let harmless = json!({"user": "u", "store": false, "modalities": ["text"], "length_penalty": 1.0, "bad_words": []});
+    assert_eq!(answer(&client, ask(harmless)).await[1], "a");
+}
