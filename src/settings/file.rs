@@ -49,6 +49,7 @@ fn parse(text: &str) -> Result<Table> {
     })?;
     match table.remove("version") {
         None | Some(Value::Integer(VERSION)) => Ok(table),
+        Some(Value::String(quoted)) if quoted.parse() == Ok(VERSION) => Ok(table),
         Some(other) => bail!("this release reads `version = {VERSION}`, not {other}"),
     }
 }
