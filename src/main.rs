@@ -34,9 +34,9 @@ use tracing_subscriber::EnvFilter;
 const EXAMPLES: &str = "\
 Examples:
   terrace serve HuggingFaceTB/SmolLM2-360M-Instruct
-  terrace replay --url http://127.0.0.1:8000 --isl 256 --osl 32 --requests 20 --concurrency 4
-  terrace simulate --model Llama-3.1-70B --hardware gb300 --tp 2 --isl 4000 --osl 500 --requests 200 --rate 2
-  terrace plan --model Llama-3.1-70B --hardware gb300,tpuv7 --isl 4000 --osl 500 --requests 200 --rate 2 --ttft-ms 1000 --tpot-ms 20
+  terrace replay trace.jsonl --url http://127.0.0.1:8000 --limit 100
+  terrace simulate trace.jsonl --model Llama-3.1-70B --hardware gb300 --tp 2 --workers 8
+  terrace plan trace.jsonl --model Llama-3.1-70B --hardware gb300 --ttft-ms 2000 --tpot-ms 30
   terrace serve --help";
 
 /// An LLM serving engine built around a tiered KV cache.
@@ -46,7 +46,9 @@ enum Command {
     Serve(Box<serve::Args>),
     Bench(bench::Args),
     Eval(eval::Args),
+    /// Describe, convert, synthesize and fetch traces
     Trace(trace::Args),
+    /// Send a trace to an OpenAI-compatible server, and report its latencies
     Replay(Box<replay::Args>),
     /// Predict how a trace would be served on a rack, by running the scheduler in virtual time
     Simulate(Box<simulate::Args>),

@@ -96,6 +96,13 @@ def test_tojson_is_json_dumps(spawn: Callable[..., Any], tmp_path: Path) -> None
     assert found == "|".join(json.dumps(AWKWARD, **{"ensure_ascii": False, **s}) for s in styles)
 
 
+def test_absent_tools_are_not_iterable(spawn: Callable[..., Any], tmp_path: Path) -> None:
+    template = tmp_path / "template.jinja"
+    source = "{% generation %}{{ [tools, messages, 'a', 1] | select('iterable') | list | length }}"
+    template.write_text(source + "{% endgeneration %}")
+    assert renderer(spawn, template)({"messages": [USER]}) == "2"
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -60,6 +60,10 @@ impl ChatTemplate {
         env.set_syntax(syntax.expect("the delimiters are the default ones"));
         env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         env.add_filter("tojson", python_json::filter);
+        // To minijinja, unlike Python, `none` is iterable, and templates test `tools` that way.
+        env.add_test("iterable", |value: &minijinja::Value| {
+            !value.is_none() && value.try_iter().is_ok()
+        });
         env.add_function("raise_exception", |message: String| -> Result<String, Error> {
             Err(invalid(message))
         });
