@@ -12,8 +12,6 @@ DEVICE void fetch_piece(uint4* target, const void* source, bool valid) {
                  "l"(source), "r"(valid ? 16 : 0) : "memory");
 }
 
-extern __shared__ uint4 shared_pieces[];
-
 // Grid: groups of tokens, groups of rows, parts of the columns. With several parts, `p.out` has a
 // matrix for each, which `sum_parts` adds up.
 template <class Format, int TOKENS> DEVICE void matmul_batched(const Product& p) {
@@ -25,15 +23,13 @@ template <class Format, int TOKENS> DEVICE void matmul_batched(const Product& p)
     const int steps = (cols + BATCHED_COLS - 1) / BATCHED_COLS;
     const int first = blockIdx.z * steps / gridDim.z, end = (blockIdx.z + 1) * steps / gridDim.z;
 
-    auto span_index = [&](int step, int s, int r) {
-        const int col = min(step * BATCHED_COLS + (4 * s + t) * Format::SPAN, cols - Format::SPAN);
-        return (u64)min(first_row + 8 * r, p.weights.rows - 1) * (cols / Format::SPAN) + col / Format::SPAN;
-    };
+    auto row_of = [&](int r) { return min(first_row + 8 * r, p.weights.rows - 1); };
+    auto col_of = [&](int step, int s) { return min(step * BATCHED_COLS + (4 * s + t) * Format::SPAN, cols - Format::SPAN); };
     auto fetch_weights = [&](int step) {
         uint4* stage = shared_pieces + step % BATCHED_STAGES * STAGE;
         UNROLL for (int i = 0; i < 4 * SPANS && step < end; i++) {
             fetch_piece(stage + (i % SPANS * 4 + i / SPANS) * 128 + threadIdx.x,
-                        p.weights.codes + 16 * span_index(step, i % SPANS, i / SPANS), true);
+                        p.weights.codes + 16ull * span_index<Format>(p.weights, row_of(i / SPANS), col_of(step, i % SPANS)), true);
         }
     };
     // Columns past the end get zeros here, and so any weights.
@@ -47,11 +43,10 @@ template <class Format, int TOKENS> DEVICE void matmul_batched(const Product& p)
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
+    // A thread's spans of one row and step share their block scales.
     u32 next_scales[4] = {};
     auto fetch_scales = [&](int step) {
-        UNROLL for (int r = 0; r < 4 && Format::BLOCK_SCALES; r++) {
-            next_scales[r] = __ldg((const u16*)p.weights.block_scales + span_index(step, 0, r));
-        }
+        UNROLL for (int r = 0; r < 4; r++) next_scales[r] = Format::block_scales(p.weights, row_of(r), col_of(step, 0));
     };
 
     let_next_start();

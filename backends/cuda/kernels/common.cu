@@ -14,6 +14,12 @@ typedef unsigned long long u64;
 #define ALL_LANES 0xffffffffu
 #define NEGATIVE_INFINITY __int_as_float(0xff800000)
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HOPPER 1
+#else
+#define HOPPER 0
+#endif
+
 #if ACT_F16
 #define ACT "f16"
 #else
@@ -54,12 +60,19 @@ DEVICE void begin() {
     wait_for_previous();
 }
 
-// For a short kernel between two products. If the second started while the first still ran, its
-// blocks would crowd onto the few multiprocessors that come free first.
+// For a kernel between two products. If the second started while the first still ran, its blocks
+// would crowd onto the few multiprocessors that come free first. Whatever follows such a kernel may
+// read the step's packet at once.
 DEVICE void begin_between_products() {
     wait_for_previous();
     let_next_start();
 }
+
+// Starts bringing the line at `address` to L2.
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The block's dynamic shared memory. Tiles for the warpgroup instructions must start at 1024 bytes.
+extern __shared__ __align__(1024) uint4 shared_pieces[];
 
 // Two f16 values. Saturates, and turns NaN into a number, so that the cache stays finite.
 DEVICE u32 pack_f16(float low, float high) {
@@ -80,6 +93,10 @@ DEVICE u32 pack_act(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 #endif
+}
+
+DEVICE uint4 pack_octet(const float (&v)[8]) {
+    return make_uint4(pack_act(v[0], v[1]), pack_act(v[2], v[3]), pack_act(v[4], v[5]), pack_act(v[6], v[7]));
 }
 
 // The input of a product in the low half of `bits`.

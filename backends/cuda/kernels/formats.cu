@@ -1,4 +1,4 @@
-// Unpacks weights in registers, exactly, into pairs that the tensor cores multiply.
+// Unpacks weights in registers into pairs that the tensor cores multiply: exactly, but for `Fp8Blocks`.
 //
 // A thread reads 16 bytes of a row, which hold SPAN weights. `unpack` gives the eight weights of
 // one `octet` of them, as four pairs.
@@ -33,24 +33,29 @@ DEVICE u32 mul_bf16(u32 a, u32 b) {
 }
 
 // Two E4M3 bytes, which `selector` sign-extends to 16 bits each. Moving their fields into those of
-// bf16 leaves them 2^120 too small.
-DEVICE u32 e4m3_pair(u32 word, u32 selector) {
-    const u32 two_to_120 = 0x7b807b80u;
-    return mul_bf16((permute(word, 0, selector) << 4) & 0x87f087f0u, two_to_120);
+// bf16 leaves them 2^120 too small, which the default `factor` makes up for.
+DEVICE u32 e4m3_pair(u32 word, u32 selector, u32 factor = 0x7b807b80u) {
+    return mul_bf16((permute(word, 0, selector) << 4) & 0x87f087f0u, factor);
 }
 
-struct Dense {
+template <class Format> DEVICE u32 span_index(const Matrix& matrix, int row, int col) {
+    return row * ((u32)matrix.cols / Format::SPAN) + (u32)col / Format::SPAN;
+}
+
+struct Unblocked {
+    DEVICE static u32 block_scales(const Matrix&, int, int) { return 0; }
+};
+
+struct Dense : Unblocked {
     static constexpr int SPAN = 8;
-    static constexpr bool BLOCK_SCALES = false;
 
     DEVICE static void unpack(const Span& span, int, u32 (&pairs)[4]) {
         UNROLL for (int i = 0; i < 4; i++) pairs[i] = span.word(i);
     }
 };
 
-struct Fp8 {
+struct Fp8 : Unblocked {
     static constexpr int SPAN = 16;
-    static constexpr bool BLOCK_SCALES = false;
 
     DEVICE static void unpack(const Span& span, int octet, u32 (&pairs)[4]) {
         UNROLL for (int i = 0; i < 4; i++) {
@@ -59,9 +64,23 @@ struct Fp8 {
     }
 };
 
-struct Int8 {
+// The host gives each 128 weights of a row a scale in bf16, with the 2^120 in it.
+struct Fp8Blocks {
     static constexpr int SPAN = 16;
-    static constexpr bool BLOCK_SCALES = false;
+
+    DEVICE static u32 block_scales(const Matrix& matrix, int row, int col) {
+        return __ldg((const u16*)matrix.block_scales + (u64)row * ((matrix.cols + 127) / 128) + col / 128);
+    }
+
+    DEVICE static void unpack(const Span& span, int octet, u32 (&pairs)[4]) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            pairs[i] = e4m3_pair(span.word(2 * octet + i / 2), i % 2 ? 0xb3a2 : 0x9180, span.block_scales * 0x10001u);
+        }
+    }
+};
+
+struct Int8 : Unblocked {
+    static constexpr int SPAN = 16;
 
     // A byte, offset by 128, goes into the mantissa of 2^23.
     DEVICE static u32 float_bits(u32 word, int byte) {
@@ -77,20 +96,39 @@ struct Int8 {
     }
 };
 
-// The host reorders the nibbles of each word to weights 0 2 4 6 1 3 5 7. Values come out 2^8 too
-// small, because the full 2^126 that the move into bf16 loses would overflow a block's scale.
+// The host reorders the nibbles of each word to weights 0 2 4 6 1 3 5 7. The move into bf16 loses
+// 2^126, which would overflow a block's scale; so `scale` has 2^118 in it, and the row's has 2^8.
+DEVICE void unpack_e2m1(u32 word, u32 scale, u32 (&pairs)[4]) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        // One multiplication puts a copy of the nibble under the sign and one under the exponent.
+        const u32 nibbles = (word >> (4 * i)) & 0x000f000fu;
+        pairs[i] = mul_bf16((nibbles * 0x1040u) & 0x81c081c0u, scale);
+    }
+}
+
 struct Nvfp4 {
     static constexpr int SPAN = 32;
-    static constexpr bool BLOCK_SCALES = true;
+
+    DEVICE static u32 block_scales(const Matrix& matrix, int row, int col) {
+        return __ldg((const u16*)matrix.block_scales + span_index<Nvfp4>(matrix, row, col));
+    }
 
     DEVICE static void unpack(const Span& span, int octet, u32 (&pairs)[4]) {
         const u32 two_to_118 = 0x7a807a80u;
-        const u32 scale = mul_bf16(e4m3_pair(span.block_scales, octet < 2 ? 0x8080 : 0x9191), two_to_118);
-        UNROLL for (int i = 0; i < 4; i++) {
-            // One multiplication puts a copy of the nibble under the sign and one under the exponent.
-            const u32 nibbles = (span.word(octet) >> (4 * i)) & 0x000f000fu;
-            pairs[i] = mul_bf16((nibbles * 0x1040u) & 0x81c081c0u, scale);
-        }
+        unpack_e2m1(span.word(octet), mul_bf16(e4m3_pair(span.block_scales, octet < 2 ? 0x8080 : 0x9191), two_to_118), pairs);
+    }
+};
+
+// The host gives each block the exponent field of its scale in bf16.
+struct Mxfp4 {
+    static constexpr int SPAN = 32;
+
+    DEVICE static u32 block_scales(const Matrix& matrix, int row, int col) {
+        return __ldg(matrix.block_scales + span_index<Mxfp4>(matrix, row, col));
+    }
+
+    DEVICE static void unpack(const Span& span, int octet, u32 (&pairs)[4]) {
+        unpack_e2m1(span.word(octet), span.block_scales * 0x00800080u, pairs);
     }
 };
 
@@ -98,11 +136,10 @@ struct Nvfp4 {
 template <class Format> DEVICE Span load_span(const Matrix& matrix, int row, int col) {
     Span span = {};
     if (row >= matrix.rows || col >= matrix.cols) return span;
-    const u64 index = (u64)row * (matrix.cols / Format::SPAN) + col / Format::SPAN;
     asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(span.codes.x), "=r"(span.codes.y), "=r"(span.codes.z), "=r"(span.codes.w)
-                 : "l"(matrix.codes + 16 * index));
-    if (Format::BLOCK_SCALES) span.block_scales = __ldg((const u16*)matrix.block_scales + index);
+                 : "l"(matrix.codes + 16ull * span_index<Format>(matrix, row, col)));
+    span.block_scales = Format::block_scales(matrix, row, col);
     return span;
 }
 

@@ -1,4 +1,4 @@
-// Products that read packed weights directly, for up to 16 tokens.
+// Products that read packed weights directly, for 2 to 16 tokens.
 //
 // Such a product is bound by reading the weights. A thread block takes 16 of their rows, and
 // its warps split the columns. A sum does not depend on the order of its terms' columns, so each
@@ -24,7 +24,7 @@ DEVICE void mma_octet(float (&sums)[4], const u32 (&top)[4], const u32 (&bottom)
 template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
     constexpr int STRIDE = MATMUL_WARPS * 4 * Format::SPAN;
     // Spans that a thread has in flight for each row.
-    constexpr int DEPTH = Format::BLOCK_SCALES ? 2 : 4;
+    constexpr int DEPTH = Format::SPAN == 32 ? 2 : 4;
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const int first_row = blockIdx.x * MATMUL_ROWS;
     const int cols = p.weights.cols, lane_col = (4 * warp + t) * Format::SPAN;
@@ -41,13 +41,6 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
     float* out = p.out + (u64)slot * p.out_stride + row;
     const bool writes = slot < p.tokens && row < p.weights.rows;
     const float before = writes && p.add ? *out : 0.0f;
-
-    // Each input would otherwise wait for L2 just when it is needed. Copying two brings 16 to L1.
-    __shared__ u32 discarded[32 * MATMUL_WARPS];
-    for (int col = 16 * threadIdx.x; col < cols && p.tokens == 1; col += 16 * 32 * MATMUL_WARPS) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((u32)__cvta_generic_to_shared(discarded + threadIdx.x)),
-                     "l"(p.inputs + col));
-    }
 
     float sums[TOKEN_TILES][4] = {};
     for (int base = 0; base < cols; base += DEPTH * STRIDE) {
@@ -73,7 +66,6 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
     UNROLL for (int i = 0; i < 4 * TOKEN_TILES; i++) {
         partial[warp][i / 4 * 8 + 2 * t + i % 2][i % 4 / 2 * 8 + g] = sums[i / 4][i % 4];
     }
-    asm volatile("cp.async.wait_all;");
     __syncthreads();
     if (!writes) return;
     float sum = 0.0f;
@@ -92,8 +84,7 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
         const u32 spans = matrix.cols / Format::SPAN, index = blockIdx.x * 256 + threadIdx.x;     \
         if (index / spans >= matrix.rows) return;                                                 \
         read_span<Format>(matrix, index / spans, index % spans * Format::SPAN, [&](int octet, float(&v)[8]) { \
-            out[(u64)index * (Format::SPAN / 8) + octet] = make_uint4(                            \
-                pack_act(v[0], v[1]), pack_act(v[2], v[3]), pack_act(v[4], v[5]), pack_act(v[6], v[7])); \
+            out[(u64)index * (Format::SPAN / 8) + octet] = pack_octet(v);                         \
         });                                                                                       \
     }
 
@@ -110,4 +101,4 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
     }
 
 // The host instantiates these for each format that the model has.
-#define FORMAT_KERNELS(name, Format) MATMULS(name, Format) UNPACK(name, Format) EMBED(name, Format)
+#define FORMAT_KERNELS(name, Format) SINGLE(name, Format) MATMULS(name, Format) UNPACK(name, Format) EMBED(name, Format)

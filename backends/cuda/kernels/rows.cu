@@ -14,33 +14,38 @@ KERNEL(256) select_rows(const int* rows, const float4* x, float4* out) {
     }
 }
 
-KERNEL(NORM_THREADS) rms_norm(const float4* x, const float4* weights, float eps, uint2* out) {
-    constexpr int QUADS = HIDDEN / 4, PER_THREAD = (QUADS + NORM_THREADS - 1) / NORM_THREADS;
-    float4 values[PER_THREAD], scales[PER_THREAD];
-    UNROLL for (int i = 0; i < PER_THREAD; i++) {
-        scales[i] = __ldg(weights + min(i * NORM_THREADS + threadIdx.x, QUADS - 1));
-    }
+// Each thread of a norm has this many runs of eight values.
+constexpr int NORM_RUNS = (HIDDEN / 8 + NORM_THREADS - 1) / NORM_THREADS;
+
+// The RMS norm of the block's row, with zeros past its end. This begins a kernel.
+DEVICE void normalize(const float4* x, const float4* weights, float eps, float (&values)[NORM_RUNS][8]) {
+    constexpr int QUADS = HIDDEN / 4;
+    auto quad_of = [](int i) { return 2 * (i / 2 * NORM_THREADS + threadIdx.x) + i % 2; };
+    float4 scales[2 * NORM_RUNS];
+    UNROLL for (int i = 0; i < 2 * NORM_RUNS; i++) scales[i] = __ldg(weights + min(quad_of(i), QUADS - 1));
     begin_between_products();
 
-    const u64 row = (u64)blockIdx.x * QUADS;
     float squares = 0.0f;
-    UNROLL for (int i = 0; i < PER_THREAD; i++) {
-        const int quad = i * NORM_THREADS + threadIdx.x;
-        const float4 v = values[i] = quad < QUADS ? x[row + quad] : float4{};
+    UNROLL for (int i = 0; i < 2 * NORM_RUNS; i++) {
+        const float4 v = quad_of(i) < QUADS ? x[(u64)blockIdx.x * QUADS + quad_of(i)] : float4{}, w = scales[i];
         squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+        float* quad = values[i / 2] + i % 2 * 4;
+        quad[0] = v.x * w.x, quad[1] = v.y * w.y, quad[2] = v.z * w.z, quad[3] = v.w * w.w;
     }
     const float scale = rsqrtf(reduce_block(squares, Sum()) / HIDDEN + eps);
-    UNROLL for (int i = 0; i < PER_THREAD; i++) {
-        const int quad = i * NORM_THREADS + threadIdx.x;
-        const float4 v = values[i], w = scales[i];
-        if (quad < QUADS) {
-            out[row + quad] = make_uint2(pack_act(v.x * scale * w.x, v.y * scale * w.y),
-                                         pack_act(v.z * scale * w.z, v.w * scale * w.w));
-        }
+    UNROLL for (int i = 0; i < 8 * NORM_RUNS; i++) values[i / 8][i % 8] *= scale;
+}
+
+KERNEL(NORM_THREADS) rms_norm(const float4* x, const float4* weights, float eps, uint4* out) {
+    float values[NORM_RUNS][8];
+    normalize(x, weights, eps, values);
+    UNROLL for (int i = 0; i < NORM_RUNS; i++) {
+        const int run = i * NORM_THREADS + threadIdx.x;
+        if (run < HIDDEN / 8) out[(u64)blockIdx.x * (HIDDEN / 8) + run] = pack_octet(values[i]);
     }
 }
 
-DEVICE float gated(float gate, float up) { return gate / (1.0f + __expf(-gate)) * up; }
+DEVICE float gated(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }
 
 // A row of `sums` holds all gates, then all ups.
 KERNEL(256) silu_gate(const float4* sums, uint2* out) {

@@ -18,6 +18,18 @@ struct Choice {
     float uniform;
     int first_adjustment;
     int adjustments;
+    int mask;  // where its banned tokens start among the masks, one bit each, or -1
+};
+
+// A row of logits, without the tokens that a mask bans.
+struct Logits {
+    float* values;
+    const u32* mask;
+
+    DEVICE float operator[](int token) const {
+        const float value = values[token];
+        return mask && mask[token / 32] >> token % 32 & 1 ? NEGATIVE_INFINITY : value;
+    }
 };
 
 // Orders by logit, then by lower token id.
@@ -29,7 +41,7 @@ DEVICE u64 rank_of(float logit, int token) {
 DEVICE int token_of(u64 rank) { return ~(u32)rank; }
 
 // The highest rank under `limit`.
-DEVICE u64 best_under(const float* logits, u64 limit) {
+DEVICE u64 best_under(Logits logits, u64 limit) {
     u64 best = 0;
     _Pragma("unroll 16") for (int token = threadIdx.x; token < VOCAB; token += SAMPLE_THREADS) {
         const u64 rank = rank_of(logits[token], token);
@@ -40,7 +52,7 @@ DEVICE u64 best_under(const float* logits, u64 limit) {
 
 // The unnormalized probabilities of a row. The likeliest token weighs 1.
 struct Weights {
-    const float* logits;
+    Logits logits;
     float best;
     float sharpness;
     float floor;
@@ -103,12 +115,12 @@ struct Weights {
     }
 };
 
-DEVICE int choose(float* logits, const Choice& choice, Adjustment* adjustments) {
+DEVICE int choose(Logits logits, const Choice& choice, Adjustment* adjustments) {
     for (int i = threadIdx.x; i < choice.adjustments; i += SAMPLE_THREADS) {
         Adjustment& change = adjustments[i];
-        const float raw = logits[change.token];
+        const float raw = logits.values[change.token];
         const float penalized = raw > 0.0f ? raw / change.repetition : raw * change.repetition;
-        logits[change.token] = fminf(fmaxf(penalized, -1e30f), 1e30f) + change.offset;
+        logits.values[change.token] = fminf(fmaxf(penalized, -1e30f), 1e30f) + change.offset;
         change.offset = raw;
     }
     __syncthreads();
@@ -121,18 +133,22 @@ DEVICE int choose(float* logits, const Choice& choice, Adjustment* adjustments) 
     }
     __syncthreads();
     for (int i = threadIdx.x; i < choice.adjustments; i += SAMPLE_THREADS) {
-        logits[adjustments[i].token] = adjustments[i].offset;
+        logits.values[adjustments[i].token] = adjustments[i].offset;
     }
     __syncthreads();
     return token;
 }
 
-KERNEL(SAMPLE_THREADS) sample(float* all_logits, const Choice* choices, Adjustment* adjustments, Picked* results) {
+KERNEL(SAMPLE_THREADS) sample(float* all_logits, const Choice* choices, Adjustment* adjustments, const u32* masks, Picked* results) {
     begin();
-    float* logits = all_logits + (u64)blockIdx.x * VOCAB;
+    const Logits logits = {all_logits + (u64)blockIdx.x * VOCAB, nullptr};
     const Choice choice = choices[blockIdx.x];
     Picked& result = results[blockIdx.x];
-    const int token = choice.target >= 0 ? choice.target : choose(logits, choice, adjustments + choice.first_adjustment);
+    adjustments += choice.first_adjustment;
+    // Two calls, so that the compiler leaves the test for a mask out of the usual one.
+    const int token = choice.target >= 0 ? choice.target
+                      : choice.mask < 0  ? choose(logits, choice, adjustments)
+                                         : choose({logits.values, masks + choice.mask}, choice, adjustments);
     if (threadIdx.x == 0) result.token = token;
     if (choice.top < 0) return;
 

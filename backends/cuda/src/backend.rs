@@ -14,7 +14,7 @@ use terrace_model::{
 use terrace_scheduler::{Backend, Batch, Chunk, ChunkOutput, Input, LayerReport, RequestId};
 use terrace_shape::Shape;
 
-use crate::attention::{self, Step};
+use crate::attention::{self, Step, prefill_rows};
 use crate::device::{During, Gpu};
 use crate::graph::Graph;
 use crate::memory::{Buffer, Pinned};
@@ -161,8 +161,8 @@ impl CudaBackend {
         self.info.check(batch, &self.capacity)?;
         self.gpu.bind()?;
         let (shape, mut packet) = (&self.info.shape, Packet::default());
-        let layout =
-            Layout::pack(&mut packet, batch, shape.heads / shape.kv_heads, |id| self.drawn[&id]);
+        let (group, rows) = (shape.heads / shape.kv_heads, prefill_rows(shape, self.gpu.arch));
+        let layout = Layout::pack(&mut packet, batch, group, rows, |id| self.drawn[&id]);
         Ok((packet, layout))
     }
 

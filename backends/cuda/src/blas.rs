@@ -1,4 +1,4 @@
-//! Large products through cuBLASLt: 16-bit operands, sums in `f32`.
+//! Large products through cuBLASLt.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -6,6 +6,7 @@ use std::collections::hash_map::Entry;
 use std::ptr::{from_ref, null_mut};
 
 use cudarc::cublaslt::result::{self as lt, CublasError};
+use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t as Attribute;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t as Preference;
 use cudarc::cublaslt::sys::{self, cudaDataType};
 use terrace_model::{Format, Result};
@@ -19,6 +20,28 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// Plans are kept for this many sizes, and then chosen anew.
 const MAX_PLANS: usize = 4096;
 
+/// The types of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Precision {
+    /// 16-bit operands, and sums in `f32`.
+    Dense,
+    /// E4M3 operands without their scales, and sums in `f32`.
+    Fp8Unscaled,
+    /// E4M3 operands, and sums in `f32`.
+    Fp8,
+    /// E4M3 operands, and sums rounded to BF16.
+    Fp8ToBf16,
+}
+
+/// What is multiplied.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands {
+    pub(crate) weights: Address,
+    pub(crate) inputs: Address,
+    /// For E4M3, the scale of each row of the weights and of the inputs.
+    pub(crate) scales: Option<[Address; 2]>,
+}
+
 /// The dimensions of `out[tokens, rows] = inputs[tokens, cols] weights[rows, cols]ᵀ`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Dimensions {
@@ -26,19 +49,44 @@ pub(crate) struct Dimensions {
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) out_stride: usize,
+    pub(crate) precision: Precision,
 }
 
-/// The layouts of the weights, inputs and sums, and the algorithm for them.
+/// The operation, the layouts of the weights, inputs and sums, and the algorithm for them.
 struct Plan {
+    operation: sys::cublasLtMatmulDesc_t,
     layouts: Vec<sys::cublasLtMatrixLayout_t>,
     algorithm: Option<sys::cublasLtMatmulAlgo_t>,
+}
+
+impl Plan {
+    /// # Safety
+    /// `value` must have the type that the attribute documents.
+    unsafe fn set<T>(
+        &self,
+        attribute: Attribute,
+        value: T,
+    ) -> std::result::Result<(), CublasError> {
+        let value = from_ref(&value).cast();
+        // SAFETY: by the contract above, and the operation is live.
+        unsafe { lt::set_matmul_desc_attribute(self.operation, attribute, value, size_of::<T>()) }
+    }
+
+    fn set_scales(&self, operands: Operands) -> std::result::Result<(), CublasError> {
+        let pointers = [
+            Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+            Attribute::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+        ];
+        let mut scales = pointers.into_iter().zip(operands.scales.into_iter().flatten());
+        // SAFETY: both take a device pointer.
+        scales.try_for_each(|(pointer, address)| unsafe { self.set(pointer, address) })
+    }
 }
 
 pub(crate) struct Blas {
     gpu: Gpu,
     operands: cudaDataType,
     handle: sys::cublasLtHandle_t,
-    operation: sys::cublasLtMatmulDesc_t,
     preference: sys::cublasLtMatmulPreference_t,
     workspace: Buffer,
     plans: RefCell<HashMap<Dimensions, Plan>>,
@@ -57,7 +105,6 @@ impl Blas {
                 cudaDataType::CUDA_R_16BF
             },
             handle: null_mut(),
-            operation: null_mut(),
             preference: null_mut(),
             workspace: Buffer::zeroed(gpu, WORKSPACE_BYTES)?,
             plans: RefCell::default(),
@@ -68,17 +115,10 @@ impl Blas {
 
     fn configure(&mut self) -> std::result::Result<(), CublasError> {
         self.handle = lt::create_handle()?;
-        self.operation = lt::create_matmul_desc(
-            sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
-            cudaDataType::CUDA_R_32F,
-        )?;
         self.preference = lt::create_matmul_pref()?;
-        // cuBLASLt is column-major, so it sees the weights transposed, and 1 is `CUBLAS_OP_T`.
-        let transpose = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
         let workspace = Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
         // SAFETY: the objects are live, and each value has the type that its attribute documents.
         unsafe {
-            lt::set_matmul_desc_attribute(self.operation, transpose, from_ref(&1_i32).cast(), 4)?;
             lt::set_matmul_pref_attribute(
                 self.preference,
                 workspace,
@@ -101,12 +141,33 @@ impl Blas {
         Ok(())
     }
 
-    fn plan(&self, size: Dimensions) -> std::result::Result<Plan, CublasError> {
-        let mut plan = Plan { layouts: Vec::new(), algorithm: None };
+    fn plan(&self, size: Dimensions, operands: Operands) -> std::result::Result<Plan, CublasError> {
+        let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
+        let operation = lt::create_matmul_desc(compute, cudaDataType::CUDA_R_32F)?;
+        let mut plan = Plan { operation, layouts: Vec::new(), algorithm: None };
+        let (factors, sums) = match size.precision {
+            Precision::Dense => (self.operands, cudaDataType::CUDA_R_32F),
+            Precision::Fp8 | Precision::Fp8Unscaled => {
+                (cudaDataType::CUDA_R_8F_E4M3, cudaDataType::CUDA_R_32F)
+            }
+            Precision::Fp8ToBf16 => (cudaDataType::CUDA_R_8F_E4M3, cudaDataType::CUDA_R_16BF),
+        };
+        // SAFETY: each of these attributes takes a 32-bit number.
+        unsafe {
+            // cuBLASLt is column-major, so it sees the weights transposed, and 1 is `CUBLAS_OP_T`.
+            plan.set(Attribute::CUBLASLT_MATMUL_DESC_TRANSA, 1_i32)?;
+            if operands.scales.is_some() {
+                let by_row =
+                    sys::cublasLtMatmulMatrixScale_t::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+                plan.set(Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_MODE, by_row as i32)?;
+                plan.set(Attribute::CUBLASLT_MATMUL_DESC_B_SCALE_MODE, by_row as i32)?;
+            }
+        }
+        plan.set_scales(operands)?;
         for (kind, rows, cols, stride) in [
-            (self.operands, size.cols, size.rows, size.cols),
-            (self.operands, size.cols, size.tokens, size.cols),
-            (cudaDataType::CUDA_R_32F, size.rows, size.tokens, size.out_stride),
+            (factors, size.cols, size.rows, size.cols),
+            (factors, size.cols, size.tokens, size.cols),
+            (sums, size.rows, size.tokens, size.out_stride),
         ] {
             plan.layouts.push(lt::create_matrix_layout(
                 kind,
@@ -120,7 +181,7 @@ impl Blas {
         let found = unsafe {
             lt::get_matmul_algo_heuristic(
                 self.handle,
-                self.operation,
+                plan.operation,
                 w,
                 x,
                 out,
@@ -135,12 +196,11 @@ impl Blas {
     /// Queues a product, which is added to `out` or replaces it.
     ///
     /// # Safety
-    /// The three addresses must be those of live matrices of this size.
+    /// The addresses must be those of live matrices of this size.
     pub(crate) unsafe fn multiply(
         &self,
         size: Dimensions,
-        weights: Address,
-        inputs: Address,
+        operands: Operands,
         out: Address,
         add: bool,
     ) -> Result<()> {
@@ -150,19 +210,22 @@ impl Blas {
         }
         let plan = match plans.entry(size) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.plan(size).during("planning a product")?),
+            Entry::Vacant(entry) => {
+                entry.insert(self.plan(size, operands).during("planning a product")?)
+            }
         };
+        plan.set_scales(operands).during("planning a product")?;
         let (alpha, beta) = (1_f32, f32::from(u8::from(add)));
         // SAFETY: by the contract above, and the plan is for this size.
         unsafe {
             lt::matmul(
                 self.handle,
-                self.operation,
+                plan.operation,
                 from_ref(&alpha).cast(),
                 from_ref(&beta).cast(),
-                weights.0 as _,
+                operands.weights.0 as _,
                 plan.layouts[0],
-                inputs.0 as _,
+                operands.inputs.0 as _,
                 plan.layouts[1],
                 out.0 as _,
                 plan.layouts[2],
@@ -180,9 +243,12 @@ impl Blas {
 
 impl Drop for Plan {
     fn drop(&mut self) {
-        for &layout in &self.layouts {
-            // SAFETY: it is destroyed once, and cuBLASLt reads it only during a call.
-            let _ = unsafe { lt::destroy_matrix_layout(layout) };
+        // SAFETY: each is destroyed once, and cuBLASLt reads it only during a call.
+        unsafe {
+            let _ = lt::destroy_matmul_desc(self.operation);
+            for &layout in &self.layouts {
+                let _ = lt::destroy_matrix_layout(layout);
+            }
         }
     }
 }
@@ -195,7 +261,6 @@ impl Drop for Blas {
         // SAFETY: each object that was created is destroyed once, after all work.
         unsafe {
             let _ = (!self.preference.is_null()).then(|| lt::destroy_matmul_pref(self.preference));
-            let _ = (!self.operation.is_null()).then(|| lt::destroy_matmul_desc(self.operation));
             let _ = (!self.handle.is_null()).then(|| lt::destroy_handle(self.handle));
         }
     }

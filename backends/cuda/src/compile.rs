@@ -6,16 +6,21 @@ use cudarc::nvrtc::{result, sys};
 use terrace_model::{BackendError, Format, KvDtype, Result};
 use terrace_shape::Shape;
 
+use crate::attention::prefill_rows;
 use crate::code_cache;
 use crate::device::During;
 use crate::sampler::MAX_TOP;
 
-const SOURCES: [(&str, &str); 7] = [
+const SOURCES: [(&str, &str); 11] = [
     ("common.cu", include_str!("../kernels/common.cu")),
     ("formats.cu", include_str!("../kernels/formats.cu")),
     ("matmul.cu", include_str!("../kernels/matmul.cu")),
     ("batched.cu", include_str!("../kernels/batched.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
+    ("single.cu", include_str!("../kernels/single.cu")),
+    ("fp8_inputs.cu", include_str!("../kernels/fp8_inputs.cu")),
+    ("cache.cu", include_str!("../kernels/cache.cu")),
+    ("tile_products.cu", include_str!("../kernels/tile_products.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
     ("sample.cu", include_str!("../kernels/sample.cu")),
 ];
@@ -36,8 +41,13 @@ pub(crate) fn norm_threads(shape: &Shape) -> usize {
     (shape.hidden / 16).next_multiple_of(32).min(1024)
 }
 
+/// The threads that take one row of gates and round it to E4M3.
+pub(crate) fn gate_threads(shape: &Shape) -> usize {
+    (shape.intermediate / 32).next_multiple_of(32).min(1024)
+}
+
 impl Spec<'_> {
-    fn source(&self) -> String {
+    fn source(&self, arch: i32) -> String {
         let shape = self.shape;
         let constants = [
             ("LAYERS", shape.layers),
@@ -50,6 +60,8 @@ impl Spec<'_> {
             ("BLOCK_SIZE", self.block_size),
             ("KV_FP8", usize::from(self.kv_dtype == KvDtype::Fp8)),
             ("NORM_THREADS", norm_threads(shape)),
+            ("GATE_THREADS", gate_threads(shape)),
+            ("PREFILL_ROWS", prefill_rows(shape, arch)),
             ("MAX_TOP", MAX_TOP),
             ("ACT_F16", usize::from(self.dense == Format::F16)),
         ];
@@ -70,16 +82,18 @@ impl Spec<'_> {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: it writes one number to each.
         unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().during("starting NVRTC")?;
-        let inputs = format!("{major}.{minor} {arch} {}", self.source());
+        let inputs = format!("{major}.{minor} {arch} {}", self.source(arch));
         code_cache::cached(code_cache::folder().as_deref(), &inputs, || self.compile(arch))
     }
 
     /// Machine code for compute capability `arch / 10`. Unlike PTX, it loads on a driver that is
     /// older than NVRTC.
     fn compile(&self, arch: i32) -> Result<Vec<u8>> {
-        let source = CString::new(self.source()).expect("the kernels are text");
+        let source = CString::new(self.source(arch)).expect("the kernels are text");
         let program = Program(result::create_program(&source, None).during("starting NVRTC")?);
-        let options = [format!("--gpu-architecture=sm_{arch}"), "--std=c++17".into()];
+        // The suffix allows Hopper's warpgroup instructions.
+        let suffix = if arch == 90 { "a" } else { "" };
+        let options = [format!("--gpu-architecture=sm_{arch}{suffix}"), "--std=c++17".into()];
         // SAFETY: the program is live, and each buffer has the size that NVRTC reports for it.
         unsafe {
             if let Err(error) = result::compile_program(program.0, &options) {
@@ -126,7 +140,8 @@ mod tests {
             "vocab_size": 128256, "num_hidden_layers": 32, "num_attention_heads": 32,
             "num_key_value_heads": 8}"#;
         let shape = &Shape::from_json(config).unwrap();
-        let quantized = vec![Format::Fp8, Format::Int8, Format::Nvfp4];
+        let quantized =
+            vec![Format::Fp8, Format::Fp8Blocks, Format::Int8, Format::Nvfp4, Format::Mxfp4];
         let hopper = (90, Format::Bf16, quantized, KvDtype::Auto);
         for (arch, dense, quantized, kv_dtype) in [hopper, (80, Format::F16, vec![], KvDtype::Fp8)]
         {

@@ -11,6 +11,10 @@ use terrace_model::Result;
 
 use crate::device::{During, Gpu};
 
+/// How the kernels of a step with one token all split a multiprocessor's cache into L1 and shared
+/// memory. With different splits they could not overlap on it, and would crowd onto the idle ones.
+const CHAIN_SHARED_PERCENT: i32 = 50;
+
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Grid {
@@ -28,7 +32,8 @@ impl Grid {
 pub(crate) struct Kernels {
     pub(crate) gpu: Gpu,
     module: Arc<CudaModule>,
-    functions: RefCell<HashMap<String, CudaFunction>>,
+    /// Each with the most shared memory that it has been allowed.
+    functions: RefCell<HashMap<String, (CudaFunction, usize)>>,
 }
 
 impl Kernels {
@@ -73,13 +78,22 @@ impl Kernels {
     }
 
     fn function(&self, name: &str, shared_bytes: usize) -> Result<sys::CUfunction> {
-        if let Some(function) = self.functions.borrow().get(name) {
+        if let Some((function, allowed)) = self.functions.borrow().get(name)
+            && *allowed >= shared_bytes
+        {
             return Ok(function.cu_function());
         }
         let function = self.module.load_function(name).during(name)?;
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         function.set_attribute(attribute, shared_bytes as i32).during(name)?;
-        Ok(self.functions.borrow_mut().entry(name.into()).or_insert(function).cu_function())
+        if name.starts_with("single_") || name == "merge_splits" {
+            let attribute =
+                CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            function.set_attribute(attribute, CHAIN_SHARED_PERCENT).during(name)?;
+        }
+        let handle = function.cu_function();
+        self.functions.borrow_mut().insert(name.into(), (function, shared_bytes));
+        Ok(handle)
     }
 }
 

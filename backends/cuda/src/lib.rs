@@ -9,12 +9,15 @@ mod blas;
 mod code_cache;
 mod compile;
 mod device;
+mod fp8_block;
 mod graph;
 mod launch;
 mod linear;
 mod memory;
 mod ops;
 mod sampler;
+mod single;
+mod stack;
 mod step;
 mod transfer;
 

@@ -5,16 +5,19 @@
 
 use std::sync::Arc;
 
-use terrace_model::{Capacity, FeedForward, Format, Heads, Matrix, Ops, Result};
+use terrace_model::{Capacity, FP8_INPUT_TOKENS, FeedForward, Format, Heads, Matrix, Ops, Result};
 use terrace_shape::Shape;
 
-use crate::attention::{Attention, Step};
+use crate::attention::{Attention, DeviceHeads, Step};
 use crate::compile::{Spec, norm_threads};
 use crate::device::Gpu;
+use crate::fp8_block::feed_forward_fp8;
 use crate::launch::{Grid, Kernels, arguments};
-use crate::linear::{Multiplier, Stack};
+use crate::linear::Multiplier;
 use crate::memory::{Address, Buffer};
 use crate::sampler::Picked;
+use crate::single::{Finish, fits_single, multiply_single};
+use crate::stack::{Stack, is_quantized};
 use crate::step::padded;
 
 pub(crate) struct CudaOps {
@@ -23,11 +26,13 @@ pub(crate) struct CudaOps {
     pub(crate) results: Buffer,
     /// The most rows in a step, with padding.
     pub(crate) max_rows: usize,
-    shape: Shape,
+    pub(crate) shape: Shape,
+    pub(crate) multiplier: Multiplier,
+    pub(crate) gates_and_ups: Buffer,
+    /// The scale of each row of a product's inputs in E4M3.
+    pub(crate) token_scales: Buffer,
     dense: Format,
-    multiplier: Multiplier,
     attention: Attention,
-    gates_and_ups: Buffer,
 }
 
 impl CudaOps {
@@ -39,9 +44,7 @@ impl CudaOps {
         capacity: &Capacity,
     ) -> Result<Self> {
         let dense = if formats == [Format::F16] { Format::F16 } else { Format::Bf16 };
-        let is_quantized =
-            |format: &Format| matches!(format, Format::Fp8 | Format::Int8 | Format::Nvfp4);
-        let quantized: Vec<_> = formats.iter().copied().filter(is_quantized).collect();
+        let quantized: Vec<_> = formats.iter().copied().filter(|f| is_quantized(*f)).collect();
         let widest =
             if quantized.is_empty() { 0 } else { shape.qkv_width().max(2 * shape.intermediate) };
         let Capacity { block_size, kv_dtype, .. } = *capacity;
@@ -55,9 +58,28 @@ impl CudaOps {
             shape: shape.clone(),
             dense,
             multiplier: Multiplier::new(gpu, dense, widest * shape.hidden)?,
-            attention: Attention::new(gpu, shape, max_rows, max_decodes)?,
+            attention: Attention::new(gpu, shape, max_rows)?,
+            token_scales: Buffer::zeroed(gpu, 4 * max_rows)?,
             gates_and_ups: Buffer::zeroed(gpu, 4 * max_rows * 2 * shape.intermediate)?,
         })
+    }
+
+    /// Whether `single.cu` takes a step of this many rows.
+    fn is_single(&self, rows: usize) -> bool {
+        rows == 1 && fits_single(&self.shape)
+    }
+
+    fn single(
+        &self,
+        x: &Buffer,
+        norm: Option<&Buffer>,
+        w: &[Stack],
+        finish: Finish,
+        out: &Buffer,
+    ) -> Result<()> {
+        let norm = norm.map(|weights| (weights, self.shape.norm_eps));
+        // SAFETY: see the top of this file.
+        unsafe { multiply_single(&self.kernels, x, norm, w, finish, out) }
     }
 
     fn norm(&self, rows: usize, x: &Buffer, w: &Buffer, out: &Buffer) -> Result<()> {
@@ -93,7 +115,7 @@ impl CudaOps {
 impl Ops for CudaOps {
     type Linear = Vec<Stack>;
     type Norm = Buffer;
-    type Heads = Heads;
+    type Heads = DeviceHeads;
     type Sums = Buffer;
     type Inputs = Buffer;
     type Step<'a> = Step;
@@ -111,8 +133,8 @@ impl Ops for CudaOps {
         Buffer::holding(&self.kernels.gpu, &[&weights])
     }
 
-    fn load_heads(&self, heads: Heads) -> Result<Heads> {
-        Ok(heads)
+    fn load_heads(&self, heads: Heads) -> Result<DeviceHeads> {
+        DeviceHeads::upload(&self.kernels.gpu, heads)
     }
 
     fn new_sums(&self, rows: usize, width: usize) -> Result<Buffer> {
@@ -156,17 +178,38 @@ impl Ops for CudaOps {
         w: &Vec<Stack>,
         out: &Buffer,
     ) -> Result<()> {
+        if self.is_single(rows) {
+            return self.single(x, Some(norm), w, Finish::Store, out);
+        }
         self.norm(rows, x, norm, normed)?;
         self.project(rows, normed, w, out)
     }
 
     fn project_add(&self, rows: usize, x: &Buffer, w: &Vec<Stack>, out: &Buffer) -> Result<()> {
+        if self.is_single(rows) {
+            return self.single(x, None, w, Finish::Add, out);
+        }
         self.multiplier.multiply(&self.kernels, rows, x, w, out, true)
     }
 
     fn feed_forward(&self, rows: usize, x: &Buffer, block: FeedForward<Self>) -> Result<()> {
-        self.norm(rows, x, block.norm, block.normed)?;
-        self.project_gated(rows, block.normed, block.gate_up, block.gated)?;
+        match (&block.gate_up[..], &block.down[..]) {
+            ([gate_up], [down])
+                if rows >= FP8_INPUT_TOKENS
+                    && self.kernels.gpu.arch == 90
+                    && [gate_up.format, down.format] == [Format::Fp8; 2] =>
+            {
+                // SAFETY: see the top of this file.
+                return unsafe { feed_forward_fp8(self, rows, x, &block, [gate_up, down]) };
+            }
+            ([_], _) if self.is_single(rows) => {
+                self.single(x, Some(block.norm), block.gate_up, Finish::Gate, block.gated)?;
+            }
+            _ => {
+                self.norm(rows, x, block.norm, block.normed)?;
+                self.project_gated(rows, block.normed, block.gate_up, block.gated)?;
+            }
+        }
         self.project_add(rows, block.gated, block.down, x)
     }
 
@@ -175,11 +218,11 @@ impl Ops for CudaOps {
         step: &Step,
         cache: &mut Arc<Buffer>,
         layer: usize,
-        _: &Heads,
+        heads: &DeviceHeads,
         qkv: &Buffer,
         out: &Buffer,
     ) -> Result<()> {
         // SAFETY: see the top of this file.
-        unsafe { self.attention.run(&self.kernels, *step, cache, layer, qkv, out) }
+        unsafe { self.attention.run(&self.kernels, *step, cache, (layer, heads), qkv, out) }
     }
 }

@@ -25,6 +25,7 @@ struct Choice {
     uniform: f32,
     first_adjustment: i32,
     adjustments: i32,
+    mask: i32,
 }
 
 /// `Picked` in `common.cu`.
@@ -51,6 +52,7 @@ impl Picked {
 pub(crate) struct Choices {
     choices: Section,
     adjustments: Section,
+    masks: Section,
 }
 
 impl Choices {
@@ -62,6 +64,7 @@ impl Choices {
         mut drawn: impl FnMut(&Wanted) -> Result<Option<TokenId>>,
     ) -> Result<Self> {
         let (mut choices, mut changes) = (Vec::with_capacity(wanted.len()), Vec::new());
+        let mut masks = Vec::new();
         for wanted in wanted {
             let top = wanted.top().map_or(-1, |top| top.min(vocab).min(MAX_TOP) as i32);
             choices.push(match &wanted.want {
@@ -71,6 +74,12 @@ impl Choices {
                 Want::Draw(draw) => {
                     let (sampling, first) = (&draw.sampling, changes.len());
                     changes.extend(adjustments(draw, drawn(wanted)?));
+                    let mask = draw.mask.as_ref().map_or(-1, |mask| {
+                        let start = masks.len();
+                        masks.extend(mask.words());
+                        masks.resize(start + vocab.div_ceil(32), 0_u32);
+                        start as i32
+                    });
                     Choice {
                         target: -1,
                         top,
@@ -85,11 +94,16 @@ impl Choices {
                         uniform: uniform(sampling.seed, wanted.position),
                         first_adjustment: first as i32,
                         adjustments: (changes.len() - first) as i32,
+                        mask,
                     }
                 }
             });
         }
-        Ok(Self { choices: packet.push(&choices), adjustments: packet.push(&changes) })
+        Ok(Self {
+            choices: packet.push(&choices),
+            adjustments: packet.push(&changes),
+            masks: packet.push(&masks),
+        })
     }
 
     /// Answers the choices in `range` from the top rows of `logits`, into the same range of `results`.
@@ -112,7 +126,7 @@ impl Choices {
             kernels.launch(
                 "sample",
                 Grid::new(range.len(), 1, 1024),
-                arguments![logits.address, choices, changes, results],
+                arguments![logits.address, choices, changes, self.masks.address(base), results],
             )
         }
     }

@@ -8,9 +8,6 @@ use terrace_scheduler::{Batch, Input, RequestId};
 
 use crate::memory::Address;
 
-/// Query rows in one tile of `attend_prefill`.
-const TILE_ROWS: usize = 64;
-
 /// `Token` in `common.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -76,12 +73,13 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// `group` is the query heads for each key head. `drawn` finds a request among the results of
-    /// the step before.
+    /// `group` is the query heads for each key head, and `tile_rows` the most rows in a tile. `drawn`
+    /// finds a request among the results of the step before.
     pub(crate) fn pack(
         packet: &mut Packet,
         batch: &Batch,
         group: usize,
+        tile_rows: usize,
         drawn: impl Fn(RequestId) -> usize,
     ) -> Self {
         let (mut tokens, mut decodes, mut prefills) = (Vec::new(), Vec::new(), Vec::new());
@@ -99,10 +97,10 @@ impl Layout {
             }
             tables.extend(chunk.blocks.iter().map(|block| block.0));
             // Later rows see more keys. They go first, so that the short tiles fill the gaps.
-            let tiles = (0..rows).step_by(TILE_ROWS).rev().map(|first| Tile {
+            let tiles = (0..rows).step_by(tile_rows).rev().map(|first| Tile {
                 token,
                 first_row: first as i32,
-                rows: TILE_ROWS.min(rows - first) as i32,
+                rows: tile_rows.min(rows - first) as i32,
             });
             if chunk.len == 1 { &mut decodes } else { &mut prefills }.extend(tiles);
         }

@@ -23,7 +23,7 @@ const OUTPUT: usize = 24;
 /// For each prompt, its scored tokens if any, then its output.
 fn run(
     backend: &mut dyn Backend,
-    info: &ModelInfo,
+    (info, capacity): (&ModelInfo, Capacity),
     prompts: &[Vec<TokenId>],
     sampling: impl Fn(usize) -> Sampling,
     output: usize,
@@ -32,8 +32,8 @@ fn run(
         block_size: info.block_size,
         device_blocks: info.blocks,
         max_model_len: 4096,
-        max_num_seqs: capacity(0).max_seqs,
-        max_num_batched_tokens: capacity(0).max_tokens,
+        max_num_seqs: capacity.max_seqs,
+        max_num_batched_tokens: capacity.max_tokens,
         max_queued: 100,
     });
     for (index, prompt) in prompts.iter().enumerate() {
@@ -119,8 +119,8 @@ fn mean_difference(
         ..Sampling::default()
     };
     let found = match swap {
-        true => run(&mut SwapBlocks(&mut cuda), &info, &prompts, sampling, OUTPUT),
-        false => run(&mut cuda, &info, &prompts, sampling, OUTPUT),
+        true => run(&mut SwapBlocks(&mut cuda), (&info, capacity), &prompts, sampling, OUTPUT),
+        false => run(&mut cuda, (&info, capacity), &prompts, sampling, OUTPUT),
     };
 
     let whole = |(index, picks): (usize, &Vec<Pick>)| {
@@ -137,7 +137,7 @@ fn mean_difference(
             .unwrap();
     let (info, scoring) =
         (cpu.info().clone(), |_| Sampling { prompt_logprobs: Some(0), ..Sampling::default() });
-    let expected = run(&mut cpu, &info, &texts, scoring, 1);
+    let expected = run(&mut cpu, (&info, capacity), &texts, scoring, 1);
 
     // Each request counts alike, so that a long prompt cannot hide an error in decoding.
     let logprob = |pick: &Pick| pick.logprobs.as_ref().unwrap().logprob;
@@ -151,7 +151,7 @@ fn mean_difference(
 
 fn assert_agreement(shape: &Shape, block_size: usize, lengths: &[usize]) {
     let Some(gpu) = gpu() else { return };
-    for quant in [Quant::Bf16, Quant::Fp8, Quant::Nvfp4] {
+    for quant in [Quant::Bf16, Quant::Fp8, Quant::Nvfp4, Quant::Mxfp4] {
         let weights = Weights::dummy(shape.clone(), Some(quant)).unwrap();
         let difference = mean_difference(&gpu, &weights, capacity(block_size), lengths, false);
         println!("{quant:?}: mean logprob difference {difference:.4}");
@@ -174,7 +174,48 @@ fn wide_heads_an_untied_head_and_odd_blocks_agree_with_the_cpu() {
         "num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 128, "num_hidden_layers": 3,
         "tie_word_embeddings": false,
     }));
-    assert_agreement(&shape, 7, &[350, 70, 1]);
+    assert_agreement(&shape, 7, &[2200, 70, 1]);
+}
+
+#[test]
+fn biases_head_norms_and_windows_agree_with_the_cpu() {
+    let Some(gpu) = gpu() else { return };
+    let families = [
+        json!({"model_type": "qwen2", "head_dim": 80, "num_attention_heads": 6}),
+        json!({"model_type": "qwen3", "head_dim": 256, "num_attention_heads": 3}),
+        json!({"model_type": "mistral", "sliding_window": 150}),
+    ];
+    for mut family in families {
+        family["num_hidden_layers"] = 2.into();
+        let weights = Weights::dummy(shape_with(family.clone()), None).unwrap();
+        let difference = mean_difference(&gpu, &weights, capacity(16), &[500, 140, 1], false);
+        println!("{family}: mean logprob difference {difference:.4}");
+        assert!(difference <= TOLERANCE, "{family}: {difference}");
+    }
+}
+
+/// No product goes to cuBLASLt, whose kernels `compute-sanitizer --tool racecheck` does not pass.
+#[test]
+fn our_kernels_alone_agree_with_the_cpu() {
+    let Some(gpu) = gpu() else { return };
+    let shape = json!({"num_hidden_layers": 1, "num_key_value_heads": 9, "intermediate_size": 256});
+    let weights = Weights::dummy(shape_with(shape), Some(Quant::Nvfp4)).unwrap();
+    let capacity = Capacity { max_tokens: 250, ..capacity(16) };
+    let difference = mean_difference(&gpu, &weights, capacity, &[600, 40, 3], false);
+    println!("our kernels alone: mean logprob difference {difference:.4}");
+    assert!(difference <= TOLERANCE, "{difference}");
+}
+
+/// So many sequences that no thread blocks split their keys, and FP8 weights get FP8 inputs.
+#[test]
+fn a_full_batch_agrees_with_the_cpu() {
+    let Some(gpu) = gpu() else { return };
+    let shape = shape_with(json!({"num_key_value_heads": 9, "num_hidden_layers": 2}));
+    let weights = Weights::dummy(shape, Some(Quant::Fp8)).unwrap();
+    let capacity = Capacity { max_seqs: 48, max_tokens: 1000, ..capacity(16) };
+    let difference = mean_difference(&gpu, &weights, capacity, &[70; 40], false);
+    println!("a full batch: mean logprob difference {difference:.4}");
+    assert!(difference <= TOLERANCE, "{difference}");
 }
 
 /// One layer, because a value that rounds the other way in FP8 moves the next layer's by a step.
@@ -214,6 +255,6 @@ fn a_penalty_sees_the_token_that_is_still_being_drawn() {
         ..Sampling::default()
     };
     let info = cuda.info().clone();
-    let picks = run(&mut cuda, &info, &[vec![9; 3]], sampling, 4);
+    let picks = run(&mut cuda, (&info, capacity(16)), &[vec![9; 3]], sampling, 4);
     assert_eq!(picks[0].iter().map(|pick| pick.token).collect::<Vec<_>>(), [0, 1, 2, 3]);
 }

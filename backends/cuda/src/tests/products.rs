@@ -61,8 +61,13 @@ fn check(formats: &[Format], cols: usize, parts: &[(usize, f32, Format)]) {
                     (error, norm) = (error + (found - expected).powi(2), norm + expected.powi(2));
                 }
             }
-            // Only weights that are unpacked for cuBLASLt are rounded.
-            let (error, bound) = ((error / norm).sqrt(), if tokens > 128 { 3e-3 } else { 1e-4 });
+            // Weights are rounded if they are unpacked for cuBLASLt, or their blocks' scales are any number.
+            let bound = match matrix.format() {
+                Format::Fp8Blocks => 5e-3,
+                _ if tokens > 256 => 3e-3,
+                _ => 1e-4,
+            };
+            let error = (error / norm).sqrt();
             assert!(error < bound, "{:?} with {tokens} tokens: {error}", matrix.format());
             first += matrix.rows();
         }
@@ -71,11 +76,13 @@ fn check(formats: &[Format], cols: usize, parts: &[(usize, f32, Format)]) {
 
 #[test]
 fn a_mix_of_formats_agrees_with_the_reference() {
-    let formats = [Format::Fp8, Format::Nvfp4, Format::Int8];
+    let formats = [Format::Fp8, Format::Nvfp4, Format::Mxfp4, Format::Fp8Blocks, Format::Int8];
     let parts = [
         (48, 1.0, Format::Bf16),
         (80, 1.0, Format::Fp8),
         (112, 1.0, Format::Nvfp4),
+        (32, 0.1, Format::Mxfp4),
+        (144, 3.0, Format::Fp8Blocks),
         (37, 1.0, Format::Int8),
     ];
     for cols in [96, 4640] {

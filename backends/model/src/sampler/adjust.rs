@@ -15,7 +15,7 @@ pub struct Adjustment {
     pub token: TokenId,
     /// Divides it if it is positive, and multiplies it otherwise.
     pub repetition: f32,
-    /// Is then added; negative infinity bans the token.
+    /// Is then added.
     pub offset: f32,
 }
 
@@ -26,21 +26,9 @@ impl Adjustment {
     }
 }
 
-/// The changes for a draw, its bans among them, at most one for each token. `drawn` follows its
-/// history.
+/// The changes for a draw, at most one for each token. `drawn` follows its history. Its mask is
+/// applied apart, as a grammar bans most of the vocabulary.
 pub fn adjustments(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
-    let mut changes = preferences(draw, drawn);
-    if let Some(mask) = &draw.mask {
-        let ban = |token| Adjustment { token, repetition: 1.0, offset: f32::NEG_INFINITY };
-        changes.retain(|change| !mask.bans(change.token));
-        changes.extend(mask.banned().map(ban));
-    }
-    changes
-}
-
-/// The same without the bans, for a sampler that reads the mask itself. A grammar bans most of the
-/// vocabulary.
-pub fn preferences(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
     fn entry(changes: &mut BTreeMap<TokenId, Adjustment>, token: TokenId) -> &mut Adjustment {
         changes.entry(token).or_insert(Adjustment { token, repetition: 1.0, offset: 0.0 })
     }
@@ -95,11 +83,19 @@ mod tests {
             sampling: Arc::new(sampling),
             prompt_len: 1,
             history: Some(Arc::new(vec![0, 1, 2])),
-            mask: Some(Arc::new(TokenMask::banning(&[40]))),
+            mask: None,
         };
         let changes = adjustments(&draw, Some(2));
         let results: Vec<_> = changes.iter().map(|c| (c.token, c.apply(4.0))).collect();
-        assert_eq!(results, [(0, 2.0), (1, 11.25), (2, 0.75), (3, 5.0), (40, f32::NEG_INFINITY)]);
+        assert_eq!(results, [(0, 2.0), (1, 11.25), (2, 0.75), (3, 5.0), (40, 104.0)]);
         assert_eq!(changes[0].apply(-4.0), -8.0);
+    }
+
+    #[test]
+    fn a_ban_outweighs_any_logit() {
+        let mut logits = [LOGIT_LIMIT; 70];
+        ban(&mut logits, &TokenMask::banning(&[3, 40]));
+        let banned: Vec<_> = (0..70).filter(|&token| logits[token] == f32::NEG_INFINITY).collect();
+        assert_eq!(banned, [3, 40]);
     }
 }

@@ -4,7 +4,7 @@ mod adjust;
 mod draw;
 mod logprobs;
 
-pub use adjust::{Adjustment, adjustments, preferences};
+pub use adjust::{Adjustment, adjustments};
 pub(crate) use draw::mix;
 pub use draw::{is_greedy, uniform};
 pub use logprobs::log_sum_exp;
@@ -19,7 +19,7 @@ pub fn pick(logits: &[f32], wanted: &Wanted, drawn: Option<TokenId>) -> Pick {
         Want::Score { target, .. } => *target,
         Want::Draw(draw) => {
             let mut adjusted = logits.to_vec();
-            for adjustment in preferences(draw, drawn) {
+            for adjustment in adjustments(draw, drawn) {
                 let logit = &mut adjusted[adjustment.token as usize];
                 *logit = adjustment.apply(*logit);
             }
