@@ -9,7 +9,6 @@ import os
 import random
 import re
 import statistics
-import subprocess
 import tempfile
 import time
 import urllib.request
@@ -21,6 +20,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from running import serving
+
 NEW_TOKENS = 8
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -31,12 +32,8 @@ def tokens(count: int) -> list[int]:
 
 class Server:
     def __init__(self, stack: ExitStack, args: argparse.Namespace, flags: str) -> None:
-        command = [args.terrace, "serve", args.model, "--port", "0", *args.serve, *flags.split()]
-        quiet = {**os.environ, "RUST_LOG": "error"}
-        process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=quiet))
-        stack.callback(process.kill)
-        assert process.stdout
-        self.url = process.stdout.readline().decode().split()[-1]
+        server = serving(args.terrace, args.model, *args.serve, *flags.split())
+        self.url = stack.enter_context(server)
 
     def open(self, path: str, body: dict[str, Any]) -> Any:
         headers = {"Content-Type": "application/json"}
