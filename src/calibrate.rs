@@ -5,17 +5,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use terrace_planner::calibrate::{Settings, calibrate};
+use terrace_server::{MeasureNames, measure};
 use terrace_timing::Profile;
 use terrace_traces::Replacement;
 
+use crate::engine_args::EngineArgs;
 use crate::output;
 use crate::validate::{TableArgs, progress};
 
-/// Fit hardware profiles to kernel tables and to measured serving runs
+/// Fit hardware profiles to kernel tables and serving runs, or measure this machine
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// CSV files, or folders of them. Each is known by its columns
-    #[arg(required_unless_present = "show")]
+    #[arg(required_unless_present_any = ["show", "measure"])]
     tables: Vec<PathBuf>,
     /// The folder to write the profiles to, as NAME.toml
     #[arg(long, value_name = "DIR", required_unless_present = "show")]
@@ -23,6 +25,12 @@ pub(crate) struct Args {
     /// Fit nothing, and print this profile for copying
     #[arg(long, value_name = "NAME", exclusive = true)]
     show: Option<String>,
+    /// Fit nothing, and time this machine's steps and copies with a model, which the engine flags load
+    #[arg(long, value_name = "MODEL", conflicts_with_all = ["tables", "fresh", "no_held_out", "source", "kernel_source", "hardware"])]
+    measure: Option<String>,
+    /// The name of the measured profile
+    #[arg(long, default_value = "local", requires = "measure", value_parser = Profile::checked_name)]
+    name: String,
     /// Forget what the profiles know of serving stacks, in place of refining it
     #[arg(long)]
     fresh: bool,
@@ -40,17 +48,22 @@ pub(crate) struct Args {
     json: bool,
     #[command(flatten)]
     table: TableArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
 }
 
-pub(crate) fn run(args: &Args) -> Result<()> {
+pub(crate) async fn run(args: &Args) -> Result<()> {
     if let Some(name) = &args.show {
         let text = Profile::find(name)?.to_toml();
         return output::to_stdout(|out| out.write_all(text.as_bytes()));
     }
-    let (files, profiles) = (files(&args.tables)?, args.table.profiles()?);
     let folder = args.output.as_deref().context("--output is needed")?;
     std::fs::create_dir_all(folder)
         .with_context(|| format!("cannot create {}", folder.display()))?;
+    if let Some(model) = &args.measure {
+        return measure_machine(args, model, folder).await;
+    }
+    let (files, profiles) = (files(&args.tables)?, args.table.profiles()?);
     let names = args.tables.iter().filter_map(|path| path.file_name()?.to_str());
     let source = args.source.clone().unwrap_or_else(|| names.collect::<Vec<_>>().join(", "));
     let settings = Settings {
@@ -65,11 +78,28 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let (profiles, findings) = calibrate(profiles, &files, settings, &|done| bar.inc(done))?;
     drop(bar);
     for profile in profiles {
-        let path = folder.join(format!("{}.toml", profile.name));
-        save(&path, &profile).with_context(|| format!("cannot write {}", path.display()))?;
+        save(folder, &profile)?;
     }
     output::notes(&findings.notes);
     output::print(&findings, args.json)
+}
+
+async fn measure_machine(args: &Args, model: &str, output: &Path) -> Result<()> {
+    let (options, folder) = (args.engine.options()?, args.engine.locate(model, false).await?);
+    let (names, bar) =
+        (MeasureNames { profile: &args.name, model }, progress(None, "sizes of step timed")?);
+    let profile = measure(&folder, &options, names, &|| bar.inc(1)).await?;
+    drop(bar);
+    let path = save(output, &profile)?;
+    let text = match args.json {
+        true => serde_json::to_string(&profile)?,
+        false => format!(
+            "Measured {}. To simulate it, pass --hardware {}",
+            profile.title,
+            path.display()
+        ),
+    };
+    output::to_stdout(|out| writeln!(out, "{text}"))
 }
 
 /// The files that were named, and the CSV files of the folders.
@@ -91,8 +121,13 @@ fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn save(path: &Path, profile: &Profile) -> std::io::Result<()> {
-    let mut file = Replacement::create(path)?;
-    file.write_all(profile.to_toml().as_bytes())?;
-    file.commit()
+fn save(folder: &Path, profile: &Profile) -> Result<PathBuf> {
+    let path = folder.join(format!("{}.toml", profile.name));
+    let write = || {
+        let mut file = Replacement::create(&path)?;
+        file.write_all(profile.to_toml().as_bytes())?;
+        file.commit()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
 }

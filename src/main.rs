@@ -5,6 +5,7 @@ mod calibrate;
 mod cluster_args;
 mod compare;
 mod completions;
+mod diff;
 mod engine_args;
 mod eval;
 mod flag_reader;
@@ -61,8 +62,9 @@ enum Command {
     Plan(plan::Args),
     /// Print the assumed prices, as a file to edit and pass to --prices
     Prices,
-    Calibrate(calibrate::Args),
+    Calibrate(Box<calibrate::Args>),
     Validate(validate::Args),
+    Diff(diff::Args),
     Completions(completions::Args),
 }
 
@@ -96,8 +98,9 @@ async fn run() -> anyhow::Result<()> {
         Command::Compare(args) => compare::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Prices => output::to_stdout(|out| out.write_all(Prices::BUILT_IN.as_bytes())),
-        Command::Calibrate(args) => calibrate::run(&args),
+        Command::Calibrate(args) => calibrate::run(&args).await,
         Command::Validate(args) => validate::run(&args),
         Command::Completions(args) => completions::run(&args, root),
+        Command::Diff(args) => diff::run(&args),
     }
 }

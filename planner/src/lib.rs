@@ -9,6 +9,7 @@ pub mod assess;
 pub mod calibrate;
 pub mod compare;
 pub mod cost;
+pub mod diff;
 pub mod flags;
 pub mod html;
 pub mod plan;

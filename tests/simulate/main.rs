@@ -5,6 +5,7 @@ mod command_line;
 mod comparing;
 mod costs;
 mod failures;
+mod measured;
 mod planning;
 mod served;
 

@@ -7,11 +7,15 @@ use serde_json::{Value, json};
 
 use crate::{command, repository};
 
-struct Server(Child, String);
+pub(crate) struct Server(Child, pub(crate) String);
 
 impl Server {
     fn start(flags: &str) -> Self {
-        let mut serve = command(repository(), &format!("serve --backend timing --port 0 {flags}"));
+        Self::with(&format!("--backend timing {flags}"))
+    }
+
+    pub(crate) fn with(flags: &str) -> Self {
+        let mut serve = command(repository(), &format!("serve --port 0 {flags}"));
         let mut server = Self(
             serve.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(),
             String::new(),

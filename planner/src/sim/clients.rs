@@ -55,6 +55,8 @@ pub(super) struct Clients<'a> {
     gaps: (Duration, u64),
     tally: Tally,
     phases: Phases,
+    /// Whether answers stay in the cache and are never hit, as they do when a trace is replayed.
+    pub(super) caches_answers: bool,
     pub(super) future: Option<Arc<Future>>,
     pub(super) observer: &'a mut dyn Observer,
 }
@@ -80,6 +82,7 @@ impl<'a> Clients<'a> {
             gaps: Default::default(),
             tally: Tally::new(settings.targets),
             phases: Phases::default(),
+            caches_answers: false,
             future: None,
             observer,
         }
@@ -106,7 +109,7 @@ impl<'a> Clients<'a> {
             self.hints.as_mut().and_then(|hints| Some((hints.poll(now)?, hints.ttl())))
         {
             let taken = self.check(index).is_ok()
-                && core.hint(Hint::Prefetch(ttl), Arc::new(self.names(index))).is_ok();
+                && core.hint(Hint::Prefetch(ttl), Arc::new(self.names(index, false))).is_ok();
             self.failed_hints += u64::from(!taken);
         }
         while let Some(due) = self.schedule.poll(now) {
@@ -190,7 +193,7 @@ impl<'a> Clients<'a> {
         let added = self.check(index).and_then(|(prompt, output)| {
             core.add(Request {
                 id: RequestId(index as u64),
-                content: Content::from_names(prompt, self.names(index)),
+                content: Content::from_names(prompt, self.names(index, self.caches_answers)),
                 sampling: self.sampling.clone(),
                 stopping: Stopping::after(output),
             })
@@ -253,9 +256,15 @@ impl<'a> Clients<'a> {
         self.limits.check(prompt, output).map(|()| (prompt, output))
     }
 
-    fn names(&self, index: usize) -> Vec<BlockName> {
+    fn names(&self, index: usize, with_answer: bool) -> Vec<BlockName> {
         let trace = self.workload.trace();
-        names::names(&trace.requests()[index], index, trace.block_size(), self.limits.block_size)
+        names::names(
+            &trace.requests()[index],
+            index,
+            trace.block_size(),
+            self.limits.block_size,
+            with_answer,
+        )
     }
 
     fn flight(&mut self, index: usize) -> &mut Flight {

@@ -89,6 +89,7 @@ pub fn simulate_what_if(
     let mut outages = Outages::new(&what_if.failures, deployment)?;
     let (mut cluster, config) = Cluster::new(deployment, settings.shortcuts)?;
     let mut clients = Clients::new(workload, config.limits(), settings, observer);
+    clients.caches_answers = deployment.profile.measured.is_some();
     let mut core = Scheduler::new(config);
     if what_if.oracle {
         let future = Arc::new(Future::new(workload.trace()));

@@ -7,17 +7,20 @@ use terrace_traces::Request;
 ///
 /// A block is named after the trace's block that holds its last token, whose id stands for all before
 /// it. Where the trace has no id, the block is the request's own. An answer has no ids in any trace,
-/// so its blocks get no names.
+/// so its blocks are the request's own too, if `with_answer` gives them names at all.
 pub(super) fn names(
     request: &Request,
     index: usize,
     trace_block: Option<u32>,
     block_size: usize,
+    with_answer: bool,
 ) -> Vec<BlockName> {
     let trace_block = trace_block.map_or(usize::MAX, |size| size as usize);
     let per_id = trace_block.div_ceil(block_size) as u64;
+    let prompt = request.input_tokens as usize;
     let name = |position: usize| {
-        let shared = request.blocks.get(((position + 1) * block_size - 1) / trace_block);
+        let last = (position + 1) * block_size - 1;
+        let shared = request.blocks.get(last / trace_block).filter(|_| last < prompt);
         let (owner, serial) = match shared.map(|id| id.index() as u64) {
             Some(id) => (id, id * per_id + position as u64 % per_id),
             None => (!(index as u64), (index << 24 | position) as u64),
@@ -28,7 +31,8 @@ pub(super) fn names(
         }
         BlockName::from_bytes(bytes)
     };
-    (0..request.input_tokens as usize / block_size).map(name).collect()
+    let answer = if with_answer { request.output_tokens as usize } else { 0 };
+    (0..(prompt + answer) / block_size).map(name).collect()
 }
 
 /// The first word of a name, whose low bits place it in an index and whose top bits tell it from its

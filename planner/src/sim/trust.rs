@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use terrace_kvcache::Tier;
-use terrace_timing::profile::{Calibration, Coverage, HeldOut, Op};
-use terrace_timing::{Deployment, Profile};
+use terrace_timing::profile::{Calibration, Coverage, HeldOut, Measured, Op};
+use terrace_timing::{Deployment, Pool, Profile};
 use terrace_traces::Request;
 
 use crate::words::{labelled, plain};
@@ -30,6 +30,9 @@ impl Trust {
     /// The trust in running `requests` on `deployment`.
     pub fn new(deployment: &Deployment, requests: &[Request]) -> Self {
         let Deployment { profile, stack, pools, .. } = deployment;
+        if let Some(measured) = &profile.measured {
+            return Self::of_measured(deployment, measured, requests);
+        }
         let Calibration { source, sweeps, new_model, new_chip } = &profile.calibration;
         let traits = &pools[0].traits;
         let coverage = profile.coverage.iter().find(|rows| rows.when.covers(traits));
@@ -67,6 +70,36 @@ impl Trust {
             left_out: held_out.map(|_| left_out.into()),
             held_out,
             outside,
+        }
+    }
+
+    fn of_measured(deployment: &Deployment, measured: &Measured, requests: &[Request]) -> Self {
+        let Deployment { profile, pools, .. } = deployment;
+        let contexts = measured.decode.iter().flat_map(|series| &series.ms_by_context);
+        let timed = contexts.map(|&(context, _)| context).max().unwrap_or(0);
+        let is_larger = |pool: &Pool| {
+            pool.max_num_seqs > measured.max_num_seqs
+                || pool.max_num_batched_tokens > measured.max_num_batched_tokens
+        };
+        let workers: usize = pools.iter().map(|pool| pool.workers.len()).sum();
+        let notes = [
+            (
+                requests.iter().any(|request| request.input_tokens as usize > timed),
+                "some prompts are longer than any context that was timed",
+            ),
+            (pools.iter().any(is_larger), "steps may be larger than any that was timed"),
+            (workers > 1, "one worker was timed; each is taken to have such a device to itself"),
+            (pools[0].blocks[Tier::Disk] > 0, "the disk's rate is assumed"),
+        ];
+        let notes = notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into());
+        Self {
+            calibration: format!(
+                "{}: steps and copies of {} timed on {}",
+                profile.name, measured.model, profile.title
+            ),
+            held_out: None,
+            left_out: None,
+            outside: profile.caveats.iter().cloned().chain(notes).collect(),
         }
     }
 }

@@ -44,6 +44,7 @@ pub struct Step {
 #[derive(Debug)]
 pub(super) struct Running {
     step: Step,
+    batches: Vec<(RankId, Batch)>,
     /// The time of one repeat.
     each: Duration,
     /// The repeats that run even if there is news.
@@ -84,7 +85,8 @@ pub(super) struct Worker {
     /// How many ranks of the real worker each of those stands for.
     mirror: usize,
     pub(super) running: Option<Running>,
-    batches: Vec<(RankId, Batch)>,
+    /// The step after that, on a worker that schedules it meanwhile.
+    ahead: Option<Running>,
     loads: Vec<Load>,
     /// Since when a prompt has waited for the other ranks to have one.
     gathering: Option<Duration>,
@@ -104,7 +106,7 @@ impl Worker {
         ranks: Range<u32>,
         mirror: usize,
     ) -> Self {
-        let (running, batches, loads, gathering, owed, compiled, strode, states_due) =
+        let (running, ahead, loads, gathering, owed, compiled, strode, states_due) =
             Default::default();
         Self {
             index,
@@ -113,7 +115,7 @@ impl Worker {
             ranks,
             mirror,
             running,
-            batches,
+            ahead,
             loads,
             gathering,
             owed,
@@ -131,6 +133,21 @@ impl Worker {
         rules: &Rules,
         now: Duration,
     ) {
+        self.running = self.ahead.take().or_else(|| self.plan(core, model, rules, now));
+        if let Some(running) = self.running.as_mut().filter(|_| model.is_pipelined()) {
+            running.step.start = now;
+            self.ahead = self.plan(core, model, rules, now);
+        }
+    }
+
+    fn plan(
+        &mut self,
+        core: &mut Scheduler,
+        model: &mut StepModel,
+        rules: &Rules,
+        now: Duration,
+    ) -> Option<Running> {
+        let mut batches = Vec::new();
         let admits = self.admits(core, rules, now);
         let mut step =
             Step { worker: self.index, pool: self.pool, start: now, repeats: 1, ..Step::default() };
@@ -142,18 +159,16 @@ impl Worker {
             self.loads.extend(std::iter::repeat_n(load, self.mirror));
             step.prefill_tokens += load.prefill_tokens();
             step.decoding += load.decoding();
-            self.batches.push((rank, batch));
+            batches.push((rank, batch));
         }
-        if self.batches.is_empty() {
+        if batches.is_empty() {
             // What runs is stuck or loading, so a held prompt would wait for nothing.
-            if !admits {
-                self.start(core, model, &Rules { gather: Duration::ZERO, ..*rules }, now);
-            }
-            return;
+            let at_once = Rules { gather: Duration::ZERO, ..*rules };
+            return if admits { None } else { self.plan(core, model, &at_once, now) };
         }
         let mut least = 1;
-        if step.prefill_tokens == 0 && rules.shortcuts.coast {
-            (least, step.repeats) = self.repeats(core, rules);
+        if step.prefill_tokens == 0 && rules.shortcuts.coast && !model.is_pipelined() {
+            (least, step.repeats) = self.repeats(core, &batches, rules);
             let ahead = f64::from(step.repeats - 1) * rules.yield_per_step / 2.0;
             self.loads.iter_mut().for_each(|load| load.advance(ahead));
         }
@@ -168,11 +183,11 @@ impl Worker {
         let groups_done =
             (rules.handoff == Handoff::Layerwise && self.role == Role::Prefill).then_some(0);
         let each = Duration::from_secs_f64(seconds.clamp(1e-9, 1e9));
-        let mut running = Running { step, each, least, groups_done };
+        let mut running = Running { step, batches, each, least, groups_done };
         if let Some(since) = self.gathering {
             running.cut(since + rules.gather);
         }
-        self.running = Some(running);
+        Some(running)
     }
 
     /// Reports the next group of layers, or ends the step and returns it.
@@ -181,14 +196,14 @@ impl Worker {
         if let Some(done) = running.groups_done.as_mut().filter(|done| **done + 1 < LAYER_GROUPS) {
             *done += 1;
             let layers = rules.layers * *done as usize / LAYER_GROUPS as usize;
-            self.batches.iter().for_each(|&(rank, _)| core.layers_done(rank, layers));
+            running.batches.iter().for_each(|&(rank, _)| core.layers_done(rank, layers));
             return None;
         }
         running.step.duration = running.end() - running.step.start;
-        let step = self.running.take()?.step;
+        let Running { step, batches, .. } = self.running.take()?;
         let tokens = self.owed + f64::from(step.repeats) * rules.yield_per_step;
         self.owed = tokens.fract();
-        for (rank, batch) in self.batches.drain(..) {
+        for (rank, batch) in batches {
             // The batch goes first, or the core would have to copy each list of blocks to grow it.
             let outputs = batch
                 .chunks
@@ -244,9 +259,13 @@ impl Worker {
     }
 
     /// How often a step that only decodes runs at least, and how often it could with no change.
-    fn repeats(&mut self, core: &Scheduler, rules: &Rules) -> (u32, u32) {
-        let steady =
-            self.batches.iter().map(|&(rank, _)| core.steady_tokens(rank)).min().unwrap_or(0);
+    fn repeats(
+        &mut self,
+        core: &Scheduler,
+        batches: &[(RankId, Batch)],
+        rules: &Rules,
+    ) -> (u32, u32) {
+        let steady = batches.iter().map(|&(rank, _)| core.steady_tokens(rank)).min().unwrap_or(0);
         let steps = ((steady + 1) as f64 / rules.yield_per_step) as usize;
         let context = self.loads.iter().map(Load::mean_context).min().unwrap_or(0);
         let most = steps.clamp(1, (context / RUN_SHARE).clamp(RUN_STEPS.0, RUN_STEPS.1)) as u32;
@@ -259,7 +278,7 @@ impl Worker {
             core.rank_stats(*rank).running == answering.count()
         };
         let stride = rules.shortcuts.stride;
-        self.strode = stride > 1 && !self.strode && self.batches.iter().all(is_settled);
+        self.strode = stride > 1 && !self.strode && batches.iter().all(is_settled);
         if self.strode { (stride, most.max(stride)) } else { (1, most) }
     }
 }

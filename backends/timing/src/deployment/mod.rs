@@ -10,7 +10,7 @@ use terrace_shape::{Architecture, Formats};
 pub use options::{Options, PoolOptions, Pools, Stack};
 
 use crate::links::{Memory, Place, Topology};
-use crate::profile::{Traits, factors};
+use crate::profile::{Subject, Traits, factors};
 use crate::{Footprint, Layout, Parts, Profile, Setup, Speculation, StepModel, TimingError};
 
 /// The most devices in a cluster.
@@ -187,6 +187,17 @@ impl<'a> Deployment<'a> {
                 draft_tokens + 1
             )));
         }
+        if let Some(measured) = &self.profile.measured {
+            let (name, asked) =
+                (&self.profile.name, Subject::new(self.model, self.formats, self.options.kv));
+            if asked != measured.subject {
+                return Err(TimingError(format!(
+                    "{name} was measured with {}, which has {}; this model has {asked}. Pass the same \
+                     --quant and --kv-cache-dtype, or measure again with `terrace calibrate --measure`",
+                    measured.model, measured.subject
+                )));
+            }
+        }
         if !(0.01..=1.0).contains(&self.memory_share()) {
             return Err(TimingError("--gpu-memory-utilization must be from 0.01 to 1".into()));
         }
@@ -208,11 +219,8 @@ impl<'a> Deployment<'a> {
         if footprint.kv_per_token == 0.0 {
             return Err(TimingError("a model without any attention layer is not modelled".into()));
         }
-        let max_num_batched_tokens = asked.max_num_batched_tokens.unwrap_or(DEFAULT_BATCH.0);
-        let room = footprint.room(self.profile, self.memory_share(), max_num_batched_tokens)?;
-        // By default the states of running requests take at most half of the room.
-        let affordable = (room / 2.0 / footprint.state_per_request) as usize;
-        let max_num_seqs = asked.max_num_seqs.unwrap_or(affordable.clamp(1, DEFAULT_BATCH.1));
+        let (max_num_batched_tokens, max_num_seqs, room) =
+            self.limits(asked, layout, &footprint)?;
         let states = footprint.state_per_request * max_num_seqs as f64;
         let block = footprint.kv_per_token * block_size as f64;
         if states + block > room {
@@ -240,6 +248,33 @@ impl<'a> Deployment<'a> {
         self.size_tiers(&mut pool)?;
         self.pools.push(pool);
         Ok(())
+    }
+
+    /// A rank's token budget, its batch size, and the bytes that a device has for cache and states.
+    fn limits(
+        &self,
+        asked: PoolOptions,
+        layout: Layout,
+        footprint: &Footprint,
+    ) -> Result<(usize, usize, f64), TimingError> {
+        let (tokens, sequences) = (asked.max_num_batched_tokens, asked.max_num_seqs);
+        let Some(measured) = &self.profile.measured else {
+            let tokens = tokens.unwrap_or(DEFAULT_BATCH.0);
+            let room = footprint.room(self.profile, self.memory_share(), tokens)?;
+            // By default the states of running requests take at most half of the room.
+            let affordable = (room / 2.0 / footprint.state_per_request) as usize;
+            return Ok((tokens, sequences.unwrap_or(affordable.clamp(1, DEFAULT_BATCH.1)), room));
+        };
+        if layout.devices() > 1 || self.options.speculation.is_some() {
+            return Err(TimingError(format!(
+                "{} was measured on one device and without speculation",
+                self.profile.name
+            )));
+        }
+        let sequences = sequences.unwrap_or(measured.max_num_seqs);
+        let room = measured.kv_device_tokens as f64 * footprint.kv_per_token
+            + sequences as f64 * footprint.state_per_request;
+        Ok((tokens.unwrap_or(measured.max_num_batched_tokens), sequences, room))
     }
 
     fn traits(&self, layout: Layout) -> Traits {

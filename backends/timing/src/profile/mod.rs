@@ -3,6 +3,7 @@
 mod figure;
 mod kernel;
 mod machine;
+mod measured;
 mod software;
 mod write;
 
@@ -15,6 +16,7 @@ pub use figure::{Basis, Figure};
 pub(crate) use kernel::Choice;
 pub use kernel::{Cost, Curve, Kernel, Op, Precision};
 pub use machine::{Chip, Fabric, Host, Network, Padding, Torus, Transfers};
+pub use measured::{Measured, Rates, Series, Subject};
 pub use software::{Adjustment, Calibration, Coverage, HeldOut, Traits, factors};
 
 use crate::TimingError;
@@ -76,6 +78,8 @@ pub struct Profile {
     /// What the adjustments were fitted to.
     #[serde(default)]
     pub calibration: Calibration,
+    /// Whole steps that were timed, which stand in for kernels and software.
+    pub measured: Option<Measured>,
     /// The end-to-end rows of this machine.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub coverage: Vec<Coverage>,
@@ -137,7 +141,15 @@ impl Profile {
         profile.check().map(|()| profile)
     }
 
+    /// `name`, if a profile and its file may have it.
+    pub fn checked_name(name: &str) -> Result<String, &'static str> {
+        let is_plain = |c: char| c.is_alphanumeric() || "-_".contains(c);
+        let is_valid = !name.is_empty() && name.chars().all(is_plain);
+        is_valid.then(|| name.into()).ok_or("`name` has only letters, digits, - and _")
+    }
+
     fn check(&self) -> Result<(), String> {
+        self.measured.iter().try_for_each(Measured::check)?;
         for Kernel { curve, name, op, .. } in &self.kernels {
             curve.check().map_err(|cause| format!("kernel `{name}` of {op:?}: {cause}"))?;
         }
@@ -146,12 +158,8 @@ impl Profile {
             return Err(format!("the factor on {part:?} is {factor}; it must be from 0 to 1000"));
         }
         let side = self.torus.as_ref().map_or(1, |torus| torus.cube_side.count());
-        let is_plain = |c: char| c.is_alphanumeric() || "-_".contains(c);
+        Self::checked_name(&self.name)?;
         let rules = [
-            (
-                !self.name.is_empty() && self.name.chars().all(is_plain),
-                "`name` has only letters, digits, - and _",
-            ),
             (self.chip.usable_memory.value <= 1.0, "`usable_memory` is a share, at most 1"),
             (self.transfers.two_sided_share.value <= 1.0, "`two_sided_share` is at most 1"),
             (side.is_power_of_two() && side <= 64, "`cube_side` must be a power of two up to 64"),

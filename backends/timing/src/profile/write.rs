@@ -30,6 +30,13 @@ impl Profile {
 }
 
 fn section(header: &str, table: &Table) -> String {
-    let lines: String = table.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+    let line = |(key, value): (&String, &Value)| match value {
+        Value::Array(list) if list.first().is_some_and(Value::is_table) => {
+            let items: String = list.iter().map(|item| format!("  {item},\n")).collect();
+            format!("{key} = [\n{items}]\n")
+        }
+        _ => format!("{key} = {value}\n"),
+    };
+    let lines: String = table.iter().map(line).collect();
     format!("\n{header}\n{lines}")
 }

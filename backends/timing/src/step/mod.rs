@@ -1,31 +1,25 @@
 //! The time of one step of a worker.
-//!
-//! The ranks of a worker meet in every layer, so a step takes as long as its slowest rank's own
-//! work, plus the experts that they share.
 
 mod collectives;
 mod layers;
+mod measured;
+mod operations;
 mod parts;
 
-use rustc_hash::FxHashMap;
 use terrace_shape::{Architecture, Formats, Mixer};
 
-use layers::{Bill, Layers};
+use operations::Operations;
 pub use parts::{Part, Parts};
 
 use crate::links::Wiring;
+use crate::profile::Measured;
 use crate::work::Attended;
 use crate::{KvFormat, Layout, Profile, TimingError};
 
-// The units of the parts that no kernel table measures. A stack's fitted factors scale them.
-const HOST_S: f64 = 300e-6;
-const SEQUENCE_S: f64 = 4e-6;
-const EAGER_LAYER_S: f64 = 500e-6;
+// The units of the parts of the front end. A stack's fitted factors scale them.
 const REQUEST_S: f64 = 10e-3;
 const TOKENIZE_S: f64 = 2e-6;
 const LAG_STEPS: f64 = 2.0;
-/// The most sizes of a step that are remembered.
-const MEMO_LIMIT: usize = 1 << 15;
 
 /// Speculative decoding, with a draft layer like DeepSeek's multi-token prediction.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,19 +94,19 @@ impl Load {
     }
 }
 
+#[derive(Clone, Debug)]
+enum Source {
+    Operations(Box<Operations>),
+    Measured(Box<Measured>),
+}
+
 /// Times the steps of the workers of one pool.
 #[derive(Clone, Debug)]
 pub struct StepModel {
-    layers: Layers,
-    depth: f64,
+    source: Source,
     window: Option<f64>,
     drafts: f64,
-    /// The smallest bucket, and the step between large ones.
-    buckets: Option<(usize, usize)>,
     factors: Parts,
-    per_token: FxHashMap<usize, Bill>,
-    head: FxHashMap<usize, Bill>,
-    routed: FxHashMap<(usize, usize), Bill>,
 }
 
 impl StepModel {
@@ -122,18 +116,18 @@ impl StepModel {
             Mixer::Grouped { window, .. } => window,
             _ => None,
         });
-        let padding = setup.profile.padding.as_ref();
-        Ok(Self {
-            layers: Layers::new(setup)?,
-            depth: setup.model.layers() as f64,
-            window: window.map(|window| window as f64),
-            drafts: setup.speculation.map_or(0.0, |s| s.draft_tokens as f64),
-            buckets: padding.map(|p| (p.smallest_bucket.count(), p.bucket_step.count())),
-            factors: setup.factors,
-            per_token: FxHashMap::default(),
-            head: FxHashMap::default(),
-            routed: FxHashMap::default(),
-        })
+        let drafts = setup.speculation.map_or(0.0, |s| s.draft_tokens as f64);
+        let source = match &setup.profile.measured {
+            Some(measured) => Source::Measured(Box::new(measured.clone())),
+            None => Source::Operations(Box::new(Operations::new(setup, drafts)?)),
+        };
+        Ok(Self { source, window: window.map(|w| w as f64), drafts, factors: setup.factors })
+    }
+
+    /// Whether a worker schedules each step while the one before it runs. A fitted stack has that in
+    /// its [`Part::Lag`].
+    pub fn is_pipelined(&self) -> bool {
+        matches!(&self.source, Source::Measured(measured) if measured.pipelined)
     }
 
     /// Adds `len` tokens of a prompt after `start` cached ones. `draws` if they end the prompt.
@@ -164,14 +158,9 @@ impl StepModel {
 
     /// The tokens that a step is padded to. On a machine that compiles ahead, each is a program.
     pub fn bucket(&self, ranks: &[Load]) -> usize {
-        self.padded(ranks.iter().map(Load::tokens).max().unwrap_or(0))
-    }
-
-    fn padded(&self, tokens: usize) -> usize {
-        match self.buckets {
-            None => tokens,
-            Some((_, step)) if tokens > step => tokens.next_multiple_of(step),
-            Some((smallest, step)) => tokens.next_power_of_two().min(step).max(smallest),
+        match &self.source {
+            Source::Operations(operations) => operations.bucket(ranks),
+            Source::Measured(_) => ranks[0].tokens(),
         }
     }
 
@@ -183,45 +172,13 @@ impl StepModel {
     /// The seconds of a step, and its parts before the stack's factors. Whatever those factors are,
     /// no operation is faster than the datasheet allows.
     pub fn itemized(&mut self, ranks: &[Load]) -> (f64, Parts) {
-        let (mut bill, mut slowest, mut tokens) = (Bill::default(), 0.0, 0);
-        for load in ranks.iter().filter(|load| load.tokens() > 0) {
-            let own = self.rank(load);
-            let seconds = own.parts.seconds(&self.factors).max(own.floor);
-            if seconds > slowest {
-                (bill, slowest) = (own, seconds);
+        match &mut self.source {
+            Source::Operations(operations) => operations.itemized(ranks, &self.factors),
+            Source::Measured(measured) => {
+                let parts = measured::step(measured, &ranks[0]);
+                (parts.seconds(&self.factors), parts)
             }
-            tokens += load.tokens();
         }
-        if tokens == 0 {
-            return (0.0, Parts::default());
-        }
-        let most = self.bucket(ranks);
-        let routed = || self.layers.routed(tokens as f64, most as f64);
-        bill.add(remembered(&mut self.routed, (tokens, most), routed), 1.0);
-        if ranks.iter().any(|load| load.decoding() > 0) && self.drafts > 0.0 {
-            // Each draft is one more layer and the head.
-            let rows = ranks.iter().map(Load::decoding).max().unwrap_or(1);
-            let mut draft = *remembered(&mut self.head, rows, || self.layers.head(rows as f64));
-            draft.add(&bill, self.depth.recip());
-            bill.add(&draft, self.drafts);
-        }
-        bill.parts[Part::Host] = HOST_S;
-        if self.buckets.is_none() && ranks.iter().any(|load| load.prefill_tokens() > 0) {
-            bill.parts[Part::Eager] = EAGER_LAYER_S * self.depth;
-        }
-        (bill.parts.seconds(&self.factors).max(bill.floor), bill.parts)
-    }
-
-    fn rank(&mut self, load: &Load) -> Bill {
-        let (tokens, rows) = (self.padded(load.tokens()), load.logits as usize);
-        let per_token = || self.layers.per_token(tokens as f64);
-        let mut bill = *remembered(&mut self.per_token, tokens, per_token);
-        // The head runs in every step, on one row if no prompt ends there.
-        let head = || self.layers.head(rows.max(1) as f64);
-        bill.add(remembered(&mut self.head, rows, head), 1.0);
-        self.layers.attention(load, &mut bill);
-        bill.parts[Part::Sequences] = SEQUENCE_S * load.logits;
-        bill
     }
 
     /// The parts of the time that a request spends outside the scheduler before its first token,
@@ -236,17 +193,11 @@ impl StepModel {
 
     /// That time in seconds.
     pub fn front_end(&self, prompt: usize, pace: f64) -> f64 {
-        Self::front_end_parts(prompt as f64, pace).seconds(&self.factors)
+        match &self.source {
+            Source::Operations(_) => {
+                Self::front_end_parts(prompt as f64, pace).seconds(&self.factors)
+            }
+            Source::Measured(measured) => measured::front_end(measured, prompt),
+        }
     }
-}
-
-fn remembered<K: std::hash::Hash + Eq>(
-    memo: &mut FxHashMap<K, Bill>,
-    key: K,
-    compute: impl FnOnce() -> Bill,
-) -> &Bill {
-    if memo.len() == MEMO_LIMIT {
-        memo.clear();
-    }
-    memo.entry(key).or_insert_with(compute)
 }

@@ -2,6 +2,7 @@
 
 mod deployments;
 mod links;
+mod measured;
 mod profiles;
 mod steps;
 

@@ -1,0 +1,123 @@
+//! Times steps of many sizes and contexts, straight on a backend.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use terrace_kvcache::BlockId;
+use terrace_model::{BackendError, Model, Result};
+use terrace_scheduler::{Batch, Chunk, Draw, Input, Limits, RequestId, Sampling};
+use terrace_timing::profile::Series;
+
+use super::{copies, median, rounded};
+
+/// Kernels change, or a batch is padded further, after most multiples of 8; hence the pairs.
+const DECODE_SIZES: [usize; 20] =
+    [1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 128, 256, 1024];
+const PREFILL_SIZES: [usize; 19] =
+    [2, 4, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 384, 512, 1024, 2048, 4096, 8192];
+const CONTEXTS: [usize; 6] = [0, 256, 1024, 4096, 16_384, 65_536];
+/// A step is repeated for this long, but no fewer and no more times than this.
+const POINT_TIME: Duration = Duration::from_millis(150);
+const POINT_STEPS: (usize, usize) = (3, 20);
+/// A step that takes longer is not timed at a longer context.
+const SLOW_MS: f64 = 1000.0;
+
+pub(super) struct Timer<'a> {
+    model: &'a mut dyn Model,
+    limits: Limits,
+}
+
+impl<'a> Timer<'a> {
+    /// Fills the pool with real keys and values: untouched memory is read faster, and zeros take less power.
+    pub(super) fn new(model: &'a mut dyn Model, limits: Limits) -> Result<Self> {
+        let room = limits.cache_tokens().min(limits.max_model_len);
+        let len = limits.max_num_batched_tokens.min(room);
+        if len < limits.block_size.max(2) {
+            return Err(BackendError::new(
+                "measuring needs a step and a context of at least a block",
+            ));
+        }
+        let timer = Self { model, limits };
+        let batch = timer.batch(1, 0, len);
+        timer.model.submit(&batch)?;
+        timer.model.collect()?;
+        copies::repeat_blocks(timer.model, len / limits.block_size).map_err(BackendError::new)?;
+        Ok(timer)
+    }
+
+    pub(super) fn decodes(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
+        let Limits { max_num_seqs, max_num_batched_tokens, device_blocks, .. } = self.limits;
+        let most = max_num_seqs.min(max_num_batched_tokens).min(device_blocks as usize);
+        let series = |size| self.series(size, 1).inspect(|_| progress());
+        up_to(&DECODE_SIZES, most).map(series).collect()
+    }
+
+    pub(super) fn prefills(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
+        let Limits { max_num_batched_tokens, max_model_len, .. } = self.limits;
+        let most = max_num_batched_tokens.min(max_model_len).min(self.limits.cache_tokens());
+        let series = |size| self.series(1, size).inspect(|_| progress());
+        up_to(&PREFILL_SIZES, most).map(series).collect()
+    }
+
+    fn series(&mut self, sequences: usize, len: usize) -> Result<Series> {
+        let Limits { block_size, device_blocks, max_model_len, .. } = self.limits;
+        let longest = max_model_len.min(device_blocks as usize / sequences * block_size) - len;
+        let mut ms_by_context = Vec::new();
+        for context in up_to(&CONTEXTS, longest.min(CONTEXTS[CONTEXTS.len() - 1])) {
+            let ms = self.time(&self.batch(sequences, context, len))?;
+            ms_by_context.push((context, rounded(ms)));
+            if ms > SLOW_MS && context >= len {
+                break;
+            }
+        }
+        Ok(Series { size: sequences * len, ms_by_context })
+    }
+
+    /// `len` tokens of each sequence, after `context`. Sequences share no block.
+    fn batch(&self, sequences: usize, context: usize, len: usize) -> Batch {
+        let (blocks, vocab) =
+            ((context + len).div_ceil(self.limits.block_size), self.model.info().shape.vocab);
+        // What a request gets if it sets nothing.
+        let sampling = Arc::new(Sampling { temperature: 1.0, ..Sampling::default() });
+        let chunk = |index: usize| Chunk {
+            request: RequestId(index as u64),
+            start: context,
+            len,
+            input: Input::Tokens((0..len).map(|at| ((index + at) * 7919 % vocab) as u32).collect()),
+            blocks: Arc::new(
+                (index * blocks..(index + 1) * blocks).map(|id| BlockId(id as u32)).collect(),
+            ),
+            score: None,
+            draw: Some(Draw {
+                sampling: sampling.clone(),
+                prompt_len: 0,
+                history: None,
+                mask: None,
+            }),
+        };
+        Batch { chunks: (0..sequences).map(chunk).collect() }
+    }
+
+    /// The median milliseconds from one step's end to the next, with the backend kept busy.
+    fn time(&mut self, batch: &Batch) -> Result<f64> {
+        let (model, start) = (&mut *self.model, Instant::now());
+        let ahead = model.depth() - 1;
+        (0..ahead).try_for_each(|_| model.submit(batch))?;
+        let (mut samples, mut last) = (Vec::new(), start);
+        while samples.len() < POINT_STEPS.0 + ahead
+            || (samples.len() < POINT_STEPS.1 && start.elapsed() < POINT_TIME)
+        {
+            model.submit(batch)?;
+            model.collect()?;
+            samples
+                .push(std::mem::replace(&mut last, Instant::now()).elapsed().as_secs_f64() * 1e3);
+        }
+        (0..ahead).try_for_each(|_| model.collect().map(drop))?;
+        Ok(median(samples.split_off(ahead)))
+    }
+}
+
+/// The sizes below `most`, and then `most`.
+fn up_to(sizes: &[usize], most: usize) -> impl Iterator<Item = usize> {
+    sizes.iter().copied().filter(move |&size| size < most).chain([most])
+}

@@ -1,0 +1,54 @@
+//! `terrace diff`
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use terrace_loadgen::report::Report;
+use terrace_planner::diff::{Diff, Pair, parse_report};
+
+use crate::output;
+
+const MAX_REPORT_BYTES: u64 = 16 << 20;
+
+/// Set the report of a replay beside that of its simulation
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  terrace replay trace.jsonl --url http://127.0.0.1:8000 --json > real.json
+  terrace simulate trace.jsonl --model MODEL --hardware profiles/local.toml --json > simulated.json
+  terrace diff real.json simulated.json")]
+pub(crate) struct Args {
+    /// The output of `replay --json`, then that of `simulate --json`. Several pairs are also ranked
+    #[arg(required = true, value_name = "REAL SIMULATED")]
+    reports: Vec<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let (pairs, rest) = args.reports.as_chunks();
+    if let [alone] = rest {
+        anyhow::bail!("reports come in pairs, and {} has no simulation", alone.display());
+    }
+    let pair = |[real, simulated]: &[PathBuf; 2]| {
+        let name = real.file_stem().unwrap_or_default().display().to_string();
+        Ok(Pair::new(name, &read(real)?, &read(simulated)?))
+    };
+    output::print(&Diff::new(pairs.iter().map(pair).collect::<Result<_>>()?), args.json)
+}
+
+fn read(path: &Path) -> Result<Report> {
+    let read = || {
+        let mut text = String::new();
+        let size =
+            std::fs::File::open(path)?.take(MAX_REPORT_BYTES + 1).read_to_string(&mut text)?;
+        ensure!(
+            size as u64 <= MAX_REPORT_BYTES,
+            "a report has at most {} MiB",
+            MAX_REPORT_BYTES >> 20
+        );
+        Ok(parse_report(&text)?)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
