@@ -1,11 +1,14 @@
 //! `terrace eval`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use terrace_model::Record;
 use terrace_server::{BackendKind, EvalPlan, eval};
+use terrace_shape::Shape;
 
 use crate::engine_args::{EngineArgs, count};
+use crate::output::notes;
 
 /// Measure perplexity on a text, and how far quantizing moves the model
 #[derive(clap::Args)]
@@ -15,6 +18,9 @@ pub(crate) struct Args {
     /// A UTF-8 text file
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
+    /// The unquantized model [default: MODEL itself, or the one that `terrace quantize` made it from]
+    #[arg(long, value_name = "MODEL")]
+    reference: Option<String>,
     /// Tokens in a window; each is scored from an empty context
     #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(2..=1 << 17))]
     window: usize,
@@ -32,17 +38,24 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let text = std::fs::read_to_string(&args.text)
-        .with_context(|| format!("cannot read {}", args.text.display()))?;
+    let text = read_text(&args.text)?;
     let folder = args.engine.locate(&args.model, true).await?;
-    let tokens =
-        args.engine.tokenizer(&folder)?.encode(text.trim_start_matches('\u{feff}'), false)?;
+    let tokens = args.engine.tokenizer(&folder)?.encode(&text, false)?;
     let mut options = args.engine.options()?;
     if args.round_like_cuda {
         (options.backend, options.round_like_cuda) = (BackendKind::Cpu, true);
     }
-    let report =
-        eval(&folder, options, EvalPlan { window: args.window, windows: args.windows }, &tokens)?;
+    let reference = match &args.reference {
+        Some(model) => Some(args.engine.locate(model, false).await?),
+        None => original(&args.engine, &folder).await?,
+    };
+    let plan = EvalPlan { window: args.window, windows: args.windows };
+    let report = eval(&folder, reference.as_deref(), options, plan, &tokens)?;
+    if report.kl.is_none() {
+        notes(&[
+            "this checkpoint is quantized; for a KL, name its original with --reference".into()
+        ]);
+    }
     if args.json {
         println!("{}", serde_json::to_string(&report)?);
         return Ok(());
@@ -50,10 +63,30 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     println!("weights     {}, {:.2} bits each", report.quant, report.bits_per_weight);
     println!("KV cache    {}", report.kv_cache_dtype);
     println!("scored      {} of the text's {} tokens", report.tokens, tokens.len());
-    println!(
-        "perplexity  {:.2} (unquantized: {:.2})",
-        report.perplexity, report.reference_perplexity
-    );
-    println!("KL          {:.4} nats a token", report.kl);
+    println!("perplexity  {:.2}", report.perplexity);
+    if let (Some(perplexity), Some(kl)) = (report.reference_perplexity, report.kl) {
+        println!("unquantized {perplexity:.2}");
+        println!("KL          {kl:.4} nats a token");
+    }
     Ok(())
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The model that `terrace quantize` made this one from, if it did and that is still there.
+async fn original(engine: &EngineArgs, folder: &Path) -> Result<Option<PathBuf>> {
+    if Shape::from_folder(folder)?.quantized.is_none() {
+        return Ok(None);
+    }
+    let Some(Record { source, .. }) = Record::read(folder)? else { return Ok(None) };
+    let located = engine.locate(&source, false).await;
+    notes(&[match &located {
+        Ok(_) => format!("the reference is {source}, from which this model was quantized"),
+        Err(error) => format!("the original is not at hand: {error}"),
+    }]);
+    Ok(located.ok())
 }

@@ -13,6 +13,7 @@ mod layout_args;
 mod load_args;
 mod output;
 mod plan;
+mod quantize;
 mod read_args;
 mod replay;
 mod result_file;
@@ -47,6 +48,7 @@ enum Command {
     Serve(Box<serve::Args>),
     Bench(bench::Args),
     Eval(eval::Args),
+    Quantize(quantize::Args),
     /// Describe, convert, synthesize and fetch traces
     Trace(trace::Args),
     /// Send a trace to an OpenAI-compatible server, and report its latencies
@@ -92,6 +94,7 @@ async fn run() -> anyhow::Result<()> {
         Command::Serve(args) => serve::run(*args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Eval(args) => eval::run(args).await,
+        Command::Quantize(args) => quantize::run(args).await,
         Command::Trace(args) => trace::run(args).await,
         Command::Replay(args) => replay::run(*args).await,
         Command::Simulate(args) => simulate::run(*args).await,

@@ -32,17 +32,19 @@ pub struct EvalReport {
     pub tokens: usize,
     /// The model's perplexity.
     pub perplexity: f64,
-    /// That of the unquantized model.
-    pub reference_perplexity: f64,
-    /// Mean nats per token from the unquantized model.
-    pub kl: f64,
+    /// That of the unquantized model, if it is at hand.
+    pub reference_perplexity: Option<f64>,
+    /// Mean nats per token from the unquantized model, if it is at hand.
+    pub kl: Option<f64>,
     /// The size of the layers' matrices with their scales.
     pub bits_per_weight: f64,
 }
 
-/// Scores `tokens` with the model in `folder`.
+/// Scores `tokens` with the model in `folder`. A checkpoint that is not quantized is its own
+/// `reference`, unless another is given.
 pub fn eval(
     folder: &Path,
+    reference: Option<&Path>,
     mut options: EngineOptions,
     plan: EvalPlan,
     tokens: &[TokenId],
@@ -59,13 +61,22 @@ pub fn eval(
     options.max_num_batched_tokens = Some(longest);
     options.kv_device = Some(Size::Tokens(longest.next_multiple_of(options.block_size) as u64));
     let (mut model, _) = load_model(folder, &options)?;
-    let weights = model.info().weights;
+    let (weights, vocab) = (model.info().weights, model.info().shape.vocab);
+    let known = reference.is_some() || model.info().shape.quantized.is_none();
 
     let kv_dtype = std::mem::take(&mut options.kv_dtype);
     let differs = options.quant.is_some() || kv_dtype != KvDtype::Auto || options.round_like_cuda;
     (options.quant, options.round_like_cuda) = (None, false);
-    let mut reference = differs.then(|| load_model(folder, &options)).transpose()?;
+    let reference = reference.or((known && differs).then_some(folder));
+    let mut reference = reference.map(|folder| load_model(folder, &options)).transpose()?;
     let reference = reference.as_mut().map(|(model, _)| &mut **model as &mut dyn Model);
+    if let Some(other) =
+        reference.as_ref().map(|it| it.info().shape.vocab).filter(|it| *it != vocab)
+    {
+        return Err(BackendError(format!(
+            "the reference has a vocabulary of {other} tokens, and the model one of {vocab}"
+        )));
+    }
     let quality = evaluate(&mut *model, reference, &windows)?;
     Ok(EvalReport {
         version: 1,
@@ -73,8 +84,8 @@ pub fn eval(
         kv_cache_dtype: kv_dtype.name(),
         tokens: quality.tokens,
         perplexity: quality.perplexity,
-        reference_perplexity: quality.reference_perplexity,
-        kl: quality.kl,
+        reference_perplexity: known.then_some(quality.reference_perplexity),
+        kl: known.then_some(quality.kl),
         bits_per_weight: weights.bits_per_weight,
     })
 }

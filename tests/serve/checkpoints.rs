@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::process::{Served, TINY, terrace};
 use crate::reference::{mean_difference, scored};
 
-pub(crate) const LAYOUTS: [&str; 9] = [
+pub(crate) const LAYOUTS: [&str; 10] = [
     "fp8-tensor",
     "fp8-rows",
     "fp8-blocks",
@@ -24,6 +24,7 @@ pub(crate) const LAYOUTS: [&str; 9] = [
     "mixed",
     "modelopt-fp8",
     "modelopt-nvfp4",
+    "terrace-calibrated",
 ];
 
 /// What another tool read from a checkpoint.
@@ -32,6 +33,11 @@ pub(crate) struct Expected {
     pub(crate) ids: Vec<u32>,
     /// Of each of those but the first.
     pub(crate) logprobs: Vec<f64>,
+    /// Of each of the layers' matrices, in BF16.
+    pub(crate) crc32: BTreeMap<String, u32>,
+    /// Of each file that the tool read, if Terrace wrote them.
+    #[serde(default)]
+    pub(crate) files: BTreeMap<String, u32>,
 }
 
 impl Expected {
@@ -61,8 +67,13 @@ pub(crate) async fn assert_agrees(name: &str, server: &Served, on_cpu: f64) {
     assert!(found < if gpu { on_gpu } else { on_cpu }, "{name}: {found}");
 }
 
-/// A copy of a fixture, with `change` applied to the type and bytes of one tensor, if it has a name.
-fn altered(name: &str, tensor: &str, change: impl Fn(&mut Dtype, &mut Vec<u8>)) -> TempDir {
+/// A copy of a fixture, with `change` applied to the type and bytes of a tensor of its first layer.
+/// One that is absent is added, and one that is left empty is removed.
+pub(crate) fn altered(
+    name: &str,
+    tensor: &str,
+    change: impl Fn(&mut Dtype, &mut Vec<u8>),
+) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();

@@ -9,6 +9,7 @@ mod peers;
 mod pools;
 mod process;
 mod quality;
+mod quantizing;
 mod reference;
 mod refusals;
 mod sampling;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::process::{TINY, shape, terrace};
 
-fn report(arguments: &str) -> Value {
+pub(crate) fn report(arguments: &str) -> Value {
     let output = terrace(&format!("{arguments} --json")).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
@@ -38,7 +38,7 @@ fn eval_reports_the_cost_of_an_fp8_cache() {
 #[test]
 fn bench_reports_weights_that_shrink_with_their_format() {
     let folder = shape(json!({"vocab_size": 32, "hidden_size": 256, "intermediate_size": 512}));
-    let bytes = ["bf16", "fp8", "nvfp4"].map(|quant| {
+    let bytes = ["bf16", "fp8", "nvfp4", "mxfp4"].map(|quant| {
         let flags = format!(
             "--load-format dummy --backend cpu --quant {quant} --prompt 8 --gen 2 --batch 2"
         );
@@ -47,4 +47,5 @@ fn bench_reports_weights_that_shrink_with_their_format() {
         found["weight_bytes"].as_f64().unwrap()
     });
     assert!(bytes[1] < 0.53 * bytes[0] && bytes[2] < 0.31 * bytes[0], "{bytes:?}");
+    assert!(bytes[3] < 0.96 * bytes[2], "{bytes:?}");
 }

@@ -50,11 +50,11 @@ impl Default for CpuOptions {
 
 /// A model in main memory.
 pub struct CpuBackend {
-    info: ModelInfo,
-    capacity: Capacity,
-    ops: CpuOps,
-    transformer: Transformer<CpuOps>,
-    cache: KvCache,
+    pub(crate) info: ModelInfo,
+    pub(crate) capacity: Capacity,
+    pub(crate) ops: CpuOps,
+    pub(crate) transformer: Transformer<CpuOps>,
+    pub(crate) cache: KvCache,
     /// What the latest step drew, for a step that was scheduled before that was known.
     drawn: HashMap<RequestId, TokenId>,
     finished: VecDeque<Vec<ChunkOutput>>,
@@ -120,6 +120,16 @@ impl CpuBackend {
         })
     }
 
+    /// The logits of the first `rows` rows of the last forward pass.
+    pub(crate) fn all_logits(&self, rows: usize) -> Result<Vec<f32>> {
+        let rows: Vec<u32> = (0..rows as u32).collect();
+        let mut all = Vec::with_capacity(rows.len() * self.info.shape.vocab);
+        for rows in rows.chunks(LOGIT_ROWS) {
+            self.with_logits(rows, |logits| all.extend_from_slice(logits))?;
+        }
+        Ok(all)
+    }
+
     /// Calls `read` with the logits of at most [`LOGIT_ROWS`] rows of the last forward pass.
     fn with_logits(&self, rows: &[u32], read: impl FnOnce(&[f32])) -> Result<()> {
         let logits = self.transformer.logits(&self.ops, rows, rows.len())?;
@@ -179,11 +189,6 @@ impl Model for CpuBackend {
 
     fn logits(&mut self, batch: &Batch) -> Result<Vec<f32>> {
         self.forward(batch)?;
-        let rows: Vec<u32> = (0..batch.tokens() as u32).collect();
-        let mut all = Vec::with_capacity(rows.len() * self.info.shape.vocab);
-        for rows in rows.chunks(LOGIT_ROWS) {
-            self.with_logits(rows, |logits| all.extend_from_slice(logits))?;
-        }
-        Ok(all)
+        self.all_logits(batch.tokens())
     }
 }

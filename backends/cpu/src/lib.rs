@@ -11,9 +11,11 @@ mod custom_op;
 mod linear;
 mod norm;
 mod ops;
+mod probe;
 mod simd;
 mod threads;
 mod tile;
 
 pub use backend::{CpuBackend, CpuOptions};
+pub use probe::CpuProbe;
 pub use simd::Isa;

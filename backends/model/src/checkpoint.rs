@@ -27,7 +27,7 @@ pub(crate) struct Tensor<'a> {
     pub(crate) bytes: &'a [u8],
 }
 
-impl Tensor<'_> {
+impl<'a> Tensor<'a> {
     pub(crate) fn error(&self, cause: impl Display) -> BackendError {
         tensor_error(self.folder, self.name, cause)
     }
@@ -51,10 +51,10 @@ impl Tensor<'_> {
     }
 
     /// Its values, if it is not quantized.
-    pub(crate) fn floats(&self) -> Result<Vec<f32>> {
+    pub(crate) fn as_row(&self) -> Result<Matrix<'a>> {
         match self.dims.iter().product() {
             0 => Err(self.error("is empty")),
-            len => Ok(Matrix::plain(1, len, self.float_format()?, self.bytes).values()),
+            len => Ok(Matrix::plain(1, len, self.float_format()?, self.bytes)),
         }
     }
 }

@@ -19,10 +19,10 @@ const LOGIT_SPREAD: f32 = 2.0;
 
 /// The weights of a norm, or a bias. Random signs also keep a tied head from always predicting its
 /// own input.
-pub(crate) fn vector(name: &str, len: usize) -> Vec<f32> {
+pub(crate) fn vector(name: &str, len: usize) -> Matrix<'static> {
     // Norms of heads replace the scale of queries and keys, and so set that of the scores.
     let of_heads = name.contains("q_norm") || name.contains("k_norm");
-    random(name, 1, len, if of_heads { SCORE_SPREAD.sqrt() } else { 1.0 }).values()
+    random(name, 1, len, if of_heads { SCORE_SPREAD.sqrt() } else { 1.0 })
 }
 
 /// A BF16 matrix that depends only on its name and the shape.

@@ -64,18 +64,29 @@ pub fn evaluate(
     Ok(Quality { tokens, perplexity: loss.exp(), reference_perplexity: reference_loss.exp(), kl })
 }
 
+/// The mean of KL(reference ‖ model) over rows of logits.
+pub(crate) fn divergence(model: &[f32], reference: &[f32], vocab: usize) -> f64 {
+    let rows = model.par_chunks(vocab).zip(reference.par_chunks(vocab));
+    let each: Vec<f64> = rows.map(|(q, p)| compare(q, p, 0)[2]).collect();
+    each.iter().sum::<f64>() / each.len() as f64
+}
+
 /// The model's loss, the reference's loss, and the divergence at one position.
 fn compare(model: &[f32], reference: &[f32], target: TokenId) -> [f64; 3] {
     let (model_offset, reference_offset) = (log_sum_exp(model), log_sum_exp(reference));
-    let terms = model.iter().zip(reference).map(|(q, p)| {
-        let (log_q, log_p) = (q - model_offset, p - reference_offset);
-        f64::from(exp(log_p) * (log_p - log_q))
-    });
+    // Sums in lanes vectorize.
+    let mut lanes = [0.0; 16];
+    for (model, reference) in model.chunks(lanes.len()).zip(reference.chunks(lanes.len())) {
+        for ((sum, q), p) in lanes.iter_mut().zip(model).zip(reference) {
+            let (log_q, log_p) = (q - model_offset, p - reference_offset);
+            *sum += exp(log_p) * (log_p - log_q);
+        }
+    }
     let target = target as usize;
     [
         (model_offset - model[target]).into(),
         (reference_offset - reference[target]).into(),
-        terms.sum(),
+        lanes.into_iter().map(f64::from).sum(),
     ]
 }
 

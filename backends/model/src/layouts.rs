@@ -134,7 +134,7 @@ fn largest(bytes: &[u8], mask: u8) -> u8 {
 }
 
 fn finite(tensor: &Tensor) -> Result<Vec<f32>> {
-    let values = tensor.floats()?;
+    let values = tensor.as_row()?.values();
     match values.iter().all(|value| value.is_finite()) {
         true => Ok(values),
         false => Err(tensor.error("holds a scale that is not finite")),

@@ -1,9 +1,11 @@
 //! What the real backends share: checkpoints, weight formats, the transformer and the sampler.
 
+mod calibrate;
 mod checkpoint;
 mod dummy;
 mod eval;
 mod exp;
+mod export;
 mod layouts;
 mod loader;
 mod matrix;
@@ -17,8 +19,10 @@ mod transformer;
 mod wanted;
 mod weights;
 
+pub use calibrate::{CALIBRATION_WINDOW, Calibration, Probe};
 pub use eval::{Quality, evaluate};
 pub use exp::exp;
+pub use export::{Entry, Record, Rounded, Source, Staging};
 pub use loader::WeightStats;
 pub use matrix::{FP8_BLOCK, Format, MXFP4_BLOCK, Matrix, NVFP4_BLOCK};
 pub use model::{Capacity, KvDtype, Model, ModelInfo};

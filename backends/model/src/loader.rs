@@ -2,8 +2,8 @@
 
 use terrace_kvcache::Bytes;
 
-use crate::roles::{Role, in_layer};
-use crate::{Format, Heads, Matrix, Ops, Product, Result, Weights};
+use crate::roles::{Role, biases, head_norms};
+use crate::{Format, Heads, Matrix, Ops, Result, Weights};
 
 /// What was loaded.
 #[derive(Clone, Copy, Debug)]
@@ -51,45 +51,43 @@ impl<'a, O: Ops> Loader<'a, O> {
     }
 
     pub(crate) fn linear(&mut self, modules: &[(String, Role)]) -> Result<O::Linear> {
-        let parts: Result<Vec<_>> =
-            modules.iter().map(|(name, role)| self.matrix(name, *role)).collect();
-        let (linear, bytes) = self.ops.load_linear(&parts?)?;
+        let parts = self.weights.matrices(modules)?;
+        parts
+            .iter()
+            .zip(modules)
+            .for_each(|(matrix, (name, role))| self.count(name, *role, matrix));
+        let (linear, bytes) = self.ops.load_linear(&parts)?;
         self.bytes += bytes;
         self.weights.release_pages();
         Ok(linear)
     }
 
-    pub(crate) fn norm(&mut self, module: &str) -> Result<O::Norm> {
-        let values = self.vector(&format!("{module}.weight"), self.weights.shape().hidden)?;
+    pub(crate) fn norm(&mut self, name: &str) -> Result<O::Norm> {
+        let values = self.vector(name, self.weights.shape().hidden)?;
         self.ops.load_norm(values)
     }
 
     pub(crate) fn heads(&mut self, layer: usize) -> Result<O::Heads> {
         let shape = self.weights.shape();
         let mut heads = Heads { window: shape.windows[layer], ..Heads::default() };
-        if shape.qkv_bias {
-            for (module, role) in Product::Qkv.modules(layer) {
-                let bias = self.vector(&format!("{module}.bias"), role.dims(shape).0)?;
-                heads.bias.get_or_insert_default().extend(bias);
-            }
+        for (name, len) in biases(shape, layer) {
+            heads.bias.get_or_insert_default().extend(self.vector(&name, len)?);
         }
-        if shape.qk_norm {
-            let [queries, keys] = ["self_attn.q_norm.weight", "self_attn.k_norm.weight"]
-                .map(|name| self.vector(&in_layer(layer, name), shape.head_dim));
-            heads.norms = Some([queries?, keys?]);
+        if let Some([queries, keys]) = head_norms(shape, layer) {
+            let len = shape.head_dim;
+            heads.norms = Some([self.vector(&queries, len)?, self.vector(&keys, len)?]);
         }
         self.ops.load_heads(heads)
     }
 
     fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let values = self.weights.vector(name, len)?;
+        let values = self.weights.vector(name, len)?.values();
         self.digest.update(name.as_bytes()).update(bytemuck::cast_slice(&values));
         self.bytes += size_of_val(&values[..]);
         Ok(values)
     }
 
-    fn matrix(&mut self, name: &str, role: Role) -> Result<Matrix<'a>> {
-        let matrix = self.weights.matrix(name, role)?;
+    fn count(&mut self, name: &str, role: Role, matrix: &Matrix) {
         let (format, rows, cols) = (matrix.format(), matrix.rows(), matrix.cols());
         let header = format!("{name} {} {rows} {cols} {} ", format.name(), matrix.scales().len());
         self.digest.update(header.as_bytes()).update_rayon(matrix.codes());
@@ -101,7 +99,6 @@ impl<'a, O: Ops> Loader<'a, O> {
                 None => self.layer_weights.push((format, rows * cols)),
             }
         }
-        Ok(matrix)
     }
 
     pub(crate) fn stats(&self) -> WeightStats {

@@ -46,14 +46,13 @@ impl Matrix<'_> {
                 });
             }
             Format::Fp8Blocks => return self.to_fp8_blocks(),
-            Format::Nvfp4 => return self.to_nvfp4(nvfp4_scale(self.peak())),
+            Format::Nvfp4 => return self.to_nvfp4(nvfp4_scale(std::slice::from_ref(self))),
             Format::Mxfp4 => return self.to_fp4::<MXFP4_BLOCK, _>(format, 1.0, mxfp4_candidates),
         }
         Matrix::scaled(rows, cols, format, codes, Vec::new(), scales)
     }
 
-    /// The nearest NVFP4 matrix whose own scale is `scale`.
-    pub(crate) fn to_nvfp4(&self, scale: f32) -> Matrix<'static> {
+    fn to_nvfp4(&self, scale: f32) -> Matrix<'static> {
         self.to_fp4::<NVFP4_BLOCK, _>(Format::Nvfp4, scale, nvfp4_candidates)
     }
 
@@ -126,6 +125,23 @@ impl Matrix<'_> {
     }
 }
 
+/// The matrices of one product, each in the format that `format_for` gives for the one it has.
+pub(crate) fn convert_product<'a>(
+    product: Vec<Matrix<'a>>,
+    format_for: impl Fn(Format) -> Format,
+) -> Vec<Matrix<'a>> {
+    let to_nvfp4 = |part: &Matrix| {
+        part.format() != Format::Nvfp4 && format_for(part.format()) == Format::Nvfp4
+    };
+    let scale = if product.iter().any(to_nvfp4) { nvfp4_scale(&product) } else { 1.0 };
+    let convert = |part: Matrix<'a>| match format_for(part.format()) {
+        format if format == part.format() => part,
+        Format::Nvfp4 => part.to_nvfp4(scale),
+        format => part.convert(format),
+    };
+    product.into_iter().map(convert).collect()
+}
+
 /// The largest magnitude. Comparing bits, unlike comparing floats, vectorizes.
 pub(crate) fn peak(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
@@ -144,10 +160,11 @@ fn put_scaled(row: &[f32], out: &mut [u8], scale: f32, encode: impl Fn(f32) -> u
     scale
 }
 
-/// The scale of an NVFP4 matrix, under which its largest weight is exact. A checkpoint stores its
-/// reciprocal, so it is a number that comes back from that unchanged.
-pub(crate) fn nvfp4_scale(peak: f32) -> f32 {
-    scale_for(peak, E2M1[7] * E4M3_MAX).recip().recip()
+/// The NVFP4 scale of the matrices of a product, under which their largest weight is exact. They
+/// share it, as vLLM fuses them under one. It survives being stored as its reciprocal.
+pub(crate) fn nvfp4_scale(product: &[Matrix]) -> f32 {
+    let peaks: Vec<f32> = product.iter().map(Matrix::peak).collect();
+    scale_for(peak(&peaks), E2M1[7] * E4M3_MAX).recip().recip()
 }
 
 /// The scales to try for an NVFP4 block, as codes and values. They start two steps under the one

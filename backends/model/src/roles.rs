@@ -4,6 +4,7 @@ use terrace_shape::Shape;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens";
 pub(crate) const HEAD: &str = "lm_head";
+pub(crate) const FINAL_NORM: &str = "model.norm.weight";
 
 /// What a tensor does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,11 +70,42 @@ impl Product {
     }
 }
 
-pub(crate) fn in_layer(layer: usize, name: &str) -> String {
+fn in_layer(layer: usize, name: &str) -> String {
     format!("model.layers.{layer}.{name}")
+}
+
+/// The norms before a layer's attention and before its feed-forward block.
+pub(crate) fn layer_norms(layer: usize) -> [String; 2] {
+    ["input_layernorm.weight", "post_attention_layernorm.weight"].map(|name| in_layer(layer, name))
+}
+
+/// The norms of a layer's query heads and key heads, if it has them.
+pub(crate) fn head_norms(shape: &Shape, layer: usize) -> Option<[String; 2]> {
+    let names = ["self_attn.q_norm.weight", "self_attn.k_norm.weight"];
+    shape.qk_norm.then(|| names.map(|name| in_layer(layer, name)))
+}
+
+/// The biases of a layer's queries, keys and values with their lengths, if it has them.
+pub(crate) fn biases(shape: &Shape, layer: usize) -> Vec<(String, usize)> {
+    let modules = Product::Qkv.modules(layer).into_iter().filter(|_| shape.qkv_bias);
+    modules.map(|(module, role)| (format!("{module}.bias"), role.dims(shape).0)).collect()
+}
+
+/// Every norm and bias, with its length.
+pub(crate) fn vectors(shape: &Shape) -> Vec<(String, usize)> {
+    let mut vectors = vec![(FINAL_NORM.to_owned(), shape.hidden)];
+    for layer in 0..shape.layers {
+        vectors.extend(layer_norms(layer).map(|name| (name, shape.hidden)));
+        vectors.extend(
+            head_norms(shape, layer).into_iter().flatten().map(|name| (name, shape.head_dim)),
+        );
+        vectors.extend(biases(shape, layer));
+    }
+    vectors
 }
 
 /// Every product of every layer.
 pub(crate) fn products(shape: &Shape) -> impl Iterator<Item = (usize, Product)> + use<> {
-    (0..shape.layers).flat_map(|layer| Product::ALL.map(|product| (layer, product)))
+    let each = Product::ALL.len();
+    (0..shape.layers * each).map(move |index| (index / each, Product::ALL[index % each]))
 }

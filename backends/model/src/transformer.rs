@@ -1,7 +1,7 @@
 //! The transformer, written once over [`Ops`].
 
 use crate::loader::Loader;
-use crate::roles::{EMBEDDING, HEAD, Role, in_layer};
+use crate::roles::{EMBEDDING, FINAL_NORM, HEAD, Role, layer_norms};
 use crate::{FeedForward, Ops, Product, Result, WeightStats, Weights};
 
 /// Whether a backend reports that it has written this many of all `layers`. A handoff sends them in
@@ -22,12 +22,13 @@ struct Layer<O: Ops> {
 
 impl<O: Ops> Layer<O> {
     fn load(loader: &mut Loader<O>, index: usize) -> Result<Self> {
+        let [attention_norm, mlp_norm] = layer_norms(index);
         Ok(Self {
-            attention_norm: loader.norm(&in_layer(index, "input_layernorm"))?,
+            attention_norm: loader.norm(&attention_norm)?,
             qkv: loader.linear(&Product::Qkv.modules(index))?,
             heads: loader.heads(index)?,
             output: loader.linear(&Product::Output.modules(index))?,
-            mlp_norm: loader.norm(&in_layer(index, "post_attention_layernorm"))?,
+            mlp_norm: loader.norm(&mlp_norm)?,
             gate_up: loader.linear(&Product::GateUp.modules(index))?,
             down: loader.linear(&Product::Down.modules(index))?,
         })
@@ -65,7 +66,7 @@ impl<O: Ops> Transformer<O> {
             layers: (0..shape.layers)
                 .map(|index| Layer::load(&mut loader, index))
                 .collect::<Result<_>>()?,
-            final_norm: loader.norm("model.norm")?,
+            final_norm: loader.norm(FINAL_NORM)?,
             stats: loader.stats(),
             residual: ops.new_sums(max_tokens, shape.hidden)?,
             normed: ops.new_inputs(max_tokens.max(logit_rows), shape.hidden)?,
@@ -92,18 +93,64 @@ impl<O: Ops> Transformer<O> {
         cache: &mut O::Cache,
         mut written: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        let Self { residual, normed, gated, .. } = self;
-        ops.embed(step, &self.embedding, residual)?;
-        for (index, layer) in self.layers.iter().enumerate() {
-            let Layer { attention_norm, qkv, heads, output, mlp_norm, gate_up, down } = layer;
-            ops.project_normed(rows, residual, attention_norm, normed, qkv, &self.qkv)?;
-            ops.attend(step, cache, index, heads, &self.qkv, &self.attended)?;
-            written(index + 1)?;
-            ops.project_add(rows, &self.attended, output, residual)?;
-            let block = FeedForward { norm: mlp_norm, gate_up, down, normed, gated };
-            ops.feed_forward(rows, residual, block)?;
+        self.embed(ops, step)?;
+        for index in 0..self.layers.len() {
+            self.run_layer(ops, step, rows, cache, index, |product, _| match product {
+                Product::Output => written(index + 1),
+                _ => Ok(()),
+            })?;
         }
         Ok(())
+    }
+
+    /// Starts the [`residual`](Self::residual) stream from the tokens of a step.
+    pub fn embed(&self, ops: &O, step: &O::Step<'_>) -> Result<()> {
+        ops.embed(step, &self.embedding, &self.residual)
+    }
+
+    /// Takes that stream through one layer. `observe` is given the buffer of each product's inputs,
+    /// which a backend that fuses operations may not have filled.
+    pub fn run_layer(
+        &self,
+        ops: &O,
+        step: &O::Step<'_>,
+        rows: usize,
+        cache: &mut O::Cache,
+        index: usize,
+        mut observe: impl FnMut(Product, &O::Inputs) -> Result<()>,
+    ) -> Result<()> {
+        let Self { residual, normed, gated, .. } = self;
+        let Layer { attention_norm, qkv, heads, output, mlp_norm, gate_up, down } =
+            &self.layers[index];
+        ops.project_normed(rows, residual, attention_norm, normed, qkv, &self.qkv)?;
+        observe(Product::Qkv, normed)?;
+        ops.attend(step, cache, index, heads, &self.qkv, &self.attended)?;
+        observe(Product::Output, &self.attended)?;
+        ops.project_add(rows, &self.attended, output, residual)?;
+        ops.feed_forward(
+            rows,
+            residual,
+            FeedForward { norm: mlp_norm, gate_up, down, normed, gated },
+        )?;
+        observe(Product::GateUp, normed)?;
+        observe(Product::Down, gated)
+    }
+
+    /// The stream between layers, a row for each token.
+    pub fn residual(&self) -> &O::Sums {
+        &self.residual
+    }
+
+    /// Exchanges the matrices of a product with `other`.
+    pub fn swap(&mut self, layer: usize, product: Product, other: &mut O::Linear) {
+        let layer = &mut self.layers[layer];
+        let own = match product {
+            Product::Qkv => &mut layer.qkv,
+            Product::Output => &mut layer.output,
+            Product::GateUp => &mut layer.gate_up,
+            Product::Down => &mut layer.down,
+        };
+        std::mem::swap(own, other);
     }
 
     /// The logits of `count` selected rows of the last [`forward`](Self::forward).

@@ -7,6 +7,7 @@ use terrace_shape::{Scheme, Shape};
 
 use crate::checkpoint::Checkpoint;
 use crate::layouts::Module;
+use crate::quantize::convert_product;
 use crate::roles::{EMBEDDING, HEAD, Role, products};
 use crate::{BackendError, Format, Matrix, Result, dummy};
 
@@ -131,25 +132,27 @@ impl Weights {
         Ok(formats)
     }
 
-    /// A matrix in the format that backends hold it in. `name` is without `.weight`.
-    pub(crate) fn matrix(&self, name: &str, role: Role) -> Result<Matrix<'_>> {
-        let stored = match self.module(name, role) {
-            Some(module) => module.matrix()?,
-            None => dummy::matrix(&self.shape, &format!("{name}.weight"), role),
-        };
-        let format = self.held(role, stored.format());
-        if format == stored.format() {
-            return Ok(stored);
-        }
-        let converted = stored.convert(format);
+    /// The matrices of a product, or a table, in the formats that backends hold them in.
+    pub(crate) fn matrices(&self, modules: &[(String, Role)]) -> Result<Vec<Matrix<'_>>> {
+        let stored: Result<_> =
+            modules.iter().map(|(name, role)| self.stored(name, *role)).collect();
+        let held = convert_product(stored?, |stored| self.held(modules[0].1, stored));
         self.release_pages();
-        Ok(converted)
+        Ok(held)
     }
 
-    /// The weights of a norm, or a bias.
-    pub(crate) fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+    /// A matrix as it is stored. `name` is without `.weight`.
+    pub(crate) fn stored(&self, name: &str, role: Role) -> Result<Matrix<'_>> {
+        match self.module(name, role) {
+            Some(module) => module.matrix(),
+            None => Ok(dummy::matrix(&self.shape, &format!("{name}.weight"), role)),
+        }
+    }
+
+    /// The weights of a norm, or a bias, as one row.
+    pub(crate) fn vector(&self, name: &str, len: usize) -> Result<Matrix<'_>> {
         match &self.checkpoint {
-            Some(checkpoint) => checkpoint.tensor(name)?.expect(&[len])?.floats(),
+            Some(checkpoint) => checkpoint.tensor(name)?.expect(&[len])?.as_row(),
             None => Ok(dummy::vector(name, len)),
         }
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::quantization::declared;
 use crate::rope::RopeConfig;
@@ -173,6 +173,13 @@ impl Shape {
         let tables = if self.tied_embeddings { self.vocab } else { 2 * self.vocab };
         (per_layer * self.layers as u128 + tables as u128) * self.hidden as u128
     }
+}
+
+/// Every key of the `config.json` in `folder`, in its order.
+pub fn raw_config(folder: &Path) -> Result<Map<String, Value>, ShapeError> {
+    read(folder.join("config.json"), |json| {
+        Map::deserialize(parse(json)?).map_err(|e| e.to_string())
+    })
 }
 
 pub(crate) fn read<T>(

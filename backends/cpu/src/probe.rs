@@ -1,0 +1,122 @@
+//! Runs a model a layer at a time, for calibration.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use terrace_kvcache::{BlockId, Size};
+use terrace_model::{
+    BackendError, CALIBRATION_WINDOW, Capacity, KvDtype, Matrix, Ops, Probe, Product, Result,
+    Weights,
+};
+use terrace_scheduler::{Batch, Chunk, Input, RequestId, TokenId};
+
+use crate::attention::Attention;
+use crate::custom_op::update;
+use crate::ops::Step;
+use crate::{CpuBackend, CpuOptions};
+
+const BLOCK_SIZE: usize = 16;
+/// The most sequences in a step.
+const SEQUENCES: usize = 8;
+
+/// A model in main memory, with room for [`CALIBRATION_WINDOW`] tokens at once.
+pub struct CpuProbe(CpuBackend);
+
+impl CpuProbe {
+    /// Loads the weights.
+    pub fn load(weights: &Weights, options: CpuOptions) -> Result<Self> {
+        let capacity = Capacity {
+            block_size: BLOCK_SIZE,
+            kv_device: Some(Size::Tokens((CALIBRATION_WINDOW + SEQUENCES * BLOCK_SIZE) as u64)),
+            kv_dtype: KvDtype::Auto,
+            max_tokens: CALIBRATION_WINDOW,
+            max_seqs: SEQUENCES,
+        };
+        CpuBackend::load(weights, &capacity, options).map(Self)
+    }
+
+    /// A step in which each of `sequences` starts from nothing.
+    fn batch(&self, sequences: impl Iterator<Item = Vec<TokenId>>) -> Result<Batch> {
+        let mut free = (0..).map(BlockId);
+        let chunk = |tokens: Vec<TokenId>| Chunk {
+            request: RequestId(0),
+            start: 0,
+            len: tokens.len(),
+            blocks: Arc::new(free.by_ref().take(tokens.len().div_ceil(BLOCK_SIZE)).collect()),
+            input: Input::Tokens(tokens),
+            score: None,
+            draw: None,
+        };
+        let batch = Batch { chunks: sequences.map(chunk).collect() };
+        self.0.info.check(&batch, &self.0.capacity)?;
+        Ok(batch)
+    }
+
+    /// Takes `streams` through `layers` in the transformer's own buffer, and returns their rows.
+    fn run(
+        &mut self,
+        layers: Range<usize>,
+        streams: &[&[f32]],
+        observe: &mut dyn FnMut(Product, &[f32]),
+    ) -> Result<usize> {
+        let hidden = self.0.info.shape.hidden;
+        let batch = self.batch(streams.iter().map(|stream| vec![0; stream.len() / hidden]))?;
+        let (CpuBackend { info, ops, transformer, cache, .. }, rows) =
+            (&mut self.0, batch.tokens());
+        with_rows(rows, transformer.residual(), |out| out.copy_from_slice(&streams.concat()))?;
+        let attention = Attention::new(&info.shape, &batch.chunks, false);
+        let step = Step { tokens: vec![0; rows], attention };
+        for layer in layers {
+            transformer.run_layer(ops, &step, rows, cache, layer, |product, inputs| {
+                with_rows(rows, inputs, |inputs| observe(product, inputs))
+            })?;
+        }
+        Ok(rows)
+    }
+}
+
+fn with_rows(rows: usize, tensor: &Tensor, access: impl FnOnce(&mut [f32])) -> Result<()> {
+    update("probe", rows, tensor, access).map_err(BackendError::new)
+}
+
+impl Probe for CpuProbe {
+    fn embed(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>> {
+        let batch = self.batch([tokens.to_vec()].into_iter())?;
+        let CpuBackend { info, ops, transformer, .. } = &self.0;
+        let attention = Attention::new(&info.shape, &batch.chunks, false);
+        transformer.embed(ops, &Step { tokens: tokens.to_vec(), attention })?;
+        let mut stream = Vec::new();
+        with_rows(tokens.len(), transformer.residual(), |rows| stream.extend_from_slice(rows))?;
+        Ok(stream)
+    }
+
+    fn advance(
+        &mut self,
+        layer: usize,
+        stream: &mut [f32],
+        observe: &mut dyn FnMut(Product, &[f32]),
+    ) -> Result<()> {
+        let rows = self.run(layer..layer + 1, &[stream], observe)?;
+        with_rows(rows, self.0.transformer.residual(), |rows| stream.copy_from_slice(rows))
+    }
+
+    fn finish(
+        &mut self,
+        layer: usize,
+        trial: Option<(Product, &[Matrix])>,
+        streams: &[Vec<f32>],
+    ) -> Result<Vec<f32>> {
+        let mut other = None;
+        if let Some((product, matrices)) = trial {
+            let (_, linear) = other.insert((product, self.0.ops.load_linear(matrices)?.0));
+            self.0.transformer.swap(layer, product, linear);
+        }
+        let streams: Vec<_> = streams.iter().map(Vec::as_slice).collect();
+        let rows = self.run(layer..self.0.info.shape.layers, &streams, &mut |_, _| {});
+        if let Some((product, own)) = &mut other {
+            self.0.transformer.swap(layer, *product, own);
+        }
+        self.0.all_logits(rows?)
+    }
+}

@@ -1,0 +1,111 @@
+//! `terrace quantize`
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressFinish, ProgressIterator, ProgressStyle};
+use terrace_cpu::{CpuOptions, CpuProbe};
+use terrace_hub::{Parts, locate};
+use terrace_model::{Calibration, Quant, Record, Source, Staging};
+use terrace_server::Tokenizer;
+
+use crate::engine_args::count;
+use crate::eval::read_text;
+use crate::output::print;
+
+const EXAMPLES: &str = "Examples:
+  terrace quantize Qwen/Qwen3-0.6B --quant fp8 --output qwen3-fp8
+  terrace quantize Qwen/Qwen3-0.6B --quant nvfp4 --calibration sample.txt --bits 5.5 --output qwen3-mixed";
+
+/// Write a model as a quantized compressed-tensors checkpoint
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// A Hugging Face id or a folder
+    model: String,
+    /// The format of the layers' matrices; with --bits, the smallest. bf16 unpacks a quantized model
+    #[arg(long, value_name = "fp8|nvfp4|mxfp4|bf16", required_unless_present = "bits")]
+    quant: Option<Quant>,
+    /// The folder to make; it appears only when it is complete
+    #[arg(long, short, value_name = "DIR")]
+    output: PathBuf,
+    /// UTF-8 text like what the model will see; weights are rounded to keep its outputs there
+    #[arg(long, value_name = "FILE")]
+    calibration: Option<PathBuf>,
+    /// How many tokens of that text to use, in windows spread over it
+    #[arg(long, value_name = "TOKENS", default_value_t = 16_384, requires = "calibration", value_parser = count(512..=1 << 24))]
+    calibration_tokens: usize,
+    /// Bits for each weight, scales included: the most sensitive matrices get FP8 or stay as they
+    /// are, and the rest get --quant [default for that: nvfp4]
+    #[arg(long, value_name = "BITS", requires = "calibration")]
+    bits: Option<f64>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let text = args.calibration.as_deref().map(read_text).transpose()?;
+    let (staging, json) = (Staging::create(&args.output)?, args.json);
+    let output = staging.path().to_owned();
+    let work = async {
+        let folder = locate(&args.model, Parts { tokenizer: true, weights: true }).await?;
+        // The runtime would wait for a blocking task of its own, even after a signal.
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        std::thread::spawn(move || sender.send(write(&args, &folder, text, &output)).ok());
+        receiver.await.context("quantizing failed")?
+    };
+    let record = tokio::select! {
+        biased;
+        signal = interrupted() => {
+            signal?;
+            bail!("interrupted; nothing was written")
+        }
+        record = work => record?,
+    };
+    staging.commit()?;
+    print(&record, json)
+}
+
+fn write(args: &Args, folder: &Path, text: Option<String>, output: &Path) -> Result<Record> {
+    let source = Source::open(folder, args.quant.unwrap_or(Quant::Nvfp4))?;
+    let origin = Path::new(&args.model).canonicalize().map(|path| path.display().to_string());
+    let origin = origin.as_ref().unwrap_or(&args.model);
+    let bar = |steps: usize| {
+        let style = ProgressStyle::with_template("quantizing {wide_bar} {percent}%, {eta} left");
+        let bar = ProgressBar::new(steps as u64).with_finish(ProgressFinish::AndClear);
+        bar.with_style(style.expect("the template is valid"))
+    };
+    let Some(text) = text else {
+        let products = source.nearest();
+        let bar = bar(products.size_hint().0);
+        return Ok(source.write(products.progress_with(bar), origin, output)?);
+    };
+    let tokenizer = Tokenizer::from_folder(folder).context("cannot load the tokenizer")?;
+    let tokens = tokenizer.encode(&text, false)?;
+    let calibration =
+        Calibration { tokens: &tokens, limit: args.calibration_tokens, bits: args.bits };
+    calibration.check(&source)?;
+    let rounded = {
+        let mut model = CpuProbe::load(source.weights(), CpuOptions::default())?;
+        let bar = bar(source.weights().shape().layers);
+        calibration.run(&source, &mut model, || bar.inc(1))?
+    };
+    Ok(source.write(rounded.into_iter().map(Ok), origin, output)?)
+}
+
+async fn interrupted() -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        // Past a limit on file sizes, a write should fail as it does on a full disk.
+        drop(signal(libc::SIGXFSZ.into())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            signal = tokio::signal::ctrl_c() => signal,
+        }
+    }
+    #[cfg(not(unix))]
+    tokio::signal::ctrl_c().await
+}
