@@ -12,6 +12,7 @@ use terrace_server::Tokenizer;
 use crate::engine_args::count;
 use crate::eval::read_text;
 use crate::output::print;
+use crate::replay::interrupt;
 
 const EXAMPLES: &str = "Examples:
   terrace quantize Qwen/Qwen3-0.6B --quant fp8 --output qwen3-fp8
@@ -46,6 +47,9 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let text = args.calibration.as_deref().map(read_text).transpose()?;
+    // Past a limit on file sizes, a write should fail as it does on a full disk.
+    #[cfg(unix)]
+    drop(tokio::signal::unix::signal(libc::SIGXFSZ.into())?);
     let (staging, json) = (Staging::create(&args.output)?, args.json);
     let output = staging.path().to_owned();
     let work = async {
@@ -57,10 +61,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let record = tokio::select! {
         biased;
-        signal = interrupted() => {
-            signal?;
-            bail!("interrupted; nothing was written")
-        }
+        () = interrupt() => bail!("interrupted; nothing was written"),
         record = work => record?,
     };
     staging.commit()?;
@@ -92,20 +93,4 @@ fn write(args: &Args, folder: &Path, text: Option<String>, output: &Path) -> Res
         calibration.run(&source, &mut model, || bar.inc(1))?
     };
     Ok(source.write(rounded.into_iter().map(Ok), origin, output)?)
-}
-
-async fn interrupted() -> std::io::Result<()> {
-    #[cfg(unix)]
-    {
-        use tokio::signal::unix::{SignalKind, signal};
-        // Past a limit on file sizes, a write should fail as it does on a full disk.
-        drop(signal(libc::SIGXFSZ.into())?);
-        let mut terminate = signal(SignalKind::terminate())?;
-        tokio::select! {
-            _ = terminate.recv() => Ok(()),
-            signal = tokio::signal::ctrl_c() => signal,
-        }
-    }
-    #[cfg(not(unix))]
-    tokio::signal::ctrl_c().await
 }

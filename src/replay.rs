@@ -113,7 +113,7 @@ fn verdict(report: &Report) -> anyhow::Result<()> {
 }
 
 /// Completes on Ctrl-C, or when the system asks the process to end.
-async fn interrupt() {
+pub(crate) async fn interrupt() {
     #[cfg(unix)]
     if let Ok(mut terminate) =
         tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())

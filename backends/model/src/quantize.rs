@@ -160,11 +160,15 @@ fn put_scaled(row: &[f32], out: &mut [u8], scale: f32, encode: impl Fn(f32) -> u
     scale
 }
 
-/// The NVFP4 scale of the matrices of a product, under which their largest weight is exact. They
-/// share it, as vLLM fuses them under one. It survives being stored as its reciprocal.
+/// The NVFP4 scale of the matrices of a product, under which their largest weight is all but exact.
+/// They share it, as vLLM fuses them under one.
+///
+/// A checkpoint stores its reciprocal, which has 11 significant bits. No weight then lies midway
+/// between two BF16 values, so tools that divide and tools that multiply unpack to the same.
 pub(crate) fn nvfp4_scale(product: &[Matrix]) -> f32 {
     let peaks: Vec<f32> = product.iter().map(Matrix::peak).collect();
-    scale_for(peak(&peaks), E2M1[7] * E4M3_MAX).recip().recip()
+    let divisor = scale_for(peak(&peaks), E2M1[7] * E4M3_MAX).recip();
+    f32::from_bits(divisor.to_bits() & !0x1fff).recip()
 }
 
 /// The scales to try for an NVFP4 block, as codes and values. They start two steps under the one
@@ -249,6 +253,20 @@ mod tests {
         let mut values = [2688.0; 32];
         values[16..].iter_mut().zip(E2M1[..7].iter().cycle()).for_each(|(out, v)| *out = v * 64.0);
         assert_eq!(matrix(1, &values).convert(Format::Nvfp4).values(), values);
+    }
+
+    #[test]
+    fn dividing_by_a_stored_nvfp4_scale_gives_the_same_bf16_as_multiplying() {
+        for peak in (0x3f80..0x4000).map(|bits| bf16::from_bits(bits).to_f32()) {
+            let scale = nvfp4_scale(&[matrix(1, &[peak])]);
+            let stored = scale.recip();
+            assert_eq!(stored.recip(), scale);
+            for (block, code) in (1..=E4M3_MAX_CODE).flat_map(|b| E2M1.map(|c| (decode_e4m3(b), c)))
+            {
+                let both = [code * (block / stored), code * block * scale].map(bf16::from_f32);
+                assert_eq!(both[0], both[1], "{peak} {block} {code}");
+            }
+        }
     }
 
     proptest! {
