@@ -23,6 +23,8 @@ const USUAL: [f64; 2] = [5.0, 0.05];
 const SHARES: [f64; 9] = [0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8];
 /// The share of a decode worker's best rate that uneven arrivals leave.
 const DECODE_USE: f64 = 0.8;
+/// The `--max-num-seqs` that is tried where the usual one holds a worker back.
+pub(super) const MANY_SEQS: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 struct Lengths {
@@ -47,6 +49,8 @@ pub(crate) struct Demand {
     /// The prompt tokens a second that must be computed, even if the longest prompts are let miss.
     least_tokens_per_s: f64,
     pub(crate) has_reuse: bool,
+    /// Whether all requests have the same lengths.
+    pub(crate) is_uniform: bool,
 }
 
 impl Demand {
@@ -85,6 +89,9 @@ impl Demand {
             context: (sum(|one| one.output * (one.prompt + one.output / 2)) / sum(|one| one.output))
                 as usize,
             least_tokens_per_s: deadline.map_or(0.0, |seconds| needed / seconds),
+            is_uniform: all
+                .iter()
+                .all(|one| (one.prompt, one.output) == (all[0].prompt, all[0].output)),
             has_reuse: sum(|one| one.cached) > 0.0,
         }
     }
@@ -102,6 +109,8 @@ pub(crate) struct Estimate {
     pub(crate) prefill_workers: f64,
     pub(crate) decode_workers: f64,
     pub(crate) workers: f64,
+    /// The last two with [`MANY_SEQS`].
+    pub(crate) with_many_seqs: [f64; 2],
     pub(crate) kv_tokens: u64,
 }
 
@@ -142,28 +151,36 @@ impl Estimate {
         let slack = (demand.aims[0] - demand.goal.percentile_of(ttfts).unwrap_or(0.0)).max(0.0);
         let busiest = (slack / (slack + residual)).clamp(SHARES[0], 0.8);
 
-        let seats = pool.max_num_seqs.min(rank_tokens / demand.context.max(1)).max(1);
-        let batches =
-            std::iter::successors(Some(1), |&n| (n < seats).then(|| seats.min(n + n / 3 + 1)));
-        let steps: Vec<_> =
-            batches.map(|n| (n, decode(&mut model, demand.context, n, ranks) / yields)).collect();
-        let decoders = |tpot: f64| {
-            let (batch, step) = *steps.iter().rfind(|step| step.1 <= tpot).unwrap_or(&steps[0]);
-            let rate = DECODE_USE * (batch * ranks) as f64 / step;
-            demand.per_s * demand.mean_output / rate * (step / tpot).max(1.0).powi(4)
+        let mut needed = |max_num_seqs: usize| {
+            let seats = max_num_seqs.min(rank_tokens / demand.context.max(1)).max(1);
+            let batches =
+                std::iter::successors(Some(1), |&n| (n < seats).then(|| seats.min(n + n / 3 + 1)));
+            let steps: Vec<_> = batches
+                .map(|n| (n, decode(&mut model, demand.context, n, ranks) / yields))
+                .collect();
+            let decoders = |tpot: f64| {
+                let (batch, step) = *steps.iter().rfind(|step| step.1 <= tpot).unwrap_or(&steps[0]);
+                let rate = DECODE_USE * (batch * ranks) as f64 / step;
+                demand.per_s * demand.mean_output / rate * (step / tpot).max(1.0).powi(4)
+            };
+            // Prompts take their share of the time from decoding, and more of it in a bad spell.
+            let both = |share: f64| {
+                let left = 1.0 - share;
+                (work / share).max(decoders(demand.aims[1] * left * left) / left)
+            };
+            let shares = SHARES.into_iter().filter(|&share| share <= busiest);
+            [decoders(demand.aims[1]), shares.map(both).fold(f64::INFINITY, f64::min)]
         };
-        // Prompts take their share of the time from decoding, and more of it in a bad spell.
-        let both = |share: f64| {
-            let left = 1.0 - share;
-            (work / share).max(decoders(demand.aims[1] * left * left) / left)
-        };
-        let shares = SHARES.into_iter().filter(|&share| share <= busiest);
+        let [decode_workers, workers] = needed(pool.max_num_seqs);
+        // Where each seat takes memory, more of them may not fit.
+        let is_free = pool.footprint.state_per_request == 0.0;
         Ok(Self {
             floors,
             most_share: best_rate / MARGIN / demand.least_tokens_per_s,
             prefill_workers: work / busiest,
-            decode_workers: decoders(demand.aims[1]),
-            workers: shares.map(both).fold(f64::INFINITY, f64::min),
+            decode_workers,
+            workers,
+            with_many_seqs: if is_free { needed(MANY_SEQS) } else { [decode_workers, workers] },
             kv_tokens: (rank_tokens * ranks) as u64,
         })
     }

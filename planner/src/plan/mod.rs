@@ -26,8 +26,9 @@ use crate::flags::{Flags, Reader};
 
 const VERSION: u32 = 1;
 /// By default each machine's search simulates about this many requests, in no fewer runs and no
-/// more than these.
-const EFFORT: usize = 600_000;
+/// more than these. Guesses are close for requests of one length, which therefore need less.
+const EFFORT: usize = 1_500_000;
+const UNIFORM_EFFORT: usize = 300_000;
 const SIMULATIONS: (usize, usize) = (16, 600);
 
 /// Whether workers prefill and decode alike.
@@ -178,7 +179,8 @@ pub fn plan(
     if let Some(at) = (1..names.len()).find(|&at| names[..at].contains(&names[at])) {
         return Err(invalid(&format!("--hardware has two profiles named {}", names[at])));
     }
-    let usual = (EFFORT / workload.trace().requests().len()).clamp(SIMULATIONS.0, SIMULATIONS.1);
+    let effort = if demand.is_uniform { UNIFORM_EFFORT } else { EFFORT };
+    let usual = (effort / workload.trace().requests().len()).clamp(SIMULATIONS.0, SIMULATIONS.1);
     let budget = question.simulations.unwrap_or(usual);
     let searches = spaces.into_par_iter().map(|space| Search::run(space, workload, reader, budget));
     let searches: Vec<_> = searches.collect::<Result<_, _>>()?;

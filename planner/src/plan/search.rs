@@ -17,7 +17,9 @@ use crate::flags::{Flags, Reader};
 
 /// Each family that was tried makes the guesses of its kind count as this much dearer.
 const DOUBT: f64 = 1.12;
-/// A neighbour of the best is passed over if it is guessed to need this many times its devices.
+/// A run that missed is worth varying if it got through this share of the requests.
+const NEARLY: f64 = 0.5;
+/// A variation is passed over if it is guessed to need this many times the devices.
 const HOPELESS: f64 = 1.4;
 /// A pool that fails grows by this much.
 const GROWTH: f64 = 1.4;
@@ -159,11 +161,11 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// Two families: the layouts that look best of those not tried, and a variation of the best.
+    /// Two families: the layouts that look best of those not tried, and a variation.
     fn next_families(&mut self) -> Vec<Family> {
         let mut families = Vec::new();
         for wants_neighbour in [false, true] {
-            let neighbour = || self.neighbour(self.best()?.0.0);
+            let neighbour = || self.promising().find_map(|family| self.neighbour(family));
             let next = wants_neighbour.then(neighbour).flatten().or_else(|| self.new_layout());
             let next = next.or_else(neighbour);
             self.visited.extend(next);
@@ -180,11 +182,36 @@ impl<'a> Search<'a> {
             let layouts: BTreeSet<_> = alike.map(|f| (f[PREFILL], f[DECODE])).collect();
             self.space.guessed_devices(family) * DOUBT.powi(layouts.len() as i32)
         };
-        let fresh = self
-            .open
-            .iter()
-            .filter(|f| f[SEQS] == 0 && f[TIERS] == 0 && !tried.contains(&(f[PREFILL], f[DECODE])));
+        let fresh =
+            self.open.iter().filter(|f| f[TIERS] == 0 && !tried.contains(&(f[PREFILL], f[DECODE])));
         least(fresh.copied(), score)
+    }
+
+    /// The trials that ran and the share of the requests that each got through, the largest first.
+    fn by_progress(&self) -> Vec<(Point, f64)> {
+        let attempts = self.trials.iter();
+        let mut attempts: Vec<_> =
+            attempts.filter_map(|(&at, t)| Some((at, t.attempt.as_ref().ok()?.progress))).collect();
+        attempts.sort_by(|one, other| other.1.total_cmp(&one.1));
+        attempts
+    }
+
+    /// The family of the best, and then those that nearly passed for less.
+    fn promising(&self) -> impl Iterator<Item = Family> {
+        let ceiling = self.ceiling();
+        let near = self.by_progress().into_iter().take_while(|&(_, progress)| progress >= NEARLY);
+        let near = near.map(|(at, _)| at).filter(move |at| self.is_below(at.0, at.1, ceiling));
+        self.best().map(|(at, _)| at).into_iter().chain(near).map(|(family, _)| family)
+    }
+
+    /// The guess for a family, corrected by how far off that for the best was, if they are alike.
+    fn wanted(&self, family: Family) -> [f64; 2] {
+        let guess = self.space.guess(family);
+        let alike = self.best().filter(|(at, _)| self.space.kind(at.0) == self.space.kind(family));
+        alike.map_or(guess, |((best, counts), _)| {
+            let own = self.space.guess(best);
+            [0, 1].map(|pool| guess[pool] * counts[pool] as f64 / own[pool].max(1.0))
+        })
     }
 
     /// The most promising family that differs from `best` in one choice.
@@ -200,7 +227,7 @@ impl<'a> Search<'a> {
     fn descend(&self, family: Family) -> Result<Vec<(Point, Trial)>, PlannerError> {
         let (ceiling, mut trials) = (self.ceiling(), Vec::new());
         let mut fewest = self.space.ranges(family).map(|range| *range.start());
-        let (mut wanted, mut passing) = (self.space.guess(family), None);
+        let (mut wanted, mut passing) = (self.wanted(family), None);
         // `None` if it passes, or else the pool to blame.
         let mut fails = |counts: Counts| -> Result<Option<usize>, PlannerError> {
             if !self.space.is_possible(family, counts) {
@@ -262,10 +289,6 @@ impl<'a> Search<'a> {
 
     /// The runs that got farthest, and the family that is quickest when idle, with workers to spare.
     fn near_misses(&self) -> Vec<Point> {
-        let attempts = self.trials.iter();
-        let mut attempts: Vec<_> =
-            attempts.filter_map(|(&at, t)| Some((at, t.attempt.as_ref().ok()?.progress))).collect();
-        attempts.sort_by(|one, other| other.1.total_cmp(&one.1));
         let plain =
             self.space.families().filter(|&f| f[SEQS] == 0 && self.space.floor(f).is_some());
         let quickest = least(plain, |family| self.space.floor(family).unwrap_or(f64::MAX));
@@ -275,7 +298,7 @@ impl<'a> Search<'a> {
             let wanted = self.space.guess(family).map(|count| (2.0 * count).min(most));
             Some((family, self.fill(family, fewest, wanted, f64::INFINITY)?))
         });
-        attempts.into_iter().map(|(at, _)| at).take(2).chain(roomy).collect()
+        self.by_progress().into_iter().map(|(at, _)| at).take(2).chain(roomy).collect()
     }
 
     fn run_all(&mut self, points: &[Point], may_give_up: bool) -> Result<(), PlannerError> {

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use terrace_shape::WeightFormat;
 use terrace_timing::{Layout, Profile};
 
-use super::estimate::{Demand, Estimate};
+use super::estimate::{Demand, Estimate, MANY_SEQS};
 use super::{Pooling, Question};
 use crate::PlannerError;
 use crate::assess::Scenario;
@@ -177,9 +177,14 @@ impl Space {
     /// The workers that a family that can run is likely to need.
     pub(super) fn guess(&self, family: Family) -> [f64; 2] {
         let [prefill, decode] = self.estimates(family).expect("the family can run");
+        let seqs = self.values[SEQS - QUANT].1[family[SEQS]].and_then(|seqs| seqs.parse().ok());
+        let [decoding, both] = match seqs {
+            Some(MANY_SEQS) => decode.with_many_seqs,
+            _ => [decode.decode_workers, decode.workers],
+        };
         match self.prefill[family[PREFILL]] {
-            Some(_) => [prefill.prefill_workers, decode.decode_workers],
-            None => [0.0, decode.workers],
+            Some(_) => [prefill.prefill_workers, decoding],
+            None => [0.0, both],
         }
     }
 
