@@ -154,10 +154,18 @@ impl Cache {
 
     /// Counts the longest prefix of `names` that a rank has in `tiers`, each block in its nearest.
     pub fn lookup(&self, rank: RankId, tiers: &[Tier], names: &[BlockName]) -> PerTier<usize> {
-        let nearest_first = std::iter::once(Tier::Device).chain(self.lower_tiers(rank));
-        let order: Vec<_> = nearest_first.filter(|tier| tiers.contains(tier)).collect();
-        let mut found = PerTier::default();
-        self.locate(rank, &order, names).for_each(|(tier, _)| found[tier] += 1);
+        // Routing calls this for every rank, so it allocates nothing and sorts only if it must.
+        let counts = |tier: &Tier| tiers.contains(tier) && self.occupancy(rank, *tier).total() > 0;
+        let lower = match Tier::LOWER.into_iter().filter(counts).count() {
+            0 | 1 => Tier::LOWER,
+            _ => self.ranks[rank.index()].costs.order(),
+        };
+        let (mut order, mut len, mut found) = (Tier::ALL, 0, PerTier::default());
+        for tier in std::iter::once(Tier::Device).chain(lower).filter(counts) {
+            order[len] = tier;
+            len += 1;
+        }
+        self.locate(rank, &order[..len], names).for_each(|(tier, _)| found[tier] += 1);
         found
     }
 

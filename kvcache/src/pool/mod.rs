@@ -403,6 +403,8 @@ impl BlockPool {
         self.slots[id.index()].name = Some(name);
         let hash =
             |id: &BlockId| self.slots[id.index()].name.expect("it is indexed by its name").key();
+        // Routing asks every pool for names that it lacks, which is slow in a crowded table.
+        self.index.reserve(self.index.len() / 2, hash);
         self.index.insert_unique(hash(&id), id, hash);
     }
 
