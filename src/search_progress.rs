@@ -37,7 +37,7 @@ impl SearchProgress {
         if self.bar.is_hidden() && elapsed >= *logged + LOG_EVERY {
             *logged = elapsed;
             let (count, best) = (self.bar.position(), self.bar.message());
-            eprintln!("note: {count} simulations in {} s{best}", elapsed.as_secs());
+            eprintln!("note: simulation {count} ended after {} s{best}", elapsed.as_secs());
         }
     }
 }

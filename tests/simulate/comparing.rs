@@ -75,6 +75,19 @@ fn the_bounds_show_what_is_left_to_gain() {
 }
 
 #[test]
+fn a_cheaper_run_ranks_first_only_if_it_meets_the_targets() {
+    let folder = looping();
+    let first = |targets: &str| {
+        let flags = format!("compare loop.jsonl {MACHINE} --limit 4 --vary tp=1,4 {targets}");
+        json(folder.path(), &flags)
+    };
+    let free = first("");
+    assert_eq!(free["runs"][0]["name"], "tp=1");
+    let between = 0.9 * figure(&free, "/runs/0/report/ttft_ms/p90");
+    assert_eq!(first(&format!("--ttft-ms {between}"))["runs"][0]["name"], "tp=4");
+}
+
+#[test]
 fn any_flags_vary_alone_together_or_as_a_switch() {
     let folder = looping();
     let flags = format!(

@@ -119,12 +119,13 @@ fn rank(mut runs: Vec<Run>, reader: &dyn Reader) -> Result<Comparison, PlannerEr
 }
 
 /// Those that meet the targets come first, the cheapest of them first. Then the share of requests on
-/// target decides, and then the mean TTFT.
+/// target decides, in whole percent so that a stray request does not, and then the mean TTFT.
 fn order(one: &Run, other: &Run) -> Ordering {
     let key = |Run { report, .. }: &Run| {
         let ttft = report.simulation.report.ttft_ms.map_or(f64::INFINITY, |ttft| ttft.mean);
+        let percent = (100.0 * report.service.whole.on_target_share).round();
         let cost = if report.service.meets { report.usd_per_hour() } else { 0.0 };
-        (!report.service.meets, [cost, -report.service.whole.on_target_share, ttft])
+        (!report.service.meets, [cost, -percent, ttft])
     };
     key(one).partial_cmp(&key(other)).expect("no figure is NaN")
 }

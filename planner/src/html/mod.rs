@@ -82,8 +82,8 @@ pub fn comparison(subject: &Subject, comparison: &Comparison) -> String {
     let [outcomes, parts] = comparison.tables();
     let ranking = Section {
         title: "Ranking",
-        text: "Strategies that meet the targets come first, by cost; then the share of requests \
-               within every target decides, and then the mean TTFT. The bounds are the first strategy with \
+        text: "Strategies that meet the targets come first, by cost; then the whole percent of \
+               requests within every target decides, and then the mean TTFT. The bounds are the first strategy with \
                a cache that knows the future, and with one that never fills."
             .into(),
         tables: vec![outcomes],

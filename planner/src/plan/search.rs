@@ -94,8 +94,11 @@ impl<'a> Search<'a> {
             let trials: Vec<_> = trials.collect::<Result<_, _>>()?;
             search.trials.extend(trials.into_iter().flatten());
         }
-        let points =
-            search.best().map_or_else(|| search.near_misses(), |(at, _)| search.nearby(at));
+        let has_time = search.trials.len() < budget;
+        let points = match search.best() {
+            Some((best, _)) => search.nearby(best, has_time),
+            None => search.near_misses(),
+        };
         search.run_all(&points, false)?;
         Ok(search)
     }
@@ -283,8 +286,15 @@ impl<'a> Search<'a> {
         std::iter::successors(Some(fewest).filter(fits), grown).last()
     }
 
-    fn nearby(&self, best: Point) -> Vec<Point> {
-        NEARBY.iter().filter_map(|&factor| self.resized(best, factor)).collect()
+    /// Other sizes of the best, and if there is time, one more worker in either pool.
+    fn nearby(&self, best: Point, has_time: bool) -> Vec<Point> {
+        let ((family, [prefill, decode]), ranges) = (best, self.space.ranges(best.0));
+        let next = [[prefill + 1, decode], [prefill, decode + 1]].into_iter().filter(|&counts| {
+            let is_allowed = [0, 1].iter().all(|&pool| ranges[pool].contains(&counts[pool]));
+            has_time && is_allowed && self.space.usd(family, counts).is_some()
+        });
+        let sizes = NEARBY.iter().filter_map(|&factor| self.resized(best, factor));
+        sizes.chain(next.map(|counts| (family, counts))).collect()
     }
 
     /// The runs that got farthest, and the family that is quickest when idle, with workers to spare.
