@@ -1,10 +1,11 @@
 //! Grammars, on a model with random weights: nothing but the masks can make its answers valid.
 
 use serde_json::{Value, json};
+use terrace_server::CallFormat;
 
 use crate::client::{Client, with};
 use crate::process::{Served, TINY};
-use crate::scripted::saying;
+use crate::scripted::{Setup, saying};
 use crate::tools::{answer, tool};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -114,6 +115,17 @@ async fn a_forced_call_names_a_tool_and_fits_its_parameters_in_both_formats() {
 }
 
 /// The scripted backend ignores masks, so the server's own check tells what a grammar allows.
+async fn allows(format: CallFormat, more: Value, text: &str) -> bool {
+    let mut setup = Setup::roomy();
+    (setup.options.reasons, setup.options.call_format) = (Some(true), Some(format));
+    let (client, _) = setup.start("script", text.as_bytes()).await;
+    let response = client.send(CHAT, &with(ask(more), json!({"max_tokens": text.len()}))).await;
+    let (allowed, reply) = (response.status() == 200, response.text().await.unwrap());
+    assert!(allowed || reply.contains("grammar_failed"), "{reply}");
+    client.until_settled().await;
+    allowed
+}
+
 #[tokio::test]
 async fn reasoning_and_text_are_free_where_they_should_be_and_nowhere_else() {
     let call = |n| {
@@ -137,14 +149,13 @@ async fn reasoning_and_text_are_free_where_they_should_be_and_nowhere_else() {
         (both.clone(), valid.into(), true),
         (both, "Wait.".into(), false),
     ] {
-        let mut setup = crate::scripted::Setup::roomy();
-        setup.options.reasons = Some(true);
-        let (client, _) = setup.start("script", text.as_bytes()).await;
-        let body = with(ask(more), json!({"max_tokens": text.len()}));
-        let mut reply: Value = client.send(CHAT, &body).await.json().await.unwrap();
-        let expected = if allowed { Value::Null } else { "grammar_failed".into() };
-        assert_eq!(reply["error"]["code"].take(), expected, "{text}: {reply}");
-        client.until_settled().await;
+        assert_eq!(allows(CallFormat::Hermes, more, &text).await, allowed, "{text}");
+    }
+
+    let call = |n| format!(r#"{{"name": "f", "parameters": {{"n": {n}, "kind": "é"}}}}"#);
+    for (text, allowed) in [(call(11), true), (" No {call}.".into(), true), (call(7), false)] {
+        let more = json!({"tools": [strict]});
+        assert_eq!(allows(CallFormat::Llama3, more, &text).await, allowed, "{text}");
     }
 }
 
