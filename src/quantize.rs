@@ -16,7 +16,7 @@ use crate::replay::interrupt;
 
 const EXAMPLES: &str = "Examples:
   terrace quantize Qwen/Qwen3-0.6B --quant fp8 --output qwen3-fp8
-  terrace quantize Qwen/Qwen3-0.6B --quant nvfp4 --calibration sample.txt --bits 5.5 --output qwen3-mixed";
+  terrace quantize Qwen/Qwen3-0.6B --bits 5.5 --calibration sample.txt --output qwen3-mixed";
 
 /// Write a model as a quantized compressed-tensors checkpoint
 #[derive(clap::Args)]
