@@ -106,9 +106,7 @@ def main() -> None:
     context, pipes = multiprocessing.get_context("spawn"), {}
     for model in ["large", "small"]:
         pipes[model], theirs = context.Pipe()
-        context.Process(
-            target=peer, args=(vars(args)[model], args.device, theirs), daemon=True
-        ).start()
+        context.Process(target=peer, args=(vars(args)[model], args.device, theirs)).start()
         theirs.close()
         pipes[model].send(LOADS[0])
     for pipe in pipes.values():
@@ -123,6 +121,8 @@ def main() -> None:
             other = f"{pipes[load.model].recv():.1f}"
         sizes = f"{load.streams} x {load.prompt} + {load.gen}"
         print(f"| {load.model} | {load.quant} | {sizes} | {ours:.1f} | {other} |", flush=True)
+    for pipe in pipes.values():
+        pipe.send(None)
     alone, served = bench(args, OVER_HTTP), over_http(args, OVER_HTTP)
     print(f"Over HTTP {served:.0f} tokens/s, {served / alone:.0%} of the {alone:.0f} of bench")
 
