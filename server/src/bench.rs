@@ -82,7 +82,7 @@ pub fn bench(folder: &Path, mut options: EngineOptions, plan: BenchPlan) -> Resu
     Ok(BenchReport {
         version: 1,
         device: info.device,
-        quant: info.weights.format.name(),
+        quant: info.weights.name(),
         prefill_tokens_per_s: median_after_warm_up(prefills).filter(|_| plan.prompt > 0),
         decode_tokens_per_s: median_after_warm_up(decodes),
         weight_bytes: info.weights.bytes.0,

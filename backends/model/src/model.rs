@@ -124,9 +124,8 @@ impl ModelInfo {
             });
             let draw = chunk.draw.as_ref().is_none_or(|draw| {
                 let biased = draw.sampling.logit_bias.iter().map(|(token, _)| *token);
-                let banned = draw.mask.iter().flat_map(|mask| mask.banned());
                 let history = draw.history.iter().flat_map(|history| history.iter().copied());
-                biased.chain(banned).chain(history).all(|token| known(&token))
+                biased.chain(history).all(|token| known(&token))
             });
             let blocks = end <= chunk.blocks.len() * self.block_size
                 && chunk.blocks.iter().all(|block| block.0 < self.blocks);
