@@ -6,6 +6,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
+use super::labels::{Frame, arrange};
 use crate::words::{plain, short};
 
 type Drawn = Result<(), Box<dyn Error>>;
@@ -32,6 +33,7 @@ pub(super) const FULL: u32 = 960;
 const FONT: u32 = 16;
 /// No font is at hand to measure, so a letter is taken to be this wide.
 const LETTER: i32 = 7;
+const LETTER_HEIGHT: i32 = 12;
 const LINE: i32 = 20;
 const LONGEST_NAME: usize = 48;
 
@@ -76,7 +78,7 @@ pub(super) struct Plot {
     pub(super) series: Vec<Series>,
     /// Dashed lines across the chart, each at a value of an axis and with a name.
     pub(super) rules: Vec<(usize, f64, String)>,
-    /// Words beside points.
+    /// Words beside points. Where they crowd, the later ones are left out.
     pub(super) labels: Vec<((f64, f64), String)>,
 }
 
@@ -110,6 +112,7 @@ impl Plot {
         let pad = (0.04 * (most - least)).max((0.8 - (most - least)) / 2.0);
         let (least, most) = (least - pad, most + pad);
         let steps: &[f64] = match most - least {
+            ..1.2 => &[1.0, 1.5, 2.0, 3.0, 5.0, 7.0],
             ..2.2 => &[1.0, 2.0, 5.0],
             ..3.6 => &[1.0, 3.0],
             _ => &[1.0],
@@ -164,9 +167,16 @@ impl Plot {
                 _ => chart.draw_series(points.map(|at| Circle::new(at, 5, style)))?,
             };
         }
-        for (at, words) in &self.labels {
-            let label =
-                Text::new(words.clone(), (7, -5), text().pos(Pos::new(HPos::Left, VPos::Bottom)));
+        let pixel = |at: &(f64, f64)| chart.backend_coord(&place(at));
+        let dotted = self.series.iter().filter(|s| matches!(s.mark, Mark::Dots | Mark::Rings));
+        let dots: Vec<_> = dotted.flat_map(|series| &series.points).map(pixel).collect();
+        let size = |words: &str| (LETTER * words.chars().count() as i32, LETTER_HEIGHT);
+        let frames: Vec<_> = self.labels.iter().map(|(at, w)| Frame(pixel(at), size(w))).collect();
+        let (across, down) = chart.plotting_area().get_pixel_range();
+        let inside = Frame((across.start, down.start), (across.len() as i32, down.len() as i32));
+        for ((at, words), offset) in self.labels.iter().zip(arrange(&frames, &dots, inside)) {
+            let Some(offset) = offset else { continue };
+            let label = Text::new(words.clone(), offset, text());
             chart.plotting_area().draw(&(EmptyElement::at(place(at)) + label))?;
         }
         Ok(())

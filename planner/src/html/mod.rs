@@ -1,6 +1,7 @@
 //! Reports as one HTML file each, with no script and nothing to fetch.
 
 mod chart;
+mod labels;
 mod sections;
 
 use minijinja::value::Serde;
