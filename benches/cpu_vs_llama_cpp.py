@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Runs `terrace bench` beside llama.cpp on one model, in turns, and prints the ratios.
 
 Build llama.cpp natively (llama-bench, llama-batched-bench and llama-quantize), and convert the

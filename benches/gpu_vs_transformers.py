@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Runs `terrace bench` on a GPU beside `transformers`, and `replay` over HTTP beside `bench`.
 
 Both get random weights in the shapes of two folders with a `config.json`. It needs PyTorch with

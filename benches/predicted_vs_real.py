@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures this machine, then replays a trace against a real server and simulates it.
 
 It does so for three cache strategies, and sets the reports side by side. Flags after `--` go to

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times the first token of a conversation that comes back from each tier, against computing it.
 
 Flags after `--` go to `terrace serve`. Nothing else should run meanwhile.

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Keeps many streams open on the timing backend, among clients that leave, stall or send nonsense.
 
 It fails if a well-formed request is lost, if a malformed one gets anything but a 4xx, if the
