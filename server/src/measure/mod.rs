@@ -32,8 +32,7 @@ pub async fn measure(
     let architecture = Architecture::from_folder(folder).map_err(BackendError::new)?;
     let (mut model, limits) = load_model(folder, options)?;
     let info = model.info().clone();
-    let mut timer = steps::Timer::new(&mut *model, limits)?;
-    let (decode, prefill) = (timer.decodes(progress)?, timer.prefills(progress)?);
+    let (decode, prefill) = steps::Timer::new(&mut *model, limits)?.tables(progress)?;
     let copies = copies::time(&*model).map_err(BackendError::new)?;
     let (request_ms, prompt_token_us) = front_end::time(&info, limits).await?;
 

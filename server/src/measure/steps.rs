@@ -21,6 +21,8 @@ const POINT_TIME: Duration = Duration::from_millis(150);
 const POINT_STEPS: (usize, usize) = (3, 20);
 /// A step that takes longer is not timed at a longer context.
 const SLOW_MS: f64 = 1000.0;
+/// A shared machine has slow spells that outlast a point, so the whole grid is timed this often.
+const PASSES: usize = 3;
 
 pub(super) struct Timer<'a> {
     model: &'a mut dyn Model,
@@ -45,14 +47,21 @@ impl<'a> Timer<'a> {
         Ok(timer)
     }
 
-    pub(super) fn decodes(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
+    /// The times of steps that decode, and of those with a chunk of a prompt.
+    pub(super) fn tables(&mut self, progress: &dyn Fn()) -> Result<(Vec<Series>, Vec<Series>)> {
+        let pass = |_| Ok((self.decodes(progress)?, self.prefills(progress)?));
+        let (decodes, prefills): (Vec<_>, Vec<_>) = (0..PASSES).map(pass).collect::<Result<_>>()?;
+        Ok((medians(&decodes), medians(&prefills)))
+    }
+
+    fn decodes(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
         let Limits { max_num_seqs, max_num_batched_tokens, device_blocks, .. } = self.limits;
         let most = max_num_seqs.min(max_num_batched_tokens).min(device_blocks as usize);
         let series = |size| self.series(size, 1).inspect(|_| progress());
         up_to(&DECODE_SIZES, most).map(series).collect()
     }
 
-    pub(super) fn prefills(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
+    fn prefills(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
         let Limits { max_num_batched_tokens, max_model_len, .. } = self.limits;
         let most = max_num_batched_tokens.min(max_model_len).min(self.limits.cache_tokens());
         let series = |size| self.series(1, size).inspect(|_| progress());
@@ -65,7 +74,7 @@ impl<'a> Timer<'a> {
         let mut ms_by_context = Vec::new();
         for context in up_to(&CONTEXTS, longest.min(CONTEXTS[CONTEXTS.len() - 1])) {
             let ms = self.time(&self.batch(sequences, context, len))?;
-            ms_by_context.push((context, rounded(ms)));
+            ms_by_context.push((context, ms));
             if ms > SLOW_MS && context >= len {
                 break;
             }
@@ -120,4 +129,33 @@ impl<'a> Timer<'a> {
 /// The sizes below `most`, and then `most`.
 fn up_to(sizes: &[usize], most: usize) -> impl Iterator<Item = usize> {
     sizes.iter().copied().filter(move |&size| size < most).chain([most])
+}
+
+/// The points of the first pass, each with its median over the passes that reached it.
+fn medians(passes: &[Vec<Series>]) -> Vec<Series> {
+    let series = |(row, first): (usize, &Series)| {
+        let point = |(column, &(context, _)): (usize, &(usize, f64))| {
+            let times = passes.iter().filter_map(|pass| pass[row].ms_by_context.get(column));
+            (context, rounded(median(times.map(|&(_, ms)| ms).collect())))
+        };
+        let ms_by_context = first.ms_by_context.iter().enumerate().map(point).collect();
+        Series { size: first.size, ms_by_context }
+    };
+    passes[0].iter().enumerate().map(series).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_spell_in_one_pass_does_not_count() {
+        let pass = |points: &[(usize, f64)]| vec![Series { size: 8, ms_by_context: points.into() }];
+        let passes = [
+            pass(&[(0, 10.0), (256, 20.0)]),
+            pass(&[(0, 1500.0)]),
+            pass(&[(0, 11.0), (256, 22.0)]),
+        ];
+        assert_eq!(medians(&passes)[0].ms_by_context, [(0, 11.0), (256, 21.0)]);
+    }
 }
