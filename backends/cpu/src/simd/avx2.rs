@@ -1,6 +1,7 @@
 //! The vector operations with AVX2, FMA and F16C. A vector is two registers.
 
 use std::arch::x86_64::*;
+use std::mem::MaybeUninit;
 
 use bytemuck::{cast, pod_read_unaligned};
 
@@ -42,14 +43,16 @@ impl Avx2 {
         avx2!(_mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(*codes))))
     }
 
-    /// Sixteen `f16` values.
+    /// Sixteen `f16` values. They go by way of the stack: Zen 2 converts from memory twice as fast
+    /// as from a register, and the upper half then needs no shuffle.
     #[inline(always)]
     fn widen(self, halves: __m256i) -> [__m256; 2] {
-        avx2! {
-            [
-                _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
-                _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)),
-            ]
+        let mut slot = MaybeUninit::<__m256i>::uninit();
+        // SAFETY: the slot is written whole before its halves are read. For the rest, see `avx2!`.
+        unsafe {
+            slot.as_mut_ptr().write_volatile(halves);
+            let low = slot.as_ptr().cast::<__m128i>();
+            [_mm256_cvtph_ps(low.read_volatile()), _mm256_cvtph_ps(low.add(1).read_volatile())]
         }
     }
 }
