@@ -26,7 +26,7 @@ pub(super) async fn engine(args: &Args, cluster: &ClusterOptions) -> Result<(Eng
     deployment.check_stack()?;
     deployment.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     tracing::info!(
-        "answers are placeholders, timed as on {} chips of {}\n{}",
+        "answers are placeholders, timed as on {} x {}\n{}",
         deployment.chips(),
         profile.name,
         Trust::new(&deployment, &[])

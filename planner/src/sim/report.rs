@@ -14,6 +14,7 @@ use terrace_timing::{Deployment, Pool};
 
 use super::clients::Phases;
 use super::{Step, Trust};
+use crate::words::counted;
 
 /// What a simulation predicts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -207,7 +208,8 @@ impl fmt::Display for Simulation {
         let Described { hardware, chips, weights, pools, .. } = &self.deployment;
         writeln!(
             f,
-            "Simulated   {chips} chips of {}, weights in {weights}",
+            "Simulated   {} of {}, weights in {weights}",
+            counted(*chips as f64, "chip"),
             hardware.escape_debug()
         )?;
         for PoolReport {
