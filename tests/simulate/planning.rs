@@ -132,6 +132,17 @@ fn precision_and_tiers_are_searched_where_they_are_not_given() {
 }
 
 #[test]
+fn the_caution_on_precision_names_only_what_the_search_chose() {
+    let plan = json(
+        repository(),
+        "plan traces/samples/chat.jsonl --limit 20 --model Llama-3.1-70B --hardware h200 --tp 1 \
+         --workers 1 --ttft-ms 2000 --simulations 8 --kv-cache-dtype fp8",
+    );
+    let caution = plan["cautions"][0].as_str().unwrap();
+    assert!(caution.ends_with("or pass --quant"), "{caution}");
+}
+
+#[test]
 fn a_target_out_of_reach_is_named_with_the_nearest_miss() {
     let flags = "--hardware h100 --max-chips 16 --ttft-ms 5000 --tpot-ms 0.5";
     let plan = plan(flags);

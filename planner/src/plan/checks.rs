@@ -50,10 +50,13 @@ pub struct Robustness {
 
 /// What the figures of `best` do not show. `asked` are the flags of the question.
 pub(super) fn cautions(best: &Choice, asked: &Flags, workload: &Workload) -> Vec<String> {
-    let is_narrowed = |name: &&str| best.flags.has(name) && !asked.has(name);
-    let narrowed = ["quant", "kv-cache-dtype"].iter().any(is_narrowed).then(|| {
-        "the search lowered the precision; check the quality, or pass --quant and --kv-cache-dtype"
-            .into()
+    let chosen: Vec<_> = ["quant", "kv-cache-dtype"]
+        .into_iter()
+        .filter(|name| best.flags.has(name) && !asked.has(name))
+        .collect();
+    let narrowed = (!chosen.is_empty()).then(|| {
+        let flags = chosen.join(" and --");
+        format!("the search lowered the precision; check the quality, or pass --{flags}")
     });
     let e2e_s = best.report.simulation.report.e2e_ms.map_or(0.0, |e2e| e2e.mean / 1e3);
     let last_s = best.report.history.samples.last().map_or(0.0, |last| last.due_s);
