@@ -96,14 +96,21 @@ struct Int8 : Unblocked {
     }
 };
 
-// The host reorders the nibbles of each word to weights 0 2 4 6 1 3 5 7. The move into bf16 loses
-// 2^126, which would overflow a block's scale; so `scale` has 2^118 in it, and the row's has 2^8.
+// Eight E2M1 weights, 2^126 too small. The host lays their bits out so that few instructions bring
+// each pair under the sign and the low end of the exponent: see `scatter_bits` in `stack.rs`.
+DEVICE void e2m1_pairs(u32 word, u32 (&pairs)[4]) {
+    const u32 fields = 0x81c081c0u;
+    pairs[0] = word & fields;
+    pairs[1] = (word << 3) & fields;
+    // A multiplication shifts magnitudes and signs by different amounts.
+    pairs[2] = ((word & 0x40074007u) * 66) & fields;
+    pairs[3] = (((word >> 3) & 0x05c005c0u) * 33) & fields;
+}
+
+// 2^126 would overflow a block's scale; so `scale` has 2^118 in it, and the row's has 2^8.
 DEVICE void unpack_e2m1(u32 word, u32 scale, u32 (&pairs)[4]) {
-    UNROLL for (int i = 0; i < 4; i++) {
-        // One multiplication puts a copy of the nibble under the sign and one under the exponent.
-        const u32 nibbles = (word >> (4 * i)) & 0x000f000fu;
-        pairs[i] = mul_bf16((nibbles * 0x1040u) & 0x81c081c0u, scale);
-    }
+    e2m1_pairs(word, pairs);
+    UNROLL for (int i = 0; i < 4; i++) pairs[i] = mul_bf16(pairs[i], scale);
 }
 
 struct Nvfp4 {

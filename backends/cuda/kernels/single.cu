@@ -2,8 +2,8 @@
 //
 // A step of one token is a chain of short kernels, so each link that is saved counts. A thread block
 // keeps the input in shared memory and takes tiles of 16 rows in turn, as `matmul` takes one, with
-// loads in flight from one tile into the next. It leaves room for the blocks of the next product,
-// which wait with their first weights read.
+// loads in flight from one tile into the next. As blocks end, those of the next product take their
+// place, and wait with their first weights read.
 
 enum Finish { STORE, ADD, GATE };
 
@@ -81,15 +81,21 @@ template <class Format> DEVICE void single(const Single& p) {
         if (is_gated) ((u16*)p.out)[row] = pack_act(gated(sum, up), 0.0f);
     };
     for (int first = start, col = 0, turn = 0; first < end;) {
+        // A wait for one load is a wait for all that were issued. So the next ones start only once
+        // these have arrived, and then have the whole turn to do so.
+        Span arrived[DEPTH][2];
+        UNROLL for (int depth = 0; depth < DEPTH; depth++) {
+            UNROLL for (int r = 0; r < 2; r++) arrived[depth][r] = spans[depth][r];
+        }
+        UNROLL for (int depth = 0; depth < DEPTH; depth++) fetch(depth);
         UNROLL for (int depth = 0; depth < DEPTH; depth++) {
             UNROLL for (int octet = 0; octet < Format::SPAN / 8; octet++) {
                 u32 w[2][4];
-                UNROLL for (int r = 0; r < 2; r++) Format::unpack(spans[depth][r], octet, w[r]);
+                UNROLL for (int r = 0; r < 2; r++) Format::unpack(arrived[depth][r], octet, w[r]);
                 uint4 x = {};
                 if (g == 0 && col + lane_col < cols) x = shared_pieces[(col + lane_col) / 8 + octet];
                 mma_octet(sums, w[0], w[1], x);
             }
-            fetch(depth);
             col += STRIDE;
             if (col >= cols && first < end) {
                 finish(first, partials[turn ^= 1]);
@@ -99,5 +105,6 @@ template <class Format> DEVICE void single(const Single& p) {
     }
 }
 
+// With more blocks, a thread has too few registers for both sets of spans.
 #define SINGLE(name, Format) \
-    extern "C" __global__ void __launch_bounds__(32 * MATMUL_WARPS, 4) single_##name(Single p) { single<Format>(p); }
+    extern "C" __global__ void __launch_bounds__(32 * MATMUL_WARPS, SINGLE_BLOCKS) single_##name(Single p) { single<Format>(p); }

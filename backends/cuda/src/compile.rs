@@ -10,6 +10,7 @@ use crate::attention::prefill_rows;
 use crate::code_cache;
 use crate::device::During;
 use crate::sampler::MAX_TOP;
+use crate::single::SINGLE_BLOCKS;
 
 const SOURCES: [(&str, &str); 11] = [
     ("common.cu", include_str!("../kernels/common.cu")),
@@ -62,6 +63,7 @@ impl Spec<'_> {
             ("NORM_THREADS", norm_threads(shape)),
             ("GATE_THREADS", gate_threads(shape)),
             ("PREFILL_ROWS", prefill_rows(shape, arch)),
+            ("SINGLE_BLOCKS", SINGLE_BLOCKS),
             ("MAX_TOP", MAX_TOP),
             ("ACT_F16", usize::from(self.dense == Format::F16)),
         ];

@@ -8,6 +8,9 @@ use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
 use crate::stack::{MatrixArgument, Stack};
 
+/// The thread blocks that a multiprocessor runs at once.
+pub(crate) const SINGLE_BLOCKS: usize = 3;
+
 /// Whether any GPU has the shared memory for the inputs of a model, with the weights of a norm.
 pub(crate) fn fits_single(shape: &Shape) -> bool {
     (6 * shape.hidden).max(2 * shape.q_width()).max(2 * shape.intermediate) <= 1 << 16
@@ -49,9 +52,9 @@ pub(crate) unsafe fn multiply_single(
     let (norm, eps) = norm.map_or((Address(0), 0.0), |(weights, eps)| (weights.address, eps));
     let (input, finish, mut out) = (input.address, finish as i32, out.address);
     for stack in stacks {
-        // As many blocks as half fill the GPU, or fewer if they then have equal shares.
+        // As many blocks as fill the GPU, or fewer if they then have equal shares.
         let tiles = stack.rows.div_ceil(16);
-        let turns = tiles.div_ceil(2 * kernels.gpu.multiprocessors);
+        let turns = tiles.div_ceil(SINGLE_BLOCKS * kernels.gpu.multiprocessors);
         let grid = Grid {
             shared_bytes: if norm.0 == 0 { 2 } else { 6 } * stack.cols,
             ..Grid::new(tiles.div_ceil(turns), 1, 256)

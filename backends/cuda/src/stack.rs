@@ -50,7 +50,7 @@ impl Stack {
         let format = parts[0].format();
         let codes: Vec<Cow<[u8]>> = match format {
             Format::Nvfp4 | Format::Mxfp4 => {
-                parts.iter().map(|part| reorder_nibbles(part.codes()).into()).collect()
+                parts.iter().map(|part| scatter_bits(part.codes()).into()).collect()
             }
             _ => parts.iter().map(|part| part.codes().into()).collect(),
         };
@@ -116,14 +116,19 @@ fn put_scales(matrix: &Matrix, row: usize, out: &mut Vec<u8>) -> f32 {
     matrix.row_scale(row) * shortfall
 }
 
-/// Puts the even weights of each word in its low half and the odd ones in its high half.
-fn reorder_nibbles(codes: &[u8]) -> Vec<u8> {
-    let mut reordered = codes.to_vec();
-    reordered.par_chunks_mut(1 << 16).for_each(|chunk| {
-        for bytes in chunk.as_chunks_mut().0 {
-            let [a, b, c, d] = *bytes;
-            *bytes = [a & 15 | b << 4, c & 15 | d << 4, a >> 4 | b & 0xf0, c >> 4 | d & 0xf0];
+/// Moves the bits of each eight weights to where `e2m1_pairs` in `formats.cu` takes them from.
+fn scatter_bits(codes: &[u8]) -> Vec<u8> {
+    /// For each pair, where its magnitudes and its signs go.
+    const PLACES: [(u32, u32); 4] = [(6, 15), (3, 12), (0, 14), (9, 13)];
+    let mut scattered = codes.to_vec();
+    scattered.par_chunks_mut(1 << 16).for_each(|chunk| {
+        for bytes in chunk.as_chunks_mut::<4>().0 {
+            let word = bytes.iter().zip(PLACES).fold(0, |word, (&byte, (magnitude, sign))| {
+                let pair = u32::from(byte & 15) | u32::from(byte >> 4) << 16;
+                word | (pair & 0x7_0007) << magnitude | (pair >> 3 & 0x1_0001) << sign
+            });
+            *bytes = word.to_le_bytes();
         }
     });
-    reordered
+    scattered
 }
