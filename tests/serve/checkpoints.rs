@@ -56,14 +56,19 @@ pub(crate) fn serve(folder: &Path, flags: &str) -> Served {
     Served::new(&format!("{} {fixed} {flags}", folder.display()))
 }
 
-/// The mean difference in logprobs must be under `on_cpu`.
-pub(crate) async fn assert_agrees(name: &str, server: &Served, on_cpu: f64) {
+async fn difference(name: &str, server: &Served) -> f64 {
     let expected = Expected::of(name);
     let found = mean_difference(&scored(server, &expected.ids).await, &expected.logprobs);
     println!("{name}: mean difference {found:.4}");
+    found
+}
+
+/// The mean difference in logprobs must be under `on_cpu`.
+pub(crate) async fn assert_agrees(name: &str, server: &Served, on_cpu: f64) {
+    let found = difference(name, server).await;
     let gpu = std::env::var_os("TERRACE_TEST_BACKEND").is_some();
-    // A GPU rounds activations to BF16, or to E4M3 beside FP8 weights.
-    let on_gpu = if name.contains("fp8") { 0.15 } else { 0.05 };
+    // A GPU rounds activations to BF16, or in a large step to E4M3 for a feed-forward block in FP8.
+    let on_gpu = if name.contains("fp8") || name == "terrace-calibrated" { 0.15 } else { 0.05 };
     assert!(found < if gpu { on_gpu } else { on_cpu }, "{name}: {found}");
 }
 
@@ -119,6 +124,8 @@ async fn every_quantized_layout_agrees() {
         // The other tools round weights to BF16, and the CPU the inputs of FP4 products to bytes.
         let tolerance = if name.contains("fp8") { 0.015 } else { 0.04 };
         assert_agrees(name, &serve(&fixture(name), ""), tolerance).await;
+        let in_small_steps = serve(&fixture(name), "--max-num-batched-tokens 16");
+        assert!(difference(name, &in_small_steps).await < 0.04, "{name}");
     }
 }
 
