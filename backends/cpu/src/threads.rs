@@ -4,66 +4,104 @@
 //! before they sleep. The caller works too and waits only for tasks that were claimed, so a helper
 //! that the operating system has set aside delays nothing. Neither rayon's pool nor candle's, which
 //! is one for the process and waits for every thread, does both.
+//!
+//! Each thread starts on a run of consecutive tasks, so that it can prefetch from one into the next.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crossbeam::utils::{Backoff, CachePadded};
+use crossbeam::utils::CachePadded;
 
 /// How long an idle helper stays awake.
 const SPIN: Duration = Duration::from_micros(500);
+/// How long a waiting thread keeps its core to itself.
+const BUSY: Duration = Duration::from_micros(10);
 
 struct Job<'a> {
-    tasks: usize,
     run: &'a (dyn Fn(usize) + Sync),
+}
+
+/// The unclaimed tasks of one thread: the first in the low half, and their end in the high half.
+#[derive(Default)]
+struct Share(AtomicU64);
+
+impl Share {
+    fn set(&self, tasks: Range<usize>) {
+        self.0.store(tasks.start as u64 | (tasks.end as u64) << 32, Release);
+    }
+
+    /// Its owner claims from the front, and other threads from the back.
+    fn claim(&self, is_owner: bool) -> Option<usize> {
+        let halves = |tasks: u64| (tasks as u32, (tasks >> 32) as u32);
+        let shrink = |tasks| {
+            let (first, end) = halves(tasks);
+            (first < end).then(|| if is_owner { tasks + 1 } else { tasks - (1 << 32) })
+        };
+        let (first, end) = halves(self.0.fetch_update(Acquire, Relaxed, shrink).ok()?);
+        Some(if is_owner { first } else { end - 1 } as usize)
+    }
 }
 
 #[derive(Default)]
 struct Board {
     job: AtomicPtr<Job<'static>>,
-    unclaimed: CachePadded<AtomicUsize>,
+    /// How many jobs have been posted.
+    posted: CachePadded<AtomicUsize>,
+    shares: Vec<CachePadded<Share>>,
     unfinished: CachePadded<AtomicUsize>,
     panicked: AtomicBool,
     closed: AtomicBool,
 }
 
 impl Board {
-    /// Runs tasks until none is left to claim, and says whether there was any.
-    fn work(&self) -> bool {
-        let mut worked = false;
-        while let Ok(left) =
-            self.unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1))
-        {
-            // SAFETY: a claim was made after the job was posted, and `Threads::run` keeps the job
-            // alive until every claimed task is finished.
-            let job = unsafe { &*self.job.load(Relaxed) };
-            if catch_unwind(AssertUnwindSafe(|| (job.run)(job.tasks - left))).is_err() {
-                self.panicked.store(true, Relaxed);
+    /// Runs the tasks of thread `own`, and then those that others have left.
+    fn work(&self, own: usize) {
+        let mut done = 0;
+        for share in (own..self.shares.len()).chain(0..own) {
+            while let Some(task) = self.shares[share].claim(share == own) {
+                // SAFETY: a claim was made after the job was posted, and `Threads::run` keeps the
+                // job alive until every claimed task is reported as finished.
+                let job = unsafe { &*self.job.load(Relaxed) };
+                if catch_unwind(AssertUnwindSafe(|| (job.run)(task))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                done += 1;
             }
-            self.unfinished.fetch_sub(1, Release);
-            worked = true;
+            if done > 0 {
+                self.unfinished.fetch_sub(std::mem::take(&mut done), Release);
+            }
         }
-        worked
     }
 
-    fn help(&self) {
+    fn help(&self, own: usize) {
         while !self.closed.load(Relaxed) {
-            let (idle_since, backoff) = (Instant::now(), Backoff::new());
-            while !self.work() && !self.closed.load(Relaxed) {
-                if backoff.is_completed() && idle_since.elapsed() > SPIN {
-                    thread::park();
-                    break;
-                }
-                backoff.snooze();
+            let seen = self.posted.load(Acquire);
+            self.work(own);
+            let is_needed = || self.posted.load(Relaxed) != seen || self.closed.load(Relaxed);
+            if !spin_until(is_needed, SPIN) {
+                thread::park();
             }
         }
     }
+}
+
+/// Waits for `is_done` without sleeping, and says whether it came within about `limit`.
+fn spin_until(is_done: impl Fn() -> bool, limit: Duration) -> bool {
+    let start = Instant::now();
+    while !is_done() {
+        match start.elapsed() {
+            waited if waited < BUSY => std::hint::spin_loop(),
+            waited if waited < limit => thread::yield_now(),
+            _ => return false,
+        }
+    }
+    true
 }
 
 /// Not `Sync`: it runs one loop at a time.
@@ -76,12 +114,13 @@ pub(crate) struct Threads {
 impl Threads {
     /// `count` includes the calling thread.
     pub(crate) fn new(count: usize) -> std::io::Result<Self> {
-        let mut pool =
-            Self { board: Arc::default(), helpers: Vec::new(), _one_caller: PhantomData };
+        let shares = (0..count).map(|_| CachePadded::default()).collect();
+        let board = Arc::new(Board { shares, ..Board::default() });
+        let mut pool = Self { board, helpers: Vec::new(), _one_caller: PhantomData };
         for index in 1..count {
             let board = Arc::clone(&pool.board);
             let helper = thread::Builder::new().name(format!("terrace-cpu-{index}"));
-            pool.helpers.push(helper.spawn(move || board.help())?);
+            pool.helpers.push(helper.spawn(move || board.help(index))?);
         }
         Ok(pool)
     }
@@ -91,16 +130,18 @@ impl Threads {
         if tasks <= 1 || self.helpers.is_empty() {
             return (0..tasks).for_each(run);
         }
-        let (board, job) = (&self.board, Job { tasks, run: &run });
+        let (board, job) = (&self.board, Job { run: &run });
         board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         board.unfinished.store(tasks, Relaxed);
-        board.unclaimed.store(tasks, Release);
-        self.helpers.iter().take(tasks - 1).for_each(|helper| helper.thread().unpark());
-        board.work();
-        let backoff = Backoff::new();
-        while board.unfinished.load(Acquire) > 0 {
-            backoff.snooze();
+        assert!(u32::try_from(tasks).is_ok());
+        let sharing = board.shares.len().min(tasks);
+        for (index, share) in board.shares[..sharing].iter().enumerate() {
+            share.set(index * tasks / sharing..(index + 1) * tasks / sharing);
         }
+        board.posted.fetch_add(1, Release);
+        self.helpers[..sharing - 1].iter().for_each(|helper| helper.thread().unpark());
+        board.work(0);
+        spin_until(|| board.unfinished.load(Acquire) == 0, Duration::MAX);
         assert!(!board.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
