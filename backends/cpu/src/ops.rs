@@ -71,7 +71,7 @@ impl CpuOps {
             format if format.has_blocks() && self.round_like_cuda => {
                 self.pack(&matrix.convert(Format::Bf16))
             }
-            _ => Packed::new(matrix, &self.arena, &self.threads),
+            _ => Packed::new(self.isa, matrix, &self.arena, &self.threads),
         }
     }
 }

@@ -10,9 +10,6 @@ use crate::simd::{LANES, Simd};
 /// panels 24 of AVX-512's 32.
 pub(crate) const TILE_ROWS: usize = 6;
 
-/// How far ahead of itself a tile asks for its panels.
-const PREFETCH_BYTES: usize = 1024;
-
 /// How the values of a panel are stored.
 pub(crate) trait Packing {
     /// The bytes of two inputs.
@@ -85,12 +82,15 @@ pub(crate) struct Product<'a> {
     pub(crate) panel_stride: usize,
 }
 
+/// A segment's packed values, aligned for their type, and where to prefetch as many bytes.
+pub(crate) type Segment<'w> = (&'w [u8], *const u8);
+
 impl Product<'_> {
-    /// `bytes(panel, segment)` gives the packed values of a segment, aligned for their type.
+    /// `bytes(panel, segment)` gives a segment.
     pub(crate) fn run<'w, S: Simd, W: Packing>(
         mut self,
         simd: S,
-        bytes: impl Fn(usize, usize) -> &'w [u8] + Copy,
+        bytes: impl Fn(usize, usize) -> Segment<'w> + Copy,
     ) {
         assert!(self.x.len() >= (self.rows - 1) * self.x_stride + self.segments * self.depth);
         // Even tiles: a last one with few rows would unpack as much for less work.
@@ -119,7 +119,7 @@ impl Product<'_> {
         &mut self,
         simd: S,
         row: usize,
-        bytes: impl Fn(usize, usize) -> &'w [u8] + Copy,
+        bytes: impl Fn(usize, usize) -> Segment<'w> + Copy,
     ) {
         simd.enable(
             #[inline(always)]
@@ -141,7 +141,7 @@ impl Product<'_> {
         simd: S,
         row: usize,
         panel: usize,
-        bytes: impl Fn(usize, usize) -> &'w [u8],
+        bytes: impl Fn(usize, usize) -> Segment<'w>,
     ) {
         let (depth, stride) = (self.depth, self.x_stride);
         let corner = row * self.row_stride + panel * self.panel_stride;
@@ -154,17 +154,17 @@ impl Product<'_> {
         }
         for segment in 0..self.segments {
             let x = self.x[row * stride + segment * depth..].as_ptr();
-            let mut panels = [std::ptr::null(); P];
+            let (mut panels, mut later) = ([std::ptr::null(); P], [std::ptr::null(); P]);
             for p in 0..P {
-                panels[p] = bytes(panel + p, segment)[..depth.div_ceil(2) * W::PAIR_BYTES].as_ptr();
+                let (values, ahead) = bytes(panel + p, segment);
+                (panels[p], later[p]) =
+                    (values[..depth.div_ceil(2) * W::PAIR_BYTES].as_ptr(), ahead);
             }
             // SAFETY: `run` checked the length of `x`, and the line above that of each segment.
             unsafe {
                 for pair in 0..depth / 2 {
                     for p in (0..P).filter(|_| W::STREAMED) {
-                        simd.prefetch(
-                            panels[p].wrapping_add(pair * W::PAIR_BYTES + PREFETCH_BYTES),
-                        );
+                        simd.prefetch(later[p].wrapping_add(pair * W::PAIR_BYTES));
                     }
                     step::<S, W, R, P>(simd, &mut sums, x, stride, &panels, pair, false);
                     step::<S, W, R, P>(simd, &mut sums, x, stride, &panels, pair, true);

@@ -20,6 +20,8 @@ use crate::tile::{F16, Fp8, Packing, Product, TILE_ROWS};
 
 /// Query rows in one task.
 const TASK_ROWS: usize = 2 * TILE_ROWS;
+/// Pages lie far apart, where the processor would not look, so they are prefetched this many ahead.
+const PAGES_AHEAD: usize = 4;
 
 #[derive(Default)]
 struct Scratch {
@@ -181,7 +183,15 @@ impl Work<'_> {
             row_stride: page_count,
             panel_stride: 1,
         };
-        product.run::<S, W>(simd, |page, _| cache.page(pages[page]));
+        // After the last keys come the first values.
+        let later = |page: usize, offset: usize| match pages.get(page + PAGES_AHEAD) {
+            Some(&start) => cache.page(start).as_ptr().wrapping_add(offset),
+            None => {
+                let start = pages[(page + PAGES_AHEAD - page_count).min(page_count - 1)];
+                cache.page(start).as_ptr().wrapping_add(layout.value_offset(0))
+            }
+        };
+        product.run::<S, W>(simd, |page, _| (cache.page(pages[page]), later(page, 0)));
 
         let weights: &mut [f32] = bytemuck::cast_slice_mut(scores);
         let mut totals = [0.0; TASK_ROWS];
@@ -210,7 +220,8 @@ impl Work<'_> {
             panel_stride: 1,
         };
         product.run::<S, W>(simd, |panel, page| {
-            &cache.page(pages[page])[layout.value_offset(panel)..]
+            let offset = layout.value_offset(panel);
+            (&cache.page(pages[page])[offset..], later(page, offset))
         });
 
         for ((row, sums), total) in

@@ -7,13 +7,15 @@ use terrace_model::FP8_BLOCK;
 
 use super::{Inputs, Packed, TASK_PANELS};
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{F32, Fp8, Packing, Product, TILE_ROWS};
+use crate::tile::{F32, Packing, Product, Segment, TILE_ROWS};
 
 /// Up to this many rows, each tile unpacks the weights in registers. With more it pays to unpack a
 /// slab of them once, into the core's cache.
 const DIRECT_ROWS: usize = 3 * TILE_ROWS;
 /// Inputs in such a slab.
 const SLAB_DEPTH: usize = 512;
+/// How far ahead of itself a tile asks for its panels.
+const PREFETCH_BYTES: usize = 1024;
 
 thread_local! {
     static SLAB: RefCell<Vec<Line>> = RefCell::new(vec![Line::default(); TASK_PANELS * SLAB_DEPTH]);
@@ -31,21 +33,20 @@ pub(super) fn multiply<S: Simd, W: Packing>(
     add_columns::<S, W>(simd, inputs, part, panels, 0..part.cols, sums);
 }
 
-/// The same for FP8 with a scale for each block.
+/// The same for FP8 with a scale for each block. `add` adds the products of some columns.
 pub(super) fn multiply_blocks<S: Simd>(
     simd: S,
-    inputs: &Inputs,
     part: &Packed,
-    panels: Range<usize>,
+    panels: &Range<usize>,
     sums: &mut [Line],
+    add: impl Fn(Range<usize>, &mut [Line]),
 ) {
     const { assert!(FP8_BLOCK.is_multiple_of(TASK_PANELS * LANES), "a task lies in one band") };
     BLOCK_SUMS.with_borrow_mut(|block_sums| {
         block_sums.clear();
         block_sums.resize(sums.len(), Line::default());
         for start in (0..part.cols).step_by(FP8_BLOCK) {
-            let columns = start..part.cols.min(start + FP8_BLOCK);
-            add_columns::<S, Fp8>(simd, inputs, part, panels.clone(), columns, block_sums);
+            add(start..part.cols.min(start + FP8_BLOCK), block_sums);
             let scale = part.block_scale(panels.start, start);
             simd.enable(
                 #[inline(always)]
@@ -61,7 +62,7 @@ pub(super) fn multiply_blocks<S: Simd>(
     });
 }
 
-fn add_columns<S: Simd, W: Packing>(
+pub(super) fn add_columns<S: Simd, W: Packing>(
     simd: S,
     inputs: &Inputs,
     part: &Packed,
@@ -73,7 +74,8 @@ fn add_columns<S: Simd, W: Packing>(
     if inputs.rows <= DIRECT_ROWS {
         let start = offset(columns.start);
         let product = product(inputs, part, panels.len(), columns, sums);
-        return product.run::<S, W>(simd, |panel, _| &part.panel(panels.start + panel)[start..]);
+        return product
+            .run::<S, W>(simd, |panel, _| streamed(&part.panel(panels.start + panel)[start..]));
     }
     SLAB.with_borrow_mut(|slab| {
         for start in columns.clone().step_by(SLAB_DEPTH) {
@@ -83,9 +85,16 @@ fn add_columns<S: Simd, W: Packing>(
             }
             let slab = &slab[..];
             product(inputs, part, panels.len(), start..end, sums)
-                .run::<S, F32>(simd, |panel, _| bytemuck::cast_slice(&slab[panel * SLAB_DEPTH..]));
+                .run::<S, F32>(simd, |panel, _| {
+                    streamed(bytemuck::cast_slice(&slab[panel * SLAB_DEPTH..]))
+                });
         }
     });
+}
+
+#[inline(always)]
+fn streamed(panel: &[u8]) -> Segment<'_> {
+    (panel, panel.as_ptr().wrapping_add(PREFETCH_BYTES))
 }
 
 fn product<'a>(

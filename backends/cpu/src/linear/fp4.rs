@@ -13,9 +13,6 @@ use super::{Inputs, Packed, TASK_PANELS};
 use crate::simd::{ByteBlock, FP4_OFFSET, Line, Simd};
 use crate::threads::Threads;
 
-/// How far ahead of itself the kernel asks for its weights.
-const PREFETCH_BYTES: usize = 2048;
-
 /// Rounds `x`. Each run of `task_rows` rows is laid out by block, then by row.
 pub(super) fn round_inputs<S: Simd>(
     simd: S,
@@ -100,8 +97,13 @@ fn strip<S: Simd, const P: usize, const BYTES: usize>(
             let (panels, sums) = (panels, sums.each_mut().map(|sums| &mut sums[..rows]));
             for (index, inputs) in (0..runs).zip(inputs.rounded.chunks_exact(rows)) {
                 let mut unpacked = [(simd.load_fp4(&[0; _]), simd.splat(0.0)); P];
+                let ahead = part.ahead_of(index / (BYTES / FP4_CODE_BYTES) * BYTES, P);
                 for p in 0..P {
-                    unpacked[p] = unpack(simd, panels[p], index);
+                    let (codes, scales) = read_run(simd, panels[p], index);
+                    for line in [0, 64, 128] {
+                        simd.prefetch(codes.as_ptr().wrapping_add(ahead + line));
+                    }
+                    unpacked[p] = (simd.load_fp4(codes), scales);
                 }
                 for (row, &input) in (0..rows).zip(inputs) {
                     for p in 0..P {
@@ -116,19 +118,16 @@ fn strip<S: Simd, const P: usize, const BYTES: usize>(
     );
 }
 
-/// The weights and scales of one run of a panel.
+/// The codes and scales of one run of a panel.
 #[inline(always)]
-fn unpack<S: Simd, const BYTES: usize>(
+pub(super) fn read_run<S: Simd, const BYTES: usize>(
     simd: S,
     panel: &[[u8; BYTES]],
     run: usize,
-) -> (S::Fp4, S::Floats) {
+) -> (&[u8; FP4_CODE_BYTES], S::Floats) {
     let (runs, scales) = panel[run / (BYTES / FP4_CODE_BYTES)].as_chunks::<FP4_CODE_BYTES>();
     let (codes, scales) = (&runs[run % runs.len()], &scales.as_chunks().0[0]);
-    for line in [0, 64, 128] {
-        simd.prefetch(codes.as_ptr().wrapping_add(PREFETCH_BYTES + line));
-    }
     let scales =
         if BYTES == NVFP4_BYTES { simd.load_scales(scales) } else { simd.load_powers(scales) };
-    (simd.load_fp4(codes), scales)
+    (codes, scales)
 }

@@ -1,5 +1,8 @@
 //! Products with weight matrices: splits the work among threads and finishes each output.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
+mod amx_layout;
 mod float;
 mod fp4;
 mod packed;
@@ -20,12 +23,17 @@ use crate::threads::{Disjoint, Threads};
 const TASK_PANELS: usize = 4;
 /// The most rows in one task. Its inputs and sums then stay in a core's own caches.
 const TASK_ROWS: usize = 256;
+/// Tasks start at multiples of this row, as the tiles of a matrix unit do.
+const ROW_UNIT: usize = 16;
 
 thread_local! {
     /// The sums of a task, for up to two matrices.
     static SUMS: RefCell<[Vec<Line>; 2]> = RefCell::default();
     /// The inputs of the current product, rounded for FP4.
     static ROUNDED: RefCell<Vec<ByteBlock>> = RefCell::default();
+    /// The same, for the matrix unit.
+    #[cfg(target_arch = "x86_64")]
+    static PREPARED: RefCell<amx::Prepared> = RefCell::default();
 }
 
 /// What becomes of the products.
@@ -45,6 +53,9 @@ struct Inputs<'a> {
     floats: &'a [f32],
     /// By block, then by row. Empty unless a matrix is FP4.
     rounded: &'a [ByteBlock],
+    /// All rows for the matrix unit, and the first of this task.
+    #[cfg(target_arch = "x86_64")]
+    prepared: (&'a amx::Prepared, usize),
 }
 
 /// Multiplies the rows of `x` with each of `parts`.
@@ -58,7 +69,7 @@ pub(crate) fn project<S: Simd>(
 ) {
     let cols = parts[0].cols;
     let rows = x.len() / cols;
-    let task_rows = rows.div_ceil(rows.div_ceil(TASK_ROWS));
+    let task_rows = rows.div_ceil(rows.div_ceil(TASK_ROWS)).next_multiple_of(ROW_UNIT);
     let side_by_side = if finish == Finish::Gate { &parts[..1] } else { parts };
     let width: usize = side_by_side.iter().map(|part| part.rows).sum();
     let groups: usize = side_by_side.iter().map(groups_of).sum();
@@ -66,9 +77,11 @@ pub(crate) fn project<S: Simd>(
 
     let mut rounded = ROUNDED.take();
     rounded.clear();
-    if parts.iter().any(|part| part.format.is_fp4()) {
+    if parts.iter().any(|part| part.format.is_fp4() && part.amx.is_none()) {
         fp4::round_inputs(simd, threads, x, cols, task_rows, &mut rounded);
     }
+    #[cfg(target_arch = "x86_64")]
+    let prepared = PREPARED.take().filled(threads, x, parts);
     let out = Disjoint::new(out);
     threads.run(rows.div_ceil(task_rows) * groups, |task| {
         let first_row = task / groups * task_rows;
@@ -77,6 +90,8 @@ pub(crate) fn project<S: Simd>(
             rows,
             floats: &x[first_row * cols..][..rows * cols],
             rounded: fp4::rows_of(&rounded, cols, first_row..first_row + rows),
+            #[cfg(target_arch = "x86_64")]
+            prepared: (&prepared, first_row),
         };
         let (part, first_column, panels) = locate(side_by_side, task % groups);
         SUMS.with_borrow_mut(|[sums, ups]| {
@@ -87,9 +102,9 @@ pub(crate) fn project<S: Simd>(
             simd.enable(
                 #[inline(always)]
                 || {
-                    for (index, panel) in panels.enumerate() {
-                        let columns = LANES.min(part.rows - panel * LANES);
-                        for row in 0..rows {
+                    for row in 0..rows {
+                        for (index, panel) in panels.clone().enumerate() {
+                            let columns = LANES.min(part.rows - panel * LANES);
                             let start = (first_row + row) * width + first_column + panel * LANES;
                             // SAFETY: only this task has these rows of this panel.
                             let out = unsafe { out.slice(start..start + columns) };
@@ -108,6 +123,8 @@ pub(crate) fn project<S: Simd>(
         });
     });
     ROUNDED.set(rounded);
+    #[cfg(target_arch = "x86_64")]
+    PREPARED.set(prepared);
 }
 
 fn groups_of(part: &Packed) -> usize {
@@ -139,15 +156,36 @@ fn multiply<S: Simd>(
     panels: Range<usize>,
     sums: &mut Vec<Line>,
 ) {
+    part.prefetch_scales(simd, panels.clone());
     sums.clear();
     sums.resize(panels.len() * inputs.rows, Line::default());
+    #[cfg(target_arch = "x86_64")]
+    if let Some(amx) = part.amx {
+        let (prepared, first) = inputs.prepared;
+        let task =
+            amx::Task { amx, inputs: prepared, rows: first..first + inputs.rows, part, panels };
+        let add = |columns, sums: &mut [Line]| task.add_columns(columns, sums);
+        return match part.format {
+            Format::Fp8Blocks => float::multiply_blocks(simd, part, &task.panels, sums, add),
+            _ => add(0..part.cols, sums),
+        };
+    }
     match part.format {
         Format::F32 => float::multiply::<S, crate::tile::F32>(simd, inputs, part, panels, sums),
         Format::F16 => float::multiply::<S, crate::tile::F16>(simd, inputs, part, panels, sums),
         Format::Bf16 => float::multiply::<S, crate::tile::Bf16>(simd, inputs, part, panels, sums),
         Format::Fp8 => float::multiply::<S, crate::tile::Fp8>(simd, inputs, part, panels, sums),
         Format::Int8 => float::multiply::<S, crate::tile::Int8>(simd, inputs, part, panels, sums),
-        Format::Fp8Blocks => float::multiply_blocks(simd, inputs, part, panels, sums),
+        Format::Fp8Blocks => float::multiply_blocks(simd, part, &panels, sums, |columns, sums| {
+            float::add_columns::<S, crate::tile::Fp8>(
+                simd,
+                inputs,
+                part,
+                panels.clone(),
+                columns,
+                sums,
+            );
+        }),
         Format::Nvfp4 => fp4::multiply::<S, NVFP4_BYTES>(simd, inputs, part, panels, sums),
         Format::Mxfp4 => fp4::multiply::<S, MXFP4_BYTES>(simd, inputs, part, panels, sums),
     }

@@ -45,7 +45,7 @@ fn random_inputs(rng: &mut StdRng, len: usize) -> Vec<f32> {
 fn run(isa: Isa, x: &[f32], matrices: &[Matrix], finish: Finish, out: &mut [f32]) {
     let (arena, threads) = (Arena::default(), Threads::new(2).unwrap());
     let parts: Vec<_> =
-        matrices.iter().map(|m| Packed::new(m, &arena, &threads).unwrap()).collect();
+        matrices.iter().map(|m| Packed::new(isa, m, &arena, &threads).unwrap()).collect();
     dispatch!(isa, simd => project(simd, &threads, x, &parts, finish, out));
 }
 
@@ -80,7 +80,7 @@ proptest! {
         formats in [select(&FORMATS[..]), select(&FORMATS[..])],
         rows in prop_oneof![8 => 1..24_usize, 1 => 250..270_usize],
         outputs in prop_oneof![8 => 8..90_usize, 1 => 129..150_usize],
-        cols in prop_oneof![4 => 1..70_usize, 1 => 500..600_usize],
+        cols in prop_oneof![4 => 1..70_usize, 1 => 500..600_usize, 2 => (1..20_usize).prop_map(|n| 32 * n)],
         finish in select(&[Finish::Store, Finish::Add, Finish::Gate][..]),
     ) {
         let cols = formats.iter().fold(cols, |cols, f| cols.next_multiple_of(f.column_unit()));
@@ -91,7 +91,47 @@ proptest! {
         for isa in Isa::supported() {
             let mut out = vec![if finish == Finish::Add { 1.0 } else { f32::NAN }; expected.len()];
             run(isa, &x, &matrices, finish, &mut out);
-            prop_assert!(relative_error(&out, &expected) < 1e-5, "{isa:?}");
+            // The matrix unit has no subnormal FP8 weights.
+            let has_fp8 = formats.iter().any(|f| matches!(f, Format::Fp8 | Format::Fp8Blocks));
+            let bound = if isa.amx().is_some() && has_fp8 { 1e-4 } else { 1e-5 };
+            prop_assert!(relative_error(&out, &expected) < bound, "{isa:?}");
+        }
+    }
+
+    #[test]
+    fn a_row_gets_the_same_bits_in_any_batch(
+        seed: u64,
+        format in select(&FORMATS[..]),
+        rows in prop_oneof![8 => 2..40_usize, 1 => 250..270_usize],
+        outputs in 8..90_usize,
+        steps in 1..12_usize,
+    ) {
+        let (rng, cols) = (&mut StdRng::seed_from_u64(seed), 32 * steps);
+        let matrix = [random_matrix(rng, outputs, cols, 1.0, format)];
+        let x = random_matrix(rng, rows, cols, 100.0, Format::F32).values();
+        let row = rng.random_range(0..rows);
+        for isa in Isa::supported() {
+            let (mut batch, mut alone) = (vec![f32::NAN; rows * outputs], vec![f32::NAN; outputs]);
+            run(isa, &x, &matrix, Finish::Store, &mut batch);
+            run(isa, &x[row * cols..][..cols], &matrix, Finish::Store, &mut alone);
+            prop_assert_eq!(&batch[row * outputs..][..outputs], &alone[..], "{:?}", isa);
+        }
+    }
+}
+
+#[test]
+fn inputs_keep_more_bits_than_the_weights_have() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    for (format, bound) in [(Format::Bf16, 1e-5), (Format::Fp8, 3e-3), (Format::Mxfp4, 1e-2)] {
+        let matrix = [random_matrix(rng, 64, 320, 1.0, format)];
+        for peak in [1e-6, 1.0, 1e6] {
+            let x = random_matrix(rng, 20, 320, peak, Format::F32).values();
+            for isa in Isa::supported() {
+                let mut out = vec![f32::NAN; 20 * 64];
+                run(isa, &x, &matrix, Finish::Store, &mut out);
+                let error = relative_error(&out, &reference(&x, &matrix, Finish::Store));
+                assert!(error < bound, "{format:?} on {isa:?} at {peak}: {error}");
+            }
         }
     }
 }
@@ -112,12 +152,12 @@ fn q_k_and_v_keep_their_own_nvfp4_global_scales() {
 #[test]
 fn the_largest_nvfp4_products_do_not_overflow() {
     for (weight, input) in [(1.0_f32, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0)] {
-        let weights = [weight; 16];
-        let matrix = Matrix::plain(1, 16, Format::F32, bytemuck::cast_slice(&weights));
+        let weights = [weight; 32];
+        let matrix = Matrix::plain(1, 32, Format::F32, bytemuck::cast_slice(&weights));
         for isa in Isa::supported() {
             let mut out = [0.0];
-            run(isa, &[input; 16], &[matrix.convert(Format::Nvfp4)], Finish::Store, &mut out);
-            assert!((out[0] - 16.0 * weight * input).abs() < 1e-4, "{isa:?} gave {out:?}");
+            run(isa, &[input; 32], &[matrix.convert(Format::Nvfp4)], Finish::Store, &mut out);
+            assert!((out[0] - 32.0 * weight * input).abs() < 2e-4, "{isa:?} gave {out:?}");
         }
     }
 }
@@ -125,11 +165,16 @@ fn the_largest_nvfp4_products_do_not_overflow() {
 #[test]
 fn a_table_gives_its_rows_back() {
     let (arena, threads) = (Arena::default(), Threads::new(1).unwrap());
-    for format in &FORMATS[..5] {
-        let matrix = random_matrix(&mut StdRng::seed_from_u64(0), 37, 21, 1.0, *format);
-        let table = Packed::new(&matrix, &arena, &threads).unwrap();
-        let mut rows = vec![f32::NAN; 37 * 21];
-        rows.chunks_mut(21).enumerate().for_each(|(row, out)| table.read_row(row, out));
-        assert_eq!(rows, matrix.values(), "{format:?}");
+    for (format, cols) in FORMATS[..5].iter().flat_map(|&format| [(format, 21), (format, 64)]) {
+        let matrix = random_matrix(&mut StdRng::seed_from_u64(0), 37, cols, 1.0, format);
+        for isa in Isa::supported() {
+            let table = Packed::new(isa, &matrix, &arena, &threads).unwrap();
+            let mut rows = vec![f32::NAN; 37 * cols];
+            rows.chunks_mut(cols).enumerate().for_each(|(row, out)| table.read_row(row, out));
+            let bound =
+                if format == Format::Fp8 && table.amx.is_some() { 1.0 / 57_000.0 } else { 0.0 };
+            let is_close = |(found, value): (&f32, f32)| (found - value).abs() <= bound;
+            assert!(rows.iter().zip(matrix.values()).all(is_close), "{format:?} on {isa:?}");
+        }
     }
 }

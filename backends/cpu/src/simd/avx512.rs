@@ -137,11 +137,25 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_fp4(self, weights: &Self::Fp4, inputs: &ByteBlock) -> __m512 {
-        let quads: [i32; 4] = cast(inputs.values);
+        self.dot_fp4_sum(weights, std::array::from_ref(inputs))
+    }
+}
+
+impl Avx512 {
+    /// As `dot_fp4`, with the sum of several blocks. The first has the correction of them all.
+    #[inline(always)]
+    pub(crate) fn dot_fp4_sum<const N: usize>(
+        self,
+        weights: &[__m512i; 4],
+        inputs: &[ByteBlock; N],
+    ) -> __m512 {
         avx512! {
-            let mut sums = _mm512_set1_epi32(inputs.correction);
-            for (&weights, &quad) in weights.iter().zip(&quads) {
-                sums = _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(quad));
+            let mut sums = _mm512_set1_epi32(inputs[0].correction);
+            for block in inputs {
+                let quads: [i32; 4] = cast(block.values);
+                for (&weights, &quad) in weights.iter().zip(&quads) {
+                    sums = _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(quad));
+                }
             }
             _mm512_cvtepi32_ps(sums)
         }

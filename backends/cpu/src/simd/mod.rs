@@ -1,16 +1,25 @@
 //! The vector operations that kernels are written over, and the choice among them at run time.
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
+pub(crate) use amx::{AMX_ROWS, Amx};
+#[cfg(target_arch = "x86_64")]
 pub(crate) use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512;
 pub(crate) use portable::Portable;
+
+/// Only x86 has one.
+#[cfg(not(target_arch = "x86_64"))]
+#[derive(Clone, Copy)]
+pub(crate) enum Amx {}
 
 /// Floats in a vector, and so outputs in a panel of weights.
 pub(crate) const LANES: usize = 16;
@@ -94,6 +103,8 @@ pub(crate) enum Choice {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Amx(Amx),
 }
 
 impl Isa {
@@ -113,6 +124,8 @@ impl Isa {
             Avx2::detect().map(Choice::Avx2),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Choice::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Amx::detect().map(Choice::Amx),
         ];
         choices.into_iter().flatten().map(Self)
     }
@@ -125,6 +138,16 @@ impl Isa {
             Choice::Avx2(_) => "AVX2",
             #[cfg(target_arch = "x86_64")]
             Choice::Avx512(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Amx(_) => "AMX",
+        }
+    }
+
+    pub(crate) fn amx(self) -> Option<Amx> {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Choice::Amx(amx) => Some(amx),
+            _ => None,
         }
     }
 }
@@ -137,7 +160,8 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Choice::Avx2($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Choice::Avx512($simd) => $body,
+            $crate::simd::Choice::Avx512($simd)
+            | $crate::simd::Choice::Amx($crate::simd::Amx($simd)) => $body,
         }
     };
 }
