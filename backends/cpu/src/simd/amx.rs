@@ -155,7 +155,7 @@ impl Amx {
     /// exponent's other three bits. So it holds a high byte as it is, and a low byte one bit down.
     #[inline(always)]
     pub(crate) fn fp8_pairs(self, codes: &[u8; 64], first: Option<usize>, second: usize) -> Line {
-        let offsets = |code: usize| ((8 * code + 63) % 64 | (8 * code) << 8) as i64;
+        let offsets = |code: usize| (((8 * code + 63) % 64) | ((8 * code) << 8)) as i64;
         let lane = |at: usize| offsets(at + first.unwrap_or(0)) | offsets(at + second) << 16;
         let fields: u32 = if first.is_some() { 0x87f0_87f0 } else { 0x87f0_0000 };
         // SAFETY: `detect` found the instructions, and all the types are plain bits.
