@@ -65,6 +65,10 @@ packing!(
     /// The two inputs side by side in each lane.
     Fp8, 1, true, |simd, pair: [u8; 32], second| simd.load_fp8(pair, second)
 );
+packing!(
+    /// The same bytes, read by [`Simd::load_fp8_bits`].
+    Fp8Bits, 1, true, |simd, pair: [u8; 32], second| simd.load_fp8_bits(pair, second)
+);
 
 /// Adds the products of some rows with some panels to `out`.
 ///

@@ -6,8 +6,6 @@ use terrace_model::Format;
 pub(super) const STEP: usize = 32;
 /// What inputs for 8-bit weights are multiplied by, to keep their products with FP8 normal.
 pub(super) const LIFT: f32 = (1_u128 << 64) as f32;
-/// FP8 weights are read this much too small.
-pub(super) const FP8_SHORTFALL: f32 = (1_u128 << 120) as f32;
 
 pub(super) fn takes(format: Format, cols: usize) -> bool {
     !matches!(format, Format::F32 | Format::F16) && cols.is_multiple_of(STEP)

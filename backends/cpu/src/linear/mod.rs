@@ -5,6 +5,7 @@ mod amx;
 mod amx_layout;
 mod float;
 mod fp4;
+mod fp8;
 mod packed;
 #[cfg(test)]
 mod tests;
@@ -31,6 +32,8 @@ thread_local! {
     static SUMS: RefCell<[Vec<Line>; 2]> = RefCell::default();
     /// The inputs of the current product, rounded for FP4.
     static ROUNDED: RefCell<Vec<ByteBlock>> = RefCell::default();
+    /// The same, lifted for FP8.
+    static LIFTED: RefCell<Vec<f32>> = RefCell::default();
     /// The same, for the matrix unit.
     #[cfg(target_arch = "x86_64")]
     static PREPARED: RefCell<amx::Prepared> = RefCell::default();
@@ -53,6 +56,8 @@ struct Inputs<'a> {
     floats: &'a [f32],
     /// By block, then by row. Empty unless a matrix is FP4.
     rounded: &'a [ByteBlock],
+    /// As `floats`, or empty. Only a product whose rows fit in one task has them.
+    lifted: &'a [f32],
     /// All rows for the matrix unit, and the first of this task.
     #[cfg(target_arch = "x86_64")]
     prepared: (&'a amx::Prepared, usize),
@@ -80,6 +85,11 @@ pub(crate) fn project<S: Simd>(
     if parts.iter().any(|part| part.format.is_fp4() && part.amx.is_none()) {
         fp4::round_inputs(simd, threads, x, cols, task_rows, &mut rounded);
     }
+    let mut lifted = LIFTED.take();
+    lifted.clear();
+    if parts.iter().any(|part| matches!(part.format, Format::Fp8 | Format::Fp8Blocks)) {
+        fp8::lift_inputs(simd, x, rows, &mut lifted);
+    }
     #[cfg(target_arch = "x86_64")]
     let prepared = PREPARED.take().filled(threads, x, parts);
     let out = Disjoint::new(out);
@@ -90,6 +100,7 @@ pub(crate) fn project<S: Simd>(
             rows,
             floats: &x[first_row * cols..][..rows * cols],
             rounded: fp4::rows_of(&rounded, cols, first_row..first_row + rows),
+            lifted: &lifted,
             #[cfg(target_arch = "x86_64")]
             prepared: (&prepared, first_row),
         };
@@ -123,6 +134,7 @@ pub(crate) fn project<S: Simd>(
         });
     });
     ROUNDED.set(rounded);
+    LIFTED.set(lifted);
     #[cfg(target_arch = "x86_64")]
     PREPARED.set(prepared);
 }
@@ -174,17 +186,10 @@ fn multiply<S: Simd>(
         Format::F32 => float::multiply::<S, crate::tile::F32>(simd, inputs, part, panels, sums),
         Format::F16 => float::multiply::<S, crate::tile::F16>(simd, inputs, part, panels, sums),
         Format::Bf16 => float::multiply::<S, crate::tile::Bf16>(simd, inputs, part, panels, sums),
-        Format::Fp8 => float::multiply::<S, crate::tile::Fp8>(simd, inputs, part, panels, sums),
+        Format::Fp8 => fp8::sum_columns(simd, inputs, part, panels, 0..part.cols, sums),
         Format::Int8 => float::multiply::<S, crate::tile::Int8>(simd, inputs, part, panels, sums),
         Format::Fp8Blocks => float::multiply_blocks(simd, part, &panels, sums, |columns, sums| {
-            float::add_columns::<S, crate::tile::Fp8>(
-                simd,
-                inputs,
-                part,
-                panels.clone(),
-                columns,
-                sums,
-            );
+            fp8::sum_columns(simd, inputs, part, panels.clone(), columns, sums);
         }),
         Format::Nvfp4 => fp4::multiply::<S, NVFP4_BYTES>(simd, inputs, part, panels, sums),
         Format::Mxfp4 => fp4::multiply::<S, MXFP4_BYTES>(simd, inputs, part, panels, sums),

@@ -6,7 +6,7 @@ use terrace_model::{FP8_BLOCK, Format, MXFP4_BLOCK, Matrix, NVFP4_BLOCK};
 
 use super::amx_layout;
 use crate::arena::{Arena, Region};
-use crate::simd::{Amx, FP8_DIVISOR, Isa, LANES, Line, Simd};
+use crate::simd::{Amx, FP8_BITS_DIVISOR, FP8_DIVISOR, Isa, LANES, Line, Simd};
 use crate::threads::Threads;
 
 /// The FP4 codes of a panel for one *run* of 16 inputs.
@@ -144,7 +144,7 @@ fn is_recoded(format: Format, amx: Option<Amx>) -> bool {
 
 fn shortfall(format: Format, amx: Option<Amx>) -> f32 {
     match format {
-        _ if is_recoded(format, amx) => amx_layout::FP8_SHORTFALL / amx_layout::LIFT,
+        _ if is_recoded(format, amx) => FP8_BITS_DIVISOR / amx_layout::LIFT,
         Format::Int8 if amx.is_some() => 1.0 / amx_layout::LIFT,
         Format::Fp8 | Format::Fp8Blocks => FP8_DIVISOR,
         // The block scales are read as FP8 is, and the weights doubled.

@@ -137,6 +137,24 @@ fn inputs_keep_more_bits_than_the_weights_have() {
 }
 
 #[test]
+fn an_input_too_large_to_lift_changes_no_other_row() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    for format in [Format::Fp8, Format::Fp8Blocks] {
+        let matrix = [random_matrix(rng, 64, 320, 1.0, format)];
+        let mut x = random_matrix(rng, 2, 320, 1.0, Format::F32).values();
+        x[400] = 65_536.0;
+        for isa in Isa::supported() {
+            let (mut both, mut alone) = ([f32::NAN; 128], [f32::NAN; 64]);
+            run(isa, &x, &matrix, Finish::Store, &mut both);
+            run(isa, &x[..320], &matrix, Finish::Store, &mut alone);
+            assert_eq!(both[..64], alone, "{format:?} on {isa:?}");
+            let error = relative_error(&both, &reference(&x, &matrix, Finish::Store));
+            assert!(error < 3e-3, "{format:?} on {isa:?}: {error}");
+        }
+    }
+}
+
+#[test]
 fn q_k_and_v_keep_their_own_nvfp4_global_scales() {
     let rng = &mut StdRng::seed_from_u64(0);
     let qkv = [1.0, 0.01, 30.0].map(|peak| random_matrix(rng, 32, 64, peak, Format::Nvfp4));

@@ -138,6 +138,23 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_fp8_bits(self, pairs: &[u8; 32], second: bool) -> Self::Floats {
+        let pairs: __m256i = cast(*pairs);
+        let as_bf16 = avx2! {
+            let on_top = if second { pairs } else { _mm256_slli_epi16::<8>(pairs) };
+            _mm256_and_si256(_mm256_srai_epi16::<4>(on_top), _mm256_set1_epi16(0x87f0_u16.cast_signed()))
+        };
+        let top = avx2!(_mm256_set1_epi32(!0xffff));
+        avx2!(cast([_mm256_slli_epi32::<16>(as_bf16), _mm256_and_si256(as_bf16, top)]))
+    }
+
+    /// AMD's cores from Zen 3 on, the ones with both features, multiply subnormal values at full
+    /// speed. Unit tests take that path on any core.
+    fn prefers_fp8_bits(self) -> bool {
+        cfg!(test) || is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("vaes")
+    }
+
+    #[inline(always)]
     fn load_scales(self, codes: &[u8; 16]) -> Self::Floats {
         self.widen(self.scales_as_f16(codes))
     }

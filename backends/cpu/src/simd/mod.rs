@@ -26,6 +26,8 @@ pub(crate) const LANES: usize = 16;
 
 /// E4M3 is read by moving its bits into an `f16`, whose larger bias divides it by this.
 pub(crate) const FP8_DIVISOR: f32 = 256.0;
+/// The same for an `f32`.
+pub(crate) const FP8_BITS_DIVISOR: f32 = (1_u128 << 120) as f32;
 
 /// E2M1 is read as `2 * value + FP4_OFFSET`, a whole number that is never negative.
 pub(crate) const FP4_OFFSET: i16 = 12;
@@ -77,6 +79,17 @@ pub(crate) trait Simd: Copy + Sync {
     fn load_bf16(self, pairs: &[u8; 64], second: bool) -> Self::Floats;
     /// The first or second E4M3 of each pair, over [`FP8_DIVISOR`].
     fn load_fp8(self, pairs: &[u8; 32], second: bool) -> Self::Floats;
+    /// The same over [`FP8_BITS_DIVISOR`], so some are subnormal, and with the even lanes first.
+    #[inline(always)]
+    fn load_fp8_bits(self, pairs: &[u8; 32], second: bool) -> Self::Floats {
+        let values = self.store(self.load_fp8(pairs, second));
+        let parted = std::array::from_fn(|at| values[2 * at % LANES + 2 * at / LANES]);
+        self.mul(self.load(&parted), self.splat(FP8_DIVISOR / FP8_BITS_DIVISOR))
+    }
+    /// Whether products are faster with that than with [`load_fp8`](Self::load_fp8).
+    fn prefers_fp8_bits(self) -> bool {
+        false
+    }
     /// E4M3 values that are not negative, over [`FP8_DIVISOR`].
     fn load_scales(self, codes: &[u8; 16]) -> Self::Floats;
     /// E8M0 values. The least, which is subnormal, is read as zero.
