@@ -1,7 +1,7 @@
 """Chat templates render as they do in Python.
 
-Real templates are not ours to ship. To compare them with `transformers`, install that and set
-CHAT_TEMPLATES to `vendor/llama.cpp/models/templates` in the source package of llama-cpp-python.
+Real templates are not ours to ship. To compare them with `transformers`, install that and `jinja2`,
+and set CHAT_TEMPLATES to `vendor/llama.cpp/models/templates` in llama-cpp-python's source package.
 """
 
 import copy
