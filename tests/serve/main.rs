@@ -1,10 +1,14 @@
 //! The server as its clients and operators meet it: over HTTP, and from the command line.
 
+mod access;
 mod checkpoints;
 mod client;
+mod downloads;
 mod draining;
+mod fairness;
 mod guarding;
 mod leaving;
+mod limits;
 mod peers;
 mod pools;
 mod process;

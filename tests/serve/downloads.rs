@@ -1,0 +1,1 @@
+//! Models from a hub, which is a mock on loopback.

@@ -1,0 +1,1 @@
+//! One long or large request does not hold up the others.
