@@ -8,7 +8,7 @@ use std::error::Error;
 use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Certificate, Response, redirect};
+use reqwest::{Certificate, RequestBuilder, Response, redirect};
 use serde_json::Value;
 
 pub(crate) use answer::Answer;
@@ -18,7 +18,6 @@ use routes::Routes;
 
 use crate::report::{Failure, FailureKind};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most bytes that are read of a body that is no stream.
 const MAX_BODY_BYTES: usize = 4 << 20;
 
@@ -86,20 +85,34 @@ pub(crate) fn invalid(reason: String) -> SetupError {
 pub(crate) struct Client {
     http: reqwest::Client,
     routes: Routes,
+    /// How long to wait for each answer about the server itself.
+    probe_timeout: Duration,
 }
 
 impl Client {
-    pub(crate) fn new(connection: &Connection) -> Result<Self, SetupError> {
+    /// A client that sets no limit of its own on a request, whose caller gives up after `timeout`.
+    pub(crate) fn new(
+        connection: &Connection,
+        timeout: Duration,
+        probe_timeout: Duration,
+    ) -> Result<Self, SetupError> {
         let routes = Routes::new(&connection.url, connection.endpoint)?;
         // A request has a connection of its own and is sent once: HTTP/2's limit on streams and
         // silent retries would both hide waiting.
         let mut builder = reqwest::Client::builder()
             .default_headers(headers(connection)?)
-            .connect_timeout(CONNECT_TIMEOUT)
             .http1_only()
             .retry(reqwest::retry::never())
             .redirect(redirect::Policy::none())
             .tls_danger_accept_invalid_certs(connection.insecure);
+        // Linux closes a connection whose data or keep-alive probes have waited this long, as they
+        // do for a server that is too busy to read. reqwest's default is 30 s.
+        #[cfg(target_os = "linux")]
+        {
+            builder = builder.tcp_user_timeout(timeout + Duration::from_secs(1));
+        }
+        #[cfg(not(target_os = "linux"))]
+        let _ = timeout;
         if let Some(pem) = &connection.ca_certificates {
             let certificates = Certificate::from_pem_bundle(pem).ok().filter(|all| !all.is_empty());
             let none = || invalid("--ca-cert holds no certificate in PEM".into());
@@ -112,7 +125,7 @@ impl Client {
             builder = builder.no_proxy();
         }
         let http = builder.build().map_err(|error| invalid(root_cause(&error)))?;
-        Ok(Self { http, routes })
+        Ok(Self { http, routes, probe_timeout })
     }
 
     pub(crate) fn endpoint(&self) -> Endpoint {
@@ -127,7 +140,7 @@ impl Client {
         answer: &mut Answer,
     ) -> Result<Response, Failure> {
         let request = self.http.post(self.routes.generate.clone()).body(body);
-        let mut response = request.send().await.map_err(transport_failure)?;
+        let mut response = send(request).await.map_err(transport_failure)?;
         if !response.status().is_success() {
             return Err(refusal(response).await);
         }
@@ -149,6 +162,19 @@ impl Client {
         }
         bounded_body(response).await;
         Ok(())
+    }
+}
+
+/// Sends `request`, however long the server takes to accept it. While a server's backlog is full,
+/// the system gives up connecting after about two minutes. Nothing has been sent by then, so to
+/// connect again repeats no request.
+async fn send(request: RequestBuilder) -> reqwest::Result<Response> {
+    loop {
+        let attempt = request.try_clone().expect("a body in memory can be cloned");
+        match attempt.send().await {
+            Err(error) if error.is_connect() && error.is_timeout() => {}
+            result => return result,
+        }
     }
 }
 

@@ -1,15 +1,12 @@
 //! What a server tells about itself before a run. None of this makes it generate a token.
 
 use std::num::NonZeroU32;
-use std::time::Duration;
 
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
 use super::{Client, SetupError, bounded_body, refusal, root_cause};
 use crate::report::{Failure, FailureKind};
-
-const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The model that a run loads.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -26,7 +23,7 @@ impl Client {
     /// Checks that the server answers, and finds `model` or else its first one.
     pub(crate) async fn served(&self, model: Option<&str>) -> Result<Served, SetupError> {
         let url = self.routes.origin();
-        let request = self.http.get(self.routes.models.clone()).timeout(PROBE_TIMEOUT);
+        let request = self.http.get(self.routes.models.clone()).timeout(self.probe_timeout);
         let response = match request.send().await {
             Ok(response) => response,
             Err(error) => return Err(SetupError::Unreachable { url, cause: explain(error) }),
@@ -52,7 +49,7 @@ impl Client {
 
     /// Checks that the server takes `hint`. One that is only too busy for it will do.
     pub(crate) async fn try_hint(&self, hint: Vec<u8>) -> Result<(), SetupError> {
-        let cause = match tokio::time::timeout(PROBE_TIMEOUT, self.prefetch(hint)).await {
+        let cause = match tokio::time::timeout(self.probe_timeout, self.prefetch(hint)).await {
             Ok(Ok(()) | Err(Failure { kind: FailureKind::Http(429), .. })) => return Ok(()),
             Ok(Err(failure)) => failure,
             Err(_) => Failure::new(FailureKind::Timeout, "no answer in time"),
@@ -63,7 +60,7 @@ impl Client {
 
     /// The size of the server's cache blocks, from the metric that vLLM and Terrace export.
     pub(crate) async fn block_size(&self) -> Option<NonZeroU32> {
-        let metrics = body_of(self.http.get(self.routes.metrics.clone())).await?;
+        let metrics = self.body_of(self.http.get(self.routes.metrics.clone())).await?;
         let metrics = String::from_utf8_lossy(&metrics);
         let labels =
             metrics.lines().find_map(|line| line.strip_prefix("vllm:cache_config_info{"))?;
@@ -82,20 +79,19 @@ impl Client {
             request["model"] = json!(model);
         }
         let post = self.http.post(self.routes.tokenize.clone()).body(request.to_string());
-        let mut answer: Value = serde_json::from_slice(&body_of(post).await?).ok()?;
+        let mut answer: Value = serde_json::from_slice(&self.body_of(post).await?).ok()?;
         serde_json::from_value(answer.get_mut("tokens")?.take()).ok()
     }
-}
 
-async fn body_of(request: RequestBuilder) -> Option<Vec<u8>> {
-    let response = request.timeout(PROBE_TIMEOUT).send().await.ok()?;
-    Some(bounded_body(response.error_for_status().ok()?).await)
+    async fn body_of(&self, request: RequestBuilder) -> Option<Vec<u8>> {
+        let response = request.timeout(self.probe_timeout).send().await.ok()?;
+        Some(bounded_body(response.error_for_status().ok()?).await)
+    }
 }
 
 fn explain(error: reqwest::Error) -> String {
     if error.is_timeout() {
-        let what = if error.is_connect() { "no connection" } else { "connected, but no answer" };
-        return format!("{what} in time");
+        return "no answer in time; a longer --timeout waits for a busy server".into();
     }
     match root_cause(&error.without_url()) {
         cause if cause.contains("certificate") => format!("{cause}; pass --ca-cert or --insecure"),

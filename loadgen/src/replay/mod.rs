@@ -24,6 +24,9 @@ use dispatch::{Dispatcher, Event, Gathered};
 use hinter::Hinter;
 
 const DEFAULT_TIMEOUT_S: f64 = 600.0;
+/// How long each question before a run may take, unless `--timeout` is given and longer. A wrong
+/// address should not take the default timeout to show.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).expect("it is not zero");
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
@@ -123,7 +126,11 @@ impl Replay {
         // Each request in flight has a socket. If the limit stays, running out is a reported failure.
         rlimit::increase_nofile_limit(1 << 20).ok();
 
-        let client = Client::new(&settings.connection)?;
+        let probe_timeout =
+            settings.timeout_s.map_or(PROBE_TIMEOUT, |_| timeout.max(PROBE_TIMEOUT));
+        let new_client =
+            || Client::new(&settings.connection, timeout.max(probe_timeout), probe_timeout);
+        let client = new_client()?;
         let served = client.served(settings.model.as_deref()).await?;
         let model = served.model.as_deref();
         let template = Template::new(client.endpoint(), model, settings)?;
@@ -135,7 +142,7 @@ impl Replay {
         };
         Ok(Self {
             client: Arc::new(client),
-            hinter: Arc::new(Hinter::new(Client::new(&settings.connection)?, timeout)),
+            hinter: Arc::new(Hinter::new(new_client()?, timeout)),
             served,
             template,
             lexicon: Arc::new(lexicon),

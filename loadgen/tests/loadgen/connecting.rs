@@ -1,6 +1,6 @@
 //! Reaching a server: keys, TLS, and failing at once when there is none.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
 use serde_json::json;
@@ -50,8 +50,10 @@ async fn the_key_and_other_headers_go_with_every_request() {
     assert!(completed(&settings).await.unwrap_err().contains("--header"));
 }
 
-#[tokio::test]
-async fn a_certificate_must_be_trusted_or_waived() {
+type TlsStream = rustls::StreamOwned<rustls::ServerConnection, TcpStream>;
+
+/// Adds TLS to a server's sockets, with a new certificate, which is given in PEM.
+pub(crate) fn tls() -> (impl Fn(TcpStream) -> TlsStream + Send + Sync, String) {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     let key = rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
     let provider = rustls::crypto::aws_lc_rs::default_provider().into();
@@ -67,6 +69,12 @@ async fn a_certificate_must_be_trusted_or_waived() {
             socket,
         )
     };
+    (tls, made.cert.pem())
+}
+
+#[tokio::test]
+async fn a_certificate_must_be_trusted_or_waived() {
+    let (tls, pem) = tls();
     let address = wire::serve(tls, |request| Reply::answer(&request, 0, 0)).unwrap();
     let mut settings = settings(format!("https://{address}"));
     let untrusted = completed(&settings).await.unwrap_err();
@@ -74,7 +82,7 @@ async fn a_certificate_must_be_trusted_or_waived() {
     settings.connection.insecure = true;
     assert_eq!(completed(&settings).await, Ok(2));
     settings.connection.insecure = false;
-    settings.connection.ca_certificates = Some(made.cert.pem().into());
+    settings.connection.ca_certificates = Some(pem.into());
     assert_eq!(completed(&settings).await, Ok(2));
 }
 

@@ -7,6 +7,7 @@ mod pitfalls;
 mod prompts;
 mod running;
 mod virtual_time;
+mod waiting;
 #[path = "../../examples/mock_server/wire.rs"]
 mod wire;
 
