@@ -17,7 +17,8 @@ use crate::tokenizer::ModelTokenizer;
 #[command(next_help_heading = "Reading a trace")]
 pub(crate) struct ReadArgs {
     /// Column names of a file in no known format: time=NAME,input=NAME,output=NAME and optionally
-    /// blocks, session, id, after, think, elapsed
+    /// prefix, blocks, session, round, id, after, think, wait, elapsed. In JSON a name may be a
+    /// path, such as events.0.at
     #[arg(long, value_name = "ROLE=NAME,...")]
     columns: Option<Columns>,
     /// The unit of times that are numbers

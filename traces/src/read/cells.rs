@@ -4,17 +4,19 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use super::Format;
+use super::blank::is_blank;
 use super::date::Dates;
 use super::error::{Fault, Place, Problem, excerpt};
 use super::layout::{Layout, unit_in_name};
 use super::number::{self, Numbers};
 use super::options::{Role, TimeUnit};
 use super::scan::{Row, Scan, Turn};
+use super::sessions::{History, Sessions, Written};
 use crate::MAX_SPAN;
 
 /// The cells of one row.
 pub(crate) trait Cells {
-    /// The trimmed text in the column that has `role`, unless it is absent or empty.
+    /// The trimmed text in the column that has `role`, unless it is absent.
     fn text(&self, role: Role) -> Option<Cow<'_, str>>;
     /// Where that cell is, or would be.
     fn place(&self, role: Role) -> Place;
@@ -33,54 +35,101 @@ pub(crate) struct RowReader {
     column_unit: Option<TimeUnit>,
     /// Whether the first time was a date. The others must be of its kind.
     dated: Option<bool>,
+    held: Vec<Written>,
 }
 
 impl RowReader {
     pub(crate) fn new(layout: Layout, separator: u8, scan: &mut Scan) -> Self {
         let options = scan.options;
         let time = layout.column(Role::Time);
-        scan.describe(layout.format, time.is_some(), options.block_size.or(layout.block_size));
-        if time.is_none() && layout.format != Format::Terrace {
-            scan.note("no column of arrival times; if there is one, pass --columns time=NAME");
-        }
+        scan.describe(layout.format, layout.timed, options.block_size.or(layout.block_size));
         Self {
             numbers: Numbers::new(options.decimal, separator),
             dates: Dates::new(options.date_order),
             named_unit: options.time_unit,
             column_unit: time.and_then(|column| unit_in_name(&column.name)),
             dated: None,
+            held: Vec::new(),
             layout,
         }
     }
 
-    /// Passes the request in `cells` to `scan`.
+    /// Passes the request in `cells` to `scan`, or holds it if it depends on other rows.
     pub(crate) fn read(&mut self, cells: &impl Cells, scan: &mut Scan) -> Result<(), Problem> {
-        let micros = self.cell(cells, Role::Time, Self::time)?.unwrap_or(0);
-        let tokens = |this: &mut Self, text: &str| this.numbers.tokens(text);
-        let input = self.cell(cells, Role::Input, tokens)?.unwrap_or(0);
-        let output = self.cell(cells, Role::Output, tokens)?.unwrap_or(0);
-        let names = self.cell(cells, Role::Blocks, |_, text| number::names(text))?;
         let name = |_: &mut Self, text: &str| Ok(number::name(text));
+        let session = self.cell(cells, Role::Session, name)?;
+        // In JSON, the first session can come after requests that stand alone.
+        self.layout.is_sessions |= session.is_some() && self.layout.history == History::Appended;
+        let micros = self.cell(cells, Role::Time, Self::time)?;
+        let input = self.count(cells, Role::Input)?.ok_or_else(|| missing(cells, Role::Input))?;
+        let output =
+            self.count(cells, Role::Output)?.ok_or_else(|| missing(cells, Role::Output))?;
+        let names = self.cell(cells, Role::Blocks, |_, text| number::names(text))?;
         let turn = Turn {
-            session: self.cell(cells, Role::Session, name)?,
+            session,
             id: self.cell(cells, Role::Id, name)?,
             // Bailian marks a first turn with -1.
             after: self.cell(cells, Role::After, name)?.filter(|&id| id != number::name("-1")),
-            think: self.cell(cells, Role::Think, |this, text| this.span(Role::Think, text))?,
-            elapsed: self
-                .cell(cells, Role::Elapsed, |this, text| this.span(Role::Elapsed, text))?,
+            think: self.pause(cells, Role::Think)?,
+            elapsed: self.pause(cells, Role::Elapsed)?,
         };
-        let blocks = match names {
-            Some(names) => {
-                let fault = |fault: Fault| fault.at(cells.place(Role::Blocks));
-                scan.check_block_count(names.len(), input, cells.line()).map_err(fault)?;
-                scan.chain(0, names)
-            }
-            None => Vec::new(),
+        let (prefix, round, wait) = match self.layout.is_sessions {
+            true => (
+                self.count(cells, Role::Prefix)?.unwrap_or(0),
+                self.count(cells, Role::Round)?,
+                self.pause(cells, Role::Wait)?,
+            ),
+            false => (0, None, None),
         };
+        let line = cells.line();
+        if let Some(names) = &names {
+            let fault = |fault: Fault| fault.at(cells.place(Role::Blocks));
+            scan.check_block_count(names.len(), prefix + input, line).map_err(fault)?;
+        }
         self.numbers.assumption.take().into_iter().for_each(|note| scan.note(note));
-        let row = Row { micros, input, output, blocks, turn };
-        scan.push(row, cells.line()).map_err(|fault| fault.at(cells.place(Role::Time)))
+        if self.layout.is_sessions {
+            let names = names.unwrap_or_default();
+            self.held.push(Written {
+                line,
+                micros,
+                prefix,
+                input,
+                output,
+                names,
+                turn,
+                round,
+                wait,
+            });
+            return Ok(());
+        }
+        let blocks = names.map_or_else(Vec::new, |names| scan.chain(0, names));
+        let row = Row { micros: micros.unwrap_or(0), input, output, blocks, turn };
+        scan.push(row, line).map_err(|fault| fault.at(cells.place(Role::Time)))
+    }
+
+    /// Passes on the rows that were held for the end of the file.
+    pub(crate) fn finish(self, scan: &mut Scan) -> Result<(), Problem> {
+        if !self.held.is_empty() {
+            // aiperf has no dates, so a file with them is a log, of whole prompts.
+            let is_log = self.layout.history == History::Appended && self.dated == Some(true);
+            let history = if is_log { History::Included } else { self.layout.history };
+            let is_unit_assumed = self.dated == Some(false)
+                && self.layout.format == Format::Mooncake
+                && self.named_unit.or(self.column_unit).is_none();
+            Sessions { history, is_unit_assumed, rows: self.held }.resolve(scan)?;
+        }
+        if !scan.origin().timed && self.layout.format != Format::Terrace {
+            scan.note("no column of arrival times; if there is one, pass --columns time=NAME");
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, cells: &impl Cells, role: Role) -> Result<Option<u32>, Problem> {
+        self.cell(cells, role, |this, text| this.numbers.tokens(text))
+    }
+
+    fn pause(&mut self, cells: &impl Cells, role: Role) -> Result<Option<Duration>, Problem> {
+        self.cell(cells, role, |this, text| this.span(role, text))
     }
 
     fn cell<T>(
@@ -90,9 +139,13 @@ impl RowReader {
         parse: impl FnOnce(&mut Self, &str) -> Result<T, Fault>,
     ) -> Result<Option<T>, Problem> {
         let Some(column) = self.layout.column(role) else { return Ok(None) };
-        let value = match cells.text(role) {
+        // A turn's time and blocks can follow from the turn before it.
+        let is_inferred = matches!(role, Role::Time | Role::Blocks);
+        let value = match cells.text(role).filter(|text| !is_blank(text)) {
             Some(text) => parse(self, &text).map(Some),
-            None if column.required => Err(Fault::missing()),
+            None if column.required && !(self.layout.is_sessions && is_inferred) => {
+                Err(Fault::missing())
+            }
             None => Ok(None),
         };
         value.map_err(|fault| fault.at(cells.place(role)))
@@ -142,7 +195,11 @@ impl RowReader {
                 "is a number, where Azure's traces have dates".into()
             }
             None => "could be in seconds, milliseconds or another unit".into(),
-            Some(TimeUnit::Millis) if number.fract() != 0.0 || unix_time(1.0) => {
+            Some(TimeUnit::Millis) if unix_time(1.0) => {
+                format!("looks like seconds, but {format} counts milliseconds")
+            }
+            // aiperf and TraceLab write fractions of a millisecond for their sessions.
+            Some(TimeUnit::Millis) if number.fract() != 0.0 && !self.layout.is_sessions => {
                 format!("looks like seconds, but {format} counts whole milliseconds")
             }
             Some(TimeUnit::Seconds) if unix_time(1e3) => {
@@ -167,6 +224,10 @@ impl RowReader {
         span(self.numbers.real(text)? * unit.micros())
             .ok_or_else(|| Fault::is_not(text, "a length of time"))
     }
+}
+
+fn missing(cells: &impl Cells, role: Role) -> Problem {
+    Fault::missing().at(cells.place(role))
 }
 
 /// `micros` as a duration, unless it is negative or longer than any trace.

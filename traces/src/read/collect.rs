@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::Origin;
-use super::scan::Row;
+use super::scan::{Row, Turn};
 use crate::{Follows, Request, Trace};
 
 /// Keeps the earliest rows of a file, and at most twice `limit` of them at any time.
@@ -58,26 +58,41 @@ impl Collector {
     }
 }
 
-/// For each of the sorted `rows`, the earlier one that it names or that is last in its session.
+/// Finds the turn before each of a series of rows.
+#[derive(Default)]
+pub(crate) struct Links {
+    by_id: FxHashMap<u64, usize>,
+    by_session: FxHashMap<u64, usize>,
+    rows: usize,
+    /// The rows that name a request which is none of those before them.
+    orphans: usize,
+}
+
+impl Links {
+    /// The position of the earlier row that the next one names, or that is last in its session.
+    pub(crate) fn next(&mut self, turn: &Turn) -> Option<usize> {
+        let named = turn.after.map(|id| self.by_id.get(&id).copied());
+        self.orphans += usize::from(named == Some(None));
+        let in_session = turn.session.and_then(|id| self.by_session.insert(id, self.rows));
+        self.by_id.extend(turn.id.map(|id| (id, self.rows)));
+        self.rows += 1;
+        named.flatten().or(in_session)
+    }
+}
+
+/// What each of the sorted `rows` waits for.
 fn link(rows: &[Row], origin: &mut Origin) -> Vec<Option<Follows>> {
-    let mut by_id = FxHashMap::default();
-    let mut by_session = FxHashMap::default();
-    let mut orphans = 0;
-    let mut links = Vec::with_capacity(rows.len());
-    for (position, row) in rows.iter().enumerate() {
-        let named = row.turn.after.map(|id| by_id.get(&id).copied());
-        orphans += usize::from(named == Some(None));
-        let in_session = row.turn.session.and_then(|session| by_session.insert(session, position));
-        by_id.extend(row.turn.id.map(|id| (id, position)));
-        links.push(named.flatten().or(in_session).map(|request: usize| {
-            let gap = Duration::from_micros(row.micros.abs_diff(rows[request].micros));
-            let idle = rows[request].turn.elapsed.map(|elapsed| gap.saturating_sub(elapsed));
-            Follows { request, think: row.turn.think.or(idle) }
-        }));
-    }
-    if orphans > 0 {
+    let mut links = Links::default();
+    let follows = rows.iter().map(|row| {
+        let request = links.next(&row.turn)?;
+        let gap = Duration::from_micros(row.micros.abs_diff(rows[request].micros));
+        let idle = rows[request].turn.elapsed.map(|elapsed| gap.saturating_sub(elapsed));
+        Some(Follows { request, think: row.turn.think.or(idle) })
+    });
+    let follows = follows.collect();
+    if links.orphans > 0 {
         let what = "turns that follow no earlier request of the trace, and so start a conversation";
-        origin.notes.push(format!("{what}: {orphans}"));
+        origin.notes.push(format!("{what}: {}", links.orphans));
     }
-    links
+    follows
 }

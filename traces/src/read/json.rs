@@ -4,18 +4,28 @@ use std::borrow::Cow;
 use std::io::BufRead;
 
 use super::cells::{Cells, RowReader};
-use super::error::{Fault, Place, Problem};
+use super::error::{Fault, Place, Problem, excerpt};
 use super::layout::{Layout, unrecognised};
 use super::number::Numbers;
 use super::object::Object;
-use super::options::Role;
+use super::options::{ReadOptions, Role};
 use super::records::{Record, Records};
 use super::scan::Scan;
-use super::{Format, text, weka};
+use super::{Format, text, weka, wrapper};
 use crate::write::VERSION;
 
 /// The key of our own header, whose value is the version.
 const HEADER_KEY: &str = "terrace_trace";
+
+/// What a file's first record is.
+enum Kind {
+    /// The header of our own format.
+    Header,
+    Rows(Box<Layout>),
+    Weka,
+    ShareGpt,
+    Batch,
+}
 
 enum Reader {
     Rows(Box<(Layout, RowReader)>),
@@ -35,58 +45,113 @@ pub(crate) fn could_start(line: &[u8]) -> bool {
 pub(crate) fn read(text: impl BufRead, first_line: u64, scan: &mut Scan) -> Result<(), Problem> {
     let mut records = Records::new(text, first_line);
     let mut record = Record::default();
-    let mut reader = None;
+    let mut file = File::default();
     loop {
         let result = match records.next(&mut record) {
-            Ok(false) => return Ok(()),
-            Ok(true) => read_record(&record, &mut reader, scan),
+            Ok(false) => return file.finish(scan),
+            Ok(true) => file.read_record(&record, scan),
             Err(problem) => Err(problem),
         };
         scan.tolerate(result)?;
     }
 }
 
-fn read_record(
-    record: &Record,
-    reader: &mut Option<Reader>,
-    scan: &mut Scan,
-) -> Result<(), Problem> {
-    if super::is_comment(&record.bytes) {
-        scan.tally(super::COMMENTS, record.line);
-        return Ok(());
-    }
-    let object = match Object::parse(record) {
-        Err(_) if record.ends_file && scan.origin().format == Format::Terrace => {
-            let line = record.line;
-            scan.note(format!("line {line} is cut short, as a crash leaves it, and was left out"));
+/// What the records so far have shown of a file.
+#[derive(Default)]
+struct File {
+    reader: Option<Reader>,
+    /// The path of the list that holds the rows, if each record wraps some.
+    wrapped: Option<String>,
+    /// The columns of `--columns` that no row has had. JSON leaves out a key that has no value.
+    unseen: Vec<(Role, String)>,
+}
+
+impl File {
+    fn read_record(&mut self, record: &Record, scan: &mut Scan) -> Result<(), Problem> {
+        if super::is_comment(&record.bytes) {
+            scan.tally(super::COMMENTS, record.line);
             return Ok(());
         }
-        parsed => parsed?,
-    };
-    let reader = match reader {
-        Some(reader) => reader,
-        None if object.json(HEADER_KEY).is_some() => {
-            *reader = Some(rows(own_layout(&object)?, scan));
-            return Ok(());
-        }
-        None => reader.insert(detect(&object, scan)?),
-    };
-    match reader {
-        Reader::Rows(rows) => {
-            let (layout, rows) = &mut **rows;
-            rows.read(&JsonRow { layout, object: &object }, scan).map_err(|problem| {
+        let object = match Object::parse(record) {
+            Err(_) if record.ends_file && scan.origin().format == Format::Terrace => {
                 let line = record.line;
-                object.json(HEADER_KEY).map_or(problem, |_| {
-                    Problem::Format(format!(
-                        "a second trace starts at line {line}; join traces with `terrace trace \
-                         convert`, which keeps their ids apart"
-                    ))
-                })
-            })
+                scan.note(format!(
+                    "line {line} is cut short, as a crash leaves it, and was left out"
+                ));
+                return Ok(());
+            }
+            parsed => parsed?,
+        };
+        let options = scan.options;
+        if self.reader.is_none() && self.wrapped.is_none() && kind(&object, options).is_none() {
+            self.wrapped = wrapper::find(&object, |row| kind(row, options).is_some())?;
+            if let Some(path) = &self.wrapped {
+                scan.note(format!("only the rows under {} are read", excerpt(path)));
+            }
         }
-        Reader::Weka => weka::read(&object, scan),
-        Reader::ShareGpt => text::read_sharegpt(&object, scan),
-        Reader::Batch => text::read_batch(&object, scan),
+        let Some(path) = &self.wrapped else { return self.read_row(&object, scan) };
+        for row in wrapper::rows(record, &object, path)? {
+            let result = Object::parse(&row).and_then(|row| self.read_row(&row, scan));
+            scan.tolerate(result)?;
+        }
+        Ok(())
+    }
+
+    fn read_row(&mut self, object: &Object, scan: &mut Scan) -> Result<(), Problem> {
+        let reader = match &mut self.reader {
+            Some(reader) => reader,
+            None => {
+                self.unseen.clone_from(&scan.options.columns.0);
+                self.reader.insert(match kind(object, scan.options) {
+                    Some(Kind::Header) => {
+                        self.unseen.clear();
+                        self.reader = Some(rows(own_layout(object)?, scan));
+                        return Ok(());
+                    }
+                    Some(Kind::Rows(layout)) => rows(*layout, scan),
+                    Some(Kind::Weka) => Reader::Weka,
+                    Some(Kind::ShareGpt) => {
+                        text::begin(Format::ShareGpt, scan);
+                        Reader::ShareGpt
+                    }
+                    Some(Kind::Batch) => {
+                        text::begin(Format::OpenAiBatch, scan);
+                        Reader::Batch
+                    }
+                    None => return Err(no_known_kind(object, scan.options)),
+                })
+            }
+        };
+        self.unseen.retain(|(_, name)| object.json(name).is_none());
+        match reader {
+            Reader::Rows(rows) => {
+                let (layout, rows) = &mut **rows;
+                rows.read(&JsonRow { layout, object }, scan).map_err(|problem| {
+                    let line = object.line();
+                    object.json(HEADER_KEY).map_or(problem, |_| {
+                        Problem::Format(format!(
+                            "a second trace starts at line {line}; join traces with `terrace \
+                             trace convert`, which keeps their ids apart"
+                        ))
+                    })
+                })
+            }
+            Reader::Weka => weka::read(object, scan),
+            Reader::ShareGpt => text::read_sharegpt(object, scan),
+            Reader::Batch => text::read_batch(object, scan),
+        }
+    }
+
+    fn finish(self, scan: &mut Scan) -> Result<(), Problem> {
+        if let Some((role, name)) = self.unseen.first() {
+            return Err(Problem::Format(format!(
+                "--columns {role}={name} names no key of any row"
+            )));
+        }
+        match self.reader {
+            Some(Reader::Rows(rows)) => rows.1.finish(scan),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -94,26 +159,36 @@ fn rows(layout: Layout, scan: &mut Scan) -> Reader {
     Reader::Rows(Box::new((layout.clone(), RowReader::new(layout, b',', scan))))
 }
 
-fn detect(first: &Object, scan: &mut Scan) -> Result<Reader, Problem> {
+/// The kind of file that starts with the record `first`.
+fn kind(first: &Object, options: &ReadOptions) -> Option<Kind> {
     let has = |name: &str| first.json(name).is_some();
-    if let Some(layout) = Layout::detect(scan.options, has) {
-        return Ok(rows(layout, scan));
+    if has(HEADER_KEY) {
+        Some(Kind::Header)
+    } else if let Some(layout) = Layout::detect(options, |name| may_have(first, name, options)) {
+        Some(Kind::Rows(Box::new(layout)))
+    } else if !options.columns.0.is_empty() {
+        None
+    } else if has("requests") && has("block_size") {
+        Some(Kind::Weka)
+    } else if has("conversations") {
+        Some(Kind::ShareGpt)
+    } else {
+        (has("custom_id") && has("body")).then_some(Kind::Batch)
     }
-    if scan.options.columns.0.is_empty() {
-        if has("requests") && has("block_size") {
-            return Ok(Reader::Weka);
-        } else if has("conversations") {
-            text::begin(Format::ShareGpt, scan);
-            return Ok(Reader::ShareGpt);
-        } else if has("custom_id") && has("body") {
-            text::begin(Format::OpenAiBatch, scan);
-            return Ok(Reader::Batch);
-        }
-    }
+}
+
+/// Whether the first row has the column `name`, or the user names it as one that a row can lack.
+fn may_have(first: &Object, name: &str, options: &ReadOptions) -> bool {
+    first.json(name).is_some()
+        || options.columns.0.iter().any(|(role, other)| !role.is_essential() && other == name)
+}
+
+fn no_known_kind(first: &Object, options: &ReadOptions) -> Problem {
     let mut found: Vec<String> = first.keys().map(str::to_owned).collect();
-    let paths = scan.options.columns.0.iter().map(|(_, name)| name);
-    found.extend(paths.filter(|name| name.contains('.') && has(name)).cloned());
-    Err(unrecognised(scan.options, &found))
+    let named = options.columns.0.iter().map(|(_, name)| name);
+    let paths = named.filter(|name| !found.contains(name) && may_have(first, name, options));
+    found.extend(paths.cloned().collect::<Vec<_>>());
+    unrecognised(options, &found)
 }
 
 /// The layout that our own header announces.
@@ -155,11 +230,10 @@ impl JsonRow<'_> {
 
 impl Cells for JsonRow<'_> {
     fn text(&self, role: Role) -> Option<Cow<'_, str>> {
-        let text = match self.object.text(self.name(role))? {
+        Some(match self.object.text(self.name(role))? {
             Cow::Borrowed(text) => Cow::Borrowed(text.trim()),
             Cow::Owned(text) => Cow::Owned(text.trim().to_owned()),
-        };
-        Some(text).filter(|text| !text.is_empty())
+        })
     }
 
     fn place(&self, role: Role) -> Place {

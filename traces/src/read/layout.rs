@@ -5,11 +5,13 @@
 use super::Format;
 use super::error::{Problem, excerpt};
 use super::options::{Columns, ReadOptions, Role, TimeUnit};
+use super::sessions::History;
 
 /// The column names of a format, and what the format implies about them.
 struct Known {
     format: Format,
     required: &'static [(Role, &'static str)],
+    /// Of two names for one role, the later is preferred.
     optional: &'static [(Role, &'static str)],
     unit: Option<TimeUnit>,
     block_size: Option<u32>,
@@ -32,6 +34,18 @@ const KNOWN: &[Known] = {
             optional: &[],
             unit: Some(TimeUnit::Seconds),
             block_size: Some(16),
+        },
+        // aiperf's sessions, whose later turns need neither a time nor ids.
+        Known {
+            format: Format::Mooncake,
+            required: &[
+                (Session, "session_id"),
+                (Input, "input_length"),
+                (Output, "output_length"),
+            ],
+            optional: &[(Time, "timestamp"), (Blocks, "hash_ids"), (Think, "delay")],
+            unit: Some(TimeUnit::Millis),
+            block_size: Some(512),
         },
         Known {
             format: Format::Mooncake,
@@ -70,12 +84,31 @@ const KNOWN: &[Known] = {
             unit: Some(TimeUnit::Seconds),
             block_size: None,
         },
+        Known {
+            format: Format::TraceLab,
+            required: &[(Prefix, "prefix_len"), (Input, "input_len"), (Output, "output_len")],
+            optional: &[
+                (Time, "arrival_time"),
+                (Time, "arrival_time_ms"),
+                (Session, "id"),
+                (Session, "session_id"),
+                (Round, "round_idx"),
+                (Wait, "tool_wait_after_ms"),
+            ],
+            unit: Some(TimeUnit::Millis),
+            block_size: None,
+        },
         // Part of Mooncake's and Bailian's names. They differ in unit and block size, so a file
         // that only resembles them inherits neither.
         Known {
             format: Format::Mapped,
             required: &[(Input, "input_length"), (Output, "output_length")],
-            optional: &[(Time, "timestamp"), (Blocks, "hash_ids"), (Session, "session_id")],
+            optional: &[
+                (Time, "timestamp"),
+                (Blocks, "hash_ids"),
+                (Session, "session_id"),
+                (Think, "delay"),
+            ],
             unit: None,
             block_size: None,
         },
@@ -105,6 +138,11 @@ pub(crate) struct Layout {
     /// The unit that the format gives its times.
     pub(crate) unit: Option<TimeUnit>,
     pub(crate) block_size: Option<u32>,
+    pub(crate) history: History,
+    /// Whether the file has a column of times. In JSON only a later row may show one.
+    pub(crate) timed: bool,
+    /// Whether its rows may depend on the turns before them, from the first one on.
+    pub(crate) is_sessions: bool,
 }
 
 impl Layout {
@@ -119,35 +157,70 @@ impl Layout {
         let known = KNOWN.iter().find(|known| {
             let named = |role| known.required.iter().any(|(other, _)| *other == role);
             known.required.iter().all(|&(role, name)| match is_mapped(role) {
-                // The user's own lengths are no sign of any format.
-                true => !matches!(role, Role::Input | Role::Output) || has(name),
+                // The user's own lengths and sessions are no sign of any format.
+                true => {
+                    use Role::*;
+                    !matches!(role, Prefix | Input | Output | Session) || has(name)
+                }
                 false => has(name),
             }) && [Role::Input, Role::Output].iter().all(|&role| named(role) || is_mapped(role))
         })?;
+        let own = || known.required.iter().chain(known.optional);
+        let is_own = |role, name| own().any(|&(one, own)| one == role && same_name(own, name));
+        let is_renamed =
+            |role| mapped.iter().any(|(one, name)| *one == role && !is_own(role, name));
         let mut layout = Self {
             format: known.format,
             columns: Default::default(),
-            unit: known.unit.filter(|_| !is_mapped(Role::Time)),
+            unit: known.unit.filter(|_| !is_renamed(Role::Time)),
             block_size: known.block_size.filter(|_| !is_mapped(Role::Blocks)),
+            history: History::Included,
+            timed: false,
+            is_sessions: false,
         };
         for &(role, name) in known.optional {
-            if role != Role::Time || has(name) {
+            if layout.column(role).is_none() || has(name) {
                 layout.set(role, name, role == Role::Time);
             }
         }
-        let user = mapped.iter().map(|(role, name)| (*role, name.as_str()));
-        for (role, name) in known.required.iter().copied().chain(user) {
-            let essential = matches!(role, Role::Time | Role::Input | Role::Output);
-            layout.set(role, name, essential || (role == Role::Blocks && !is_mapped(role)));
+        for &(role, name) in known.required {
+            layout.set(role, name, role.is_essential() || role == Role::Blocks);
         }
-        Some(layout)
+        for (role, name) in mapped {
+            // TraceLab's pause follows its row, under whichever role it is named.
+            let role =
+                if *role == Role::Think && is_own(Role::Wait, name) { Role::Wait } else { *role };
+            layout.set(role, name, role.is_essential());
+        }
+
+        let exists = |role| layout.column(role).is_some_and(|column| has(&column.name));
+        let has_aiperf_keys = is_own(Role::Think, "delay") && !is_renamed(Role::Session);
+        let history = match exists(Role::Prefix) {
+            true => History::Stated,
+            false if has_aiperf_keys && !is_mapped(Role::Input) => History::Appended,
+            false => History::Included,
+        };
+        let timed = exists(Role::Time);
+        let is_sessions = [Role::Prefix, Role::Round, Role::Wait].into_iter().any(exists)
+            || has_aiperf_keys && exists(Role::Session);
+        if !timed && !is_sessions {
+            layout.columns[Role::Time as usize] = None;
+        }
+        Some(Self { history, timed, is_sessions, ..layout })
     }
 
     /// The rows of our own format, as its header describes them.
     pub(crate) fn terrace(timed: bool, block_size: Option<u32>) -> Self {
         let unit = Some(TimeUnit::Seconds);
-        let mut layout =
-            Self { format: Format::Terrace, columns: Default::default(), unit, block_size };
+        let mut layout = Self {
+            format: Format::Terrace,
+            columns: Default::default(),
+            unit,
+            block_size,
+            history: History::Included,
+            timed,
+            is_sessions: false,
+        };
         if timed {
             layout.set(Role::Time, "arrival_s", true);
         }

@@ -3,10 +3,12 @@
 //! Nothing is dropped or reinterpreted silently: what was passed over or assumed is listed in
 //! [`Origin::notes`], and what could mean two things is an error that names the flag to settle it.
 
+mod blank;
 mod cells;
 mod collect;
 mod date;
 mod error;
+mod history;
 mod json;
 mod layout;
 pub(crate) mod number;
@@ -14,11 +16,13 @@ mod object;
 mod options;
 mod records;
 mod scan;
+mod sessions;
 mod sheet;
 mod source;
 mod table;
 mod text;
 mod weka;
+mod wrapper;
 
 use std::fmt;
 use std::fs::{self, File};
@@ -53,7 +57,7 @@ pub enum Source<'a> {
 pub enum Format {
     /// Our own JSONL.
     Terrace,
-    /// Mooncake's JSONL.
+    /// Mooncake's JSONL, with or without aiperf's sessions.
     Mooncake,
     /// Azure's LLM inference traces of 2023 and 2024.
     Azure,
@@ -63,6 +67,8 @@ pub enum Format {
     Bailian,
     /// Vidur's CSV, with or without arrival times.
     Vidur,
+    /// TraceLab's CSV of agent sessions.
+    TraceLab,
     /// WEKA's agent conversations.
     Weka,
     /// ShareGPT's conversations.
@@ -82,7 +88,9 @@ impl fmt::Display for Format {
             Self::ShareGpt => f.write_str("ShareGPT"),
             Self::OpenAiBatch => f.write_str("OpenAI batch"),
             Self::Mapped => f.write_str("mapped columns"),
-            Self::Terrace | Self::Mooncake | Self::Azure | Self::Vidur => write!(f, "{self:?}"),
+            Self::Terrace | Self::Mooncake | Self::Azure | Self::Vidur | Self::TraceLab => {
+                write!(f, "{self:?}")
+            }
         }
     }
 }
@@ -226,6 +234,7 @@ fn scan_conversation(path: &Path, scan: &mut Scan) -> Result<(), Problem> {
 /// Whether a line is a comment or the fence that a copy from Markdown brings along.
 fn is_comment(line: &[u8]) -> bool {
     // A spreadsheet's errors, #N/A and #DIV/0!, are values.
-    let is_error = line == b"#N/A" || line.ends_with(b"!") && !line.contains(&b' ');
+    let is_error = str::from_utf8(line).is_ok_and(blank::is_blank)
+        || line.ends_with(b"!") && !line.contains(&b' ');
     !is_error && [&b"#"[..], b"//", b"```"].iter().any(|mark| line.starts_with(mark))
 }

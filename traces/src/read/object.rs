@@ -6,6 +6,7 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::blank::is_blank;
 use super::error::{Fault, Place, Problem};
 use super::layout::same_name;
 use super::records::Record;
@@ -37,20 +38,35 @@ impl<'a> Object<'a> {
         self.record.line
     }
 
+    /// Each key, with its value's JSON.
+    pub(crate) fn fields(&self) -> impl Iterator<Item = (&str, &'a str)> {
+        self.fields.0.iter().map(|(Key(key), json)| (&**key, json.get()))
+    }
+
     pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
         self.fields.0.iter().map(|(Key(key), _)| &**key)
     }
 
-    /// The JSON under `name`, which may be a path like `usage.prompt_tokens`. Of two equal keys
-    /// the last counts, as it does for other readers of JSON.
+    /// The JSON under `name`, which may be a path like `usage.prompt_tokens` or `events.0.at`.
+    /// Of two equal keys the last counts, as it does for other readers of JSON.
     pub(crate) fn json(&self, name: &str) -> Option<&'a str> {
         let find = |same: fn(&str, &str) -> bool| {
             self.fields.0.iter().rfind(|(Key(key), _)| same(key, name)).map(|(_, json)| json.get())
         };
         find(|key, name| key == name).or_else(|| find(same_name)).or_else(|| {
             let (outer, inner) = name.split_once('.')?;
-            self.nested(self.json(outer)?)?.json(inner)
+            self.within(self.json(outer)?, inner)
         })
+    }
+
+    /// The JSON at `path` in an object or a list. A negative index counts from the list's end.
+    fn within(&self, json: &'a str, path: &str) -> Option<&'a str> {
+        let Some(items) = items(json) else { return self.nested(json)?.json(path) };
+        let (index, rest) =
+            path.split_once('.').map_or((path, None), |(at, rest)| (at, Some(rest)));
+        let index: isize = index.parse().ok()?;
+        let item = items.get(if index < 0 { items.len() } else { 0 }.checked_add_signed(index)?)?;
+        rest.map_or(Some(item.get()), |rest| self.within(item.get(), rest))
     }
 
     /// The JSON under `name`, unless it is null.
@@ -71,7 +87,8 @@ impl<'a> Object<'a> {
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, Fault>,
     ) -> Result<Option<T>, Problem> {
-        let value = self.text(name).map(|text| parse(text.trim())).transpose();
+        let text = self.text(name).filter(|text| !is_blank(text.trim()));
+        let value = text.map(|text| parse(text.trim())).transpose();
         value.map_err(|fault| fault.at(self.place(name)))
     }
 
@@ -87,13 +104,13 @@ impl<'a> Object<'a> {
     /// The objects in the list under `name`.
     pub(crate) fn list(&self, name: &str) -> Result<Vec<Self>, Problem> {
         let json = self.value(name).ok_or_else(|| Fault::missing().at(self.place(name)))?;
-        let items: Option<Vec<&RawValue>> = serde_json::from_str(json).ok();
-        items
+        items(json)
             .and_then(|items| items.into_iter().map(|item| self.nested(item.get())).collect())
             .ok_or_else(|| Fault::is_not(json, "a list of objects").at(self.place(name)))
     }
 
-    fn nested(&self, json: &'a str) -> Option<Self> {
+    /// The object that `json`, a part of this one's text, holds.
+    pub(crate) fn nested(&self, json: &'a str) -> Option<Self> {
         let fields = serde_json::from_str(json).ok()?;
         Some(Self { record: self.record, json: json.as_bytes(), fields })
     }
@@ -110,6 +127,11 @@ impl<'a> Object<'a> {
         };
         Place { line: self.record.line + breaks, column, name: Some(name.to_owned()) }
     }
+}
+
+/// The items of `json`, if it is a list.
+pub(crate) fn items(json: &str) -> Option<Vec<&RawValue>> {
+    json.starts_with('[').then(|| serde_json::from_str(json).ok())?
 }
 
 /// A string that is borrowed unless it has escapes.

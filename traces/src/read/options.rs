@@ -93,13 +93,16 @@ words! {
     /// What a column holds.
     Role {
         Time = "time": "When the request arrived.",
-        Input = "input": "The tokens in its prompt.",
+        Prefix = "prefix": "The tokens of its conversation that precede `Input` in its prompt.",
+        Input = "input": "The tokens in its prompt, or those after `Prefix`.",
         Output = "output": "The tokens in its answer.",
         Blocks = "blocks": "A list with an id for each block of its prompt.",
         Session = "session": "Its conversation, whose requests follow each other in time.",
+        Round = "round": "Its number in that conversation, where times do not give the order.",
         Id = "id": "Its own name, for `After` to refer to.",
         After = "after": "The name of the request whose answer it waits for.",
         Think = "think": "The pause between that answer and this request.",
+        Wait = "wait": "The pause between its own answer and the next turn.",
         Elapsed = "elapsed": "How long its own answer took.",
     }
 }
@@ -118,6 +121,11 @@ impl TimeUnit {
 
 impl Role {
     pub(crate) const COUNT: usize = Self::Elapsed as usize + 1;
+
+    /// Whether a row means nothing without a value in this column, once there is one.
+    pub(crate) fn is_essential(self) -> bool {
+        matches!(self, Self::Time | Self::Prefix | Self::Input | Self::Output)
+    }
 }
 
 /// Column names by role, written `time=ts,input=prompt_len,output=usage.completion_tokens`.

@@ -64,7 +64,8 @@ impl<R: BufRead> Records<R> {
         if record.bytes.len() as u64 > MAX_RECORD_BYTES {
             let (line, mib) = (record.line, MAX_RECORD_BYTES >> 20);
             return Err(Problem::Format(format!(
-                "the record at line {line} is over {mib} MiB long"
+                "the record at line {line} is over {mib} MiB long; if it wraps the rows, save \
+                 them as JSONL"
             )));
         }
         Ok(true)
@@ -136,6 +137,6 @@ impl<R: BufRead> Records<R> {
 }
 
 /// The line and indent after `byte`.
-fn after(byte: u8, line: u64, indent: usize) -> (u64, usize) {
+pub(crate) fn after(byte: u8, line: u64, indent: usize) -> (u64, usize) {
     if byte == b'\n' { (line + 1, 0) } else { (line, indent + 1) }
 }

@@ -9,6 +9,8 @@ use super::options::ReadOptions;
 use super::{Format, Origin};
 use crate::{BlockId, MAX_SPAN};
 
+pub(crate) const OUT_OF_ORDER: &str = "rows out of time order, now sorted";
+
 /// A request as a file gives it, before the rows are put in order.
 pub(crate) struct Row {
     /// Its arrival, from an origin that only the file knows.
@@ -41,6 +43,10 @@ pub(crate) struct Scan<'a> {
     sink: &'a mut dyn FnMut(Row),
     origin: Origin,
     blocks: FxHashMap<(Before, u64), BlockId>,
+    /// How many block ids have been given out, with or without a name.
+    block_count: usize,
+    /// Whether any row's ids have added up to its prompt.
+    has_fitted: bool,
     /// Things that happen to many lines: what, how often, and on which line first.
     tallies: Vec<(&'static str, u64, u64)>,
     skipped: u64,
@@ -63,6 +69,8 @@ impl<'a> Scan<'a> {
                 notes: vec![],
             },
             blocks: FxHashMap::default(),
+            block_count: 0,
+            has_fitted: false,
             tallies: Vec::new(),
             skipped: 0,
             first_skipped: None,
@@ -124,12 +132,24 @@ impl<'a> Scan<'a> {
         let mut before = Before::Start(scope);
         let mut ids = Vec::with_capacity(names.len());
         for name in names {
-            let next = BlockId::new(self.blocks.len());
+            let next = BlockId::new(self.block_count);
             let id = *self.blocks.entry((before, name)).or_insert(next);
+            self.block_count += usize::from(id == next);
             before = Before::Block(id);
             ids.push(id);
         }
         ids
+    }
+
+    /// An id for a block that the file has no name for.
+    pub(crate) fn new_block(&mut self) -> BlockId {
+        self.block_count += 1;
+        BlockId::new(self.block_count - 1)
+    }
+
+    /// Whether any block has an id yet.
+    pub(crate) fn has_blocks(&self) -> bool {
+        self.block_count > 0
     }
 
     /// Checks that `ids` blocks make a prompt of `input` tokens, with or without a partial one.
@@ -143,6 +163,7 @@ impl<'a> Scan<'a> {
             |size: u32| ids == (input / size) as usize || ids == input.div_ceil(size) as usize;
         let size = self.origin.block_size;
         if ids == 0 && size.is_none() || size.is_some_and(fits) {
+            self.has_fitted |= ids > 0;
             return Ok(());
         }
         let is_ours = self.origin.format == Format::Terrace;
@@ -165,7 +186,8 @@ impl<'a> Scan<'a> {
         let hint = guess.map(|size| format!(" ({size} would fit this row)")).unwrap_or_default();
         let reason = format!("{doubt}; pass the right size as --trace-block-size{hint}");
         // Until one row has fitted, it is the size that is in doubt and not the row.
-        Err(if self.blocks.is_empty() { Fault::Ambiguous(reason) } else { Fault::Bad(reason) })
+        let is_settled = self.has_fitted || self.has_blocks();
+        Err(if is_settled { Fault::Bad(reason) } else { Fault::Ambiguous(reason) })
     }
 
     /// Passes on a row, unless its time is absurdly far from the others.
@@ -179,7 +201,7 @@ impl<'a> Scan<'a> {
         self.extent = Some(extent);
         // A recording is written as answers end, and agents run side by side.
         if row.micros < latest && !matches!(self.origin.format, Format::Terrace | Format::Weka) {
-            self.tally("rows out of time order, now sorted", line);
+            self.tally(OUT_OF_ORDER, line);
         }
         if row.input == 0 || row.output == 0 {
             self.tally("rows with no prompt or no answer, as failed requests have, kept", line);
@@ -209,7 +231,7 @@ impl<'a> Scan<'a> {
         if let Some(first) = self.first_skipped.take() {
             self.note(format!("bad rows left out: {}, the first at {first}", self.skipped));
         }
-        self.origin.block_size = self.origin.block_size.filter(|_| !self.blocks.is_empty());
+        self.origin.block_size = self.origin.block_size.filter(|_| self.has_blocks());
         Ok(self.origin)
     }
 }

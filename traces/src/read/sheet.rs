@@ -8,6 +8,7 @@ use std::path::Path;
 
 use csv::ByteRecord;
 
+use super::blank::is_blank;
 use super::error::{Fault, Place, Problem, ReadError};
 use super::layout::same_name;
 use super::number::Numbers;
@@ -19,7 +20,7 @@ const MAX_BYTES: u64 = 256 << 20;
 const HEAD_LINES: usize = 50;
 
 /// One row of a table. Its cells are asked for by the names of their columns; a column that the
-/// table lacks reads as empty.
+/// table lacks reads as empty, and so does `n/a` in any of its spellings.
 pub struct SheetRow<'a> {
     names: Vec<String>,
     positions: BTreeMap<&'static str, Option<usize>>,
@@ -110,7 +111,7 @@ impl SheetRow<'_> {
     /// The text of a cell, unless it is empty.
     pub fn text(&mut self, column: &'static str) -> Option<Cow<'_, str>> {
         let position = self.position(column)?;
-        Some(clean(self.record.get(position)?)).filter(|text| !text.is_empty())
+        Some(clean(self.record.get(position)?)).filter(|text| !is_blank(text))
     }
 
     /// The text of a cell that must have some.
@@ -151,11 +152,6 @@ impl SheetRow<'_> {
         parse: impl FnOnce(&mut Numbers, &str) -> Result<T, Fault>,
     ) -> Result<Option<T>, Problem> {
         let cell = self.position(column).and_then(|at| self.record.get(at)).map(clean);
-        let is_blank = |text: &str| {
-            ["", "-", "na", "n/a", "#n/a", "null"]
-                .iter()
-                .any(|blank| text.eq_ignore_ascii_case(blank))
-        };
         let value = cell.filter(|text| !is_blank(text)).map(|text| parse(&mut self.numbers, &text));
         value.transpose().map_err(|fault| fault.at(self.place(column)))
     }
@@ -172,10 +168,11 @@ impl SheetRow<'_> {
 
     /// Whether it is more than an empty row, a comment or the header again.
     fn has_data(&self) -> Result<bool, Problem> {
-        let is_filled = |&at: &usize| !self.record[at].trim_ascii().is_empty();
+        let is_filled = |&at: &usize| !is_blank(&clean(&self.record[at]));
         let Some(last) = (0..self.record.len()).rfind(is_filled) else { return Ok(false) };
         let mut cells = self.record.iter().zip(&self.names);
-        if self.record[0].trim_ascii().starts_with(b"#")
+        let first = self.record[0].trim_ascii();
+        if is_filled(&0) && (first.starts_with(b"#") || last == 0 && super::is_comment(first))
             || cells.all(|(cell, name)| clean(cell) == **name)
         {
             return Ok(false);

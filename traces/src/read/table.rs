@@ -51,7 +51,7 @@ pub(crate) fn read(header: Header, mut text: impl BufRead, scan: &mut Scan) -> R
         let result = row.read(&mut rows, scan);
         scan.tolerate(result)?;
     }
-    Ok(())
+    rows.finish(scan)
 }
 
 /// Reading bytes with rows of any width, the parser has no errors but those of its input.
@@ -138,6 +138,9 @@ impl TableRow<'_> {
     fn read(&self, rows: &mut RowReader, scan: &mut Scan) -> Result<(), Problem> {
         let is_filled = |cell: &[u8]| !cell.trim_ascii().is_empty();
         let Some(last) = (0..self.record.len()).rfind(|&at| is_filled(&self.record[at])) else {
+            if self.record.len() > 1 {
+                scan.tally("rows of empty cells, passed over", self.line);
+            }
             return Ok(());
         };
         let first = self.record[0].trim_ascii();
@@ -198,7 +201,7 @@ impl TableRow<'_> {
 impl Cells for TableRow<'_> {
     fn text(&self, role: Role) -> Option<Cow<'_, str>> {
         let cell = self.record.get(self.header.positions[role as usize]?)?;
-        Some(clean(cell)).filter(|text| !text.is_empty())
+        Some(clean(cell))
     }
 
     fn place(&self, role: Role) -> Place {

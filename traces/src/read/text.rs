@@ -88,7 +88,10 @@ pub(crate) fn read_batch(line: &Object, scan: &mut Scan) -> Result<(), Problem> 
     }
     let mut limit = None;
     for key in ["body.max_tokens", "body.max_output_tokens", "body.max_completion_tokens"] {
-        limit = line.optional(key, tokens)?.or(limit);
+        // Null sets no limit, as in the API, but a blank is a count that was lost.
+        if line.value(key).is_some() {
+            limit = Some(line.required(key, tokens)?);
+        }
     }
     let output = limit.or(scan.options.assume_output).unwrap_or_else(|| {
         scan.tally("requests without max_tokens, given 256 (see --assume-output)", line.line());

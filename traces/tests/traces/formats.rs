@@ -6,7 +6,7 @@ use serde_json::json;
 use terrace_traces::read::{self, Format, ReadOptions, Source, TimeUnit};
 use terrace_traces::stats::Stats;
 
-use crate::{assert_says, blocks, error, read, read_with, rows, turns};
+use crate::{assert_says, blocks, error, mapped, read, read_with, rows, turns};
 
 #[test]
 fn mooncake_keeps_close_arrivals_and_large_ids_apart() {
@@ -86,6 +86,29 @@ fn weka_sub_agents_run_beside_their_parent() {
 }
 
 #[test]
+fn a_weka_sub_agent_may_keep_the_conversations_clock() {
+    let (trace, _) = read(include_str!("../cases/weka-absolute-times.jsonl"));
+    let arrivals: Vec<_> = rows(&trace).iter().map(|row| row.0 / 1_000_000).collect();
+    assert_eq!(arrivals, [0, 990, 1000, 1005, 1010]);
+    // Each pause counts from the answer that it was measured from, so a replay keeps these times.
+    let after = |request, s: u128| Some((request, Some(1000 * s)));
+    assert_eq!(turns(&trace), [None, after(0, 988), after(1, 8), after(2, 3), after(3, 3)]);
+}
+
+#[test]
+fn nested_weka_agents_each_have_a_clock_of_either_kind() {
+    let request = |t| json!({"t": t, "in": 1, "out": 1});
+    for times in [[10, 12, 13], [0, 2, 1], [0, 2, 13], [10, 12, 1]] {
+        let inner = json!({"t": times[1], "requests": [request(times[2])]});
+        let outer = json!({"t": 10, "requests": [request(times[0]), inner]});
+        let (trace, _) =
+            read(json!({"block_size": 64, "requests": [request(0), outer]}).to_string());
+        let arrivals: Vec<_> = rows(&trace).iter().map(|row| row.0 / 1_000_000).collect();
+        assert_eq!(arrivals, [0, 10, 13], "{times:?}");
+    }
+}
+
+#[test]
 fn the_files_of_a_weka_folder_share_no_block() {
     let folder = tempfile::tempdir().unwrap();
     let read_folder = || read::read(Source::Path(folder.path()), &ReadOptions::default(), None);
@@ -159,8 +182,6 @@ fn any_file_is_read_with_a_column_mapping() {
     let jsonl = r#"{"ts_ms": 1700000000000, "user": "u", "usage": {"in": 5, "out": 1}}
                    {"ts_ms": 1700000000250, "user": "u", "usage": {"in": 9, "out": 2}}"#;
     assert_says(&error(jsonl), &["ts_ms, user, usage", "--columns"]);
-    let mapped =
-        |columns: &str| ReadOptions { columns: columns.parse().unwrap(), ..Default::default() };
     let options = mapped("time=ts_ms,input=usage.in,output=usage.out,session=user");
     let (trace, _) = read_with(jsonl, &options).unwrap();
     assert_eq!(rows(&trace), [(0, 5, 1), (250_000, 9, 2)]);
@@ -178,6 +199,32 @@ fn any_file_is_read_with_a_column_mapping() {
         &read_with(csv, &mapped("input=a,output=c")).unwrap_err(),
         &["output=c names no column"],
     );
+}
+
+#[test]
+fn a_path_may_index_a_list() {
+    let file = include_str!("../cases/time-in-list.jsonl");
+    let at = |time: &str| read_with(file, &mapped(&format!("time={time},input=in,output=out")));
+    for path in ["events.0.at", "events.-1.at"] {
+        assert_eq!(rows(&at(path).unwrap().0), [(0, 3000, 90), (11_000_000, 3400, 40)]);
+    }
+    for path in ["events.1.at", "events.-2.at", "events.first.at", "events.0.at.0"] {
+        assert_says(&at(path).unwrap_err(), &[path, "names no column"]);
+    }
+    let nested = "{\"n\": [[7, 5], [1]]}\n{\"n\": [[7, 6], []]}";
+    let options = mapped("input=n.0.1,output=n.1.0");
+    assert_eq!(rows(&read_with(nested.lines().next().unwrap(), &options).unwrap().0), [(0, 5, 1)]);
+    assert_says(&read_with(nested, &options).unwrap_err(), &["line 2", "(n.1.0)", "missing"]);
+}
+
+#[test]
+fn a_named_key_need_not_be_in_the_first_row_but_must_be_in_some() {
+    let file =
+        "{\"s\": 1, \"in\": 5, \"out\": 1}\n{\"s\": 1, \"in\": 9, \"out\": 1, \"gap_ms\": 40}";
+    let think =
+        |name| read_with(file, &mapped(&format!("session=s,input=in,output=out,think={name}")));
+    assert_eq!(turns(&think("gap_ms").unwrap().0), [None, Some((0, Some(40)))]);
+    assert_says(&think("gap_s").unwrap_err(), &["think=gap_s names no key"]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod messy_files;
 mod properties;
 mod public_traces;
 mod recording;
+mod sessions;
 mod synthesis;
 
 use terrace_traces::Trace;
@@ -20,6 +21,10 @@ fn read_with(bytes: impl AsRef<[u8]>, options: &ReadOptions) -> Result<(Trace, O
 
 fn read(bytes: impl AsRef<[u8]>) -> (Trace, Origin) {
     read_with(bytes, &ReadOptions::default()).unwrap()
+}
+
+fn mapped(columns: &str) -> ReadOptions<'static> {
+    ReadOptions { columns: columns.parse().unwrap(), ..ReadOptions::default() }
 }
 
 fn error(bytes: impl AsRef<[u8]>) -> String {

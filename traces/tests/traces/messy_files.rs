@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
+use serde_json::{Value, json};
 use terrace_traces::read::{DateOrder, Decimal, ReadOptions, TimeUnit};
 
-use crate::{assert_says, blocks, error, read, read_with, rows};
+use crate::{assert_says, blocks, error, mapped, read, read_with, rows, turns};
 
 const HEADER: &str = "arrived_at,num_prefill_tokens,num_decode_tokens\n";
 const CSV: &str = "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n4.3145,1396,109\n";
@@ -61,7 +62,7 @@ fn tables_are_read_as_spreadsheets_write_them() {
 
 #[test]
 fn json_is_read_in_any_arrangement() {
-    let records: Vec<serde_json::Value> = JSONL.lines().map(|line| line.parse().unwrap()).collect();
+    let records: Vec<Value> = JSONL.lines().map(|line| line.parse().unwrap()).collect();
     for variant in [
         serde_json::to_string(&records).unwrap(),
         serde_json::to_string_pretty(&records).unwrap(),
@@ -75,6 +76,81 @@ fn json_is_read_in_any_arrangement() {
             .into(),
     ] {
         assert_eq!(read(&variant).0, read(JSONL).0, "{variant}");
+    }
+}
+
+#[test]
+fn rows_are_found_under_the_key_that_wraps_them() {
+    let records: Vec<Value> = JSONL.lines().map(|line| line.parse().unwrap()).collect();
+    for variant in [
+        json!({"data": records}).to_string(),
+        format!("{:#}", json!({"count": 2, "tags": [{"name": "x"}], "requests": records})),
+        json!({"result": {"rows": records}, "ok": true}).to_string(),
+        format!("{}\n{}", json!({"data": records[..1]}), json!({"data": records[1..]})),
+    ] {
+        assert_eq!(read(&variant).0, read(JSONL).0, "{variant}");
+    }
+    let chat = json!({"conversations": [{"from": "human", "value": "hello"}, {"from": "gpt", "value": "hi"}]});
+    assert_eq!(rows(&read(json!({"data": [chat]}).to_string()).0), [(0, 2, 1)]);
+    let own = r#"{"data": [{"a": 5, "b": 1}]}"#;
+    assert_says(&error(own), &["the columns \"a, b\"", "--columns"]);
+    assert_eq!(rows(&read_with(own, &mapped("input=a,output=b")).unwrap().0), [(0, 5, 1)]);
+    assert_says(&error(r#"{"data": []}"#), &["no requests"]);
+    assert_says(&error(json!({"a": records, "b": records}).to_string()), &["both \"a\" and \"b\""]);
+
+    let broken =
+        format!("{{\"data\": [\n{}]}}", JSONL.replacen('\n', ",\n", 1).replace("109", "-1"));
+    assert_says(&error(&broken), &["line 3, column 60 (output_length)"]);
+    let skipping = ReadOptions { skip_bad_rows: true, ..ReadOptions::default() };
+    assert_eq!(rows(&read_with(broken, &skipping).unwrap().0), [(0, 374, 44)]);
+}
+
+#[test]
+fn a_blank_token_count_is_reported_in_every_format() {
+    let tables = [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-12 00:00:01,5,1\n2024-05-12 00:00:02,IN,OUT",
+        "Timestamp,Request tokens,Response tokens\n1,5,1\n2,IN,OUT",
+        "num_prefill_tokens,num_decode_tokens\n5,1\nIN,OUT",
+        "id,prefix_len,input_len,output_len\n0,0,5,1\n0,IN,7,OUT",
+    ];
+    let row = r#"{"timestamp": 0, "input_length": IN, "output_length": OUT"#;
+    let twice = |row: String| format!("{}\n{row}", row.replace("IN", "5").replace("OUT", "1"));
+    let records = [
+        twice(format!(r#"{row}, "hash_ids": [1]}}"#)),
+        twice(format!(r#"{row}, "hash_ids": [1], "chat_id": 1, "parent_chat_id": -1}}"#)),
+        twice(format!(r#"{row}, "session_id": "a", "delay": 1}}"#)),
+        twice(r#"{"block_size": 64, "requests": [{"t": 0, "in": IN, "out": OUT}]}"#.into()),
+        "{\"terrace_trace\": 1, \"timed\": false}\n".to_owned()
+            + &twice(r#"{"input_tokens": IN, "output_tokens": OUT}"#.into()),
+    ];
+    let in_tables = tables.iter().map(|&file| (file, ["", " ", "n/a", "NaN", "#N/A"]));
+    let in_records =
+        records.iter().map(|file| (&**file, ["null", "\"\"", "\" \"", "\"N/A\"", "\"-\""]));
+    let skipping = ReadOptions { skip_bad_rows: true, ..ReadOptions::default() };
+    for (file, blanks) in in_tables.chain(in_records) {
+        for (input, output) in blanks.into_iter().flat_map(|blank| [(blank, "1"), ("5", blank)]) {
+            let file = file.replace("IN", input).replace("OUT", output);
+            let line = format!("line {}", file.lines().count());
+            assert_says(&error(&file), &[&line, "the value is missing"]);
+            let (trace, origin) = read_with(&file, &skipping).unwrap();
+            assert_eq!(rows(&trace), [(0, 5, 1)], "{file}");
+            assert_says(&origin.notes.concat(), &["bad rows left out: 1"]);
+        }
+    }
+    let batch = r#"{"custom_id": "a", "body": {"prompt": "hello", "max_tokens": ""}}"#;
+    assert_says(&error(batch), &["(body.max_tokens): the value is missing"]);
+    let (_, origin) = read("num_prefill_tokens,num_decode_tokens\n5,1\n,\n");
+    assert_says(&origin.notes.concat(), &["empty cells, passed over: 1, the first at line 3"]);
+}
+
+#[test]
+fn n_a_is_an_empty_cell_and_names_no_session() {
+    for blank in ["n/a", "N/A", "#N/A", "NA", "-", "\u{2014}", "null", "None", "NaN", "\\N"] {
+        let (trace, _) = read(format!(
+            "Timestamp,Session ID,Elapsed time,Request tokens,Response tokens\n\
+             1,{blank},{blank},5,1\n2,{blank},1,5,1\n"
+        ));
+        assert_eq!(turns(&trace), [None, None], "{blank}");
     }
 }
 
@@ -94,11 +170,13 @@ fn what_is_passed_over_or_reordered_is_said() {
 #[test]
 fn a_bad_row_is_reported_with_its_line_and_column() {
     for (row, said) in [
-        ("5,n/a,1", "line 6, column 2 (num_prefill_tokens): \"n/a\" is not a number"),
+        ("5,n/a,1", "line 6, column 2 (num_prefill_tokens): the value is missing"),
+        ("5,many,1", "line 6, column 2 (num_prefill_tokens): \"many\" is not a number"),
         ("5,1,-3", "line 6, column 3 (num_decode_tokens): \"-3\" is not a count"),
         ("5,1", "line 6, column 3 (num_decode_tokens): the value is missing"),
         ("5,5,374,44", "line 6, column 4: the row has 4 cells, the header 3"),
-        ("#N/A,1,1", "line 6, column 1 (arrived_at): \"#N/A\" is not a date or a number"),
+        ("#N/A,1,1", "line 6, column 1 (arrived_at): the value is missing"),
+        ("#REF!,1,1", "line 6, column 1 (arrived_at): \"#REF!\" is not a date or a number"),
         ("Total,1770,153", "line 6, column 1 (arrived_at): a row of totals"),
         ("15:46.7,1,1", "line 6, column 1 (arrived_at): \"15:46.7\" is not a whole date"),
         ("5,1.127,1", "not a count of tokens; it is one with --decimal comma"),

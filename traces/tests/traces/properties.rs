@@ -22,10 +22,20 @@ const SEEDS: &[&str] = &[
      \"output_length\":1,\"hash_ids\":[4]}]",
     "{\"block_size\":2,\"requests\":[{\"t\":0,\"in\":5,\"out\":1,\"hash_ids\":[1,2],\"api_time\":1},\n\
      {\"t\":3,\"requests\":[{\"t\":0,\"in\":2,\"out\":1,\"hash_ids\":[1],\"think_time\":0}]}]}",
+    "id,arrival_time,round_idx,prefix_len,input_len,output_len,tool_wait_after_ms\n\
+     0,1.5,1,40,9,2,0\n0,1.5,0,0,38,2,7\n",
     "[{\"conversations\":[{\"from\":\"human\",\"value\":\"h\\u00e9\"},{\"from\":\"gpt\",\"value\":\"yo\"}]}]",
     "{\"custom_id\":\"a\",\"body\":{\"messages\":[{\"role\":\"user\",\"content\":[{\"text\":\"x\"}]}]}}",
     "{\"terrace_trace\":1,\"block_size\":2}\n{\"arrival_s\":1,\"input_tokens\":3,\"output_tokens\":1,\
      \"id\":0,\"blocks\":[7]}\n{\"arrival_s\":2,\"input_tokens\":4,\"output_tokens\":1,\"after\":0}\n",
+];
+
+/// Further arrangements of those formats.
+const MORE_SEEDS: &[&str] = &[
+    "{\"session_id\":1,\"timestamp\":0,\"input_length\":40,\"output_length\":5,\"hash_ids\":[0]}\n\
+     {\"session_id\":1,\"delay\":3,\"input_length\":9,\"output_length\":5}\n",
+    "{\"n\":1,\"data\":[{\"input_length\":4,\"output_length\":5},\n\
+     {\"input_length\":6,\"output_length\":7}]}",
 ];
 
 /// Pieces that steer a parser into its corners.
@@ -60,14 +70,16 @@ const PIECES: &[&str] = &[
 
 fn damaged_file() -> impl Strategy<Value = Vec<u8>> {
     let piece = prop_oneof![4 => select(PIECES).prop_map(Vec::from), 1 => vec(any::<u8>(), 0..4)];
-    (select(SEEDS), vec((any::<Index>(), 0..3_usize, piece), 0..4)).prop_map(|(seed, changes)| {
-        let mut bytes = Vec::from(seed);
-        for (at, removed, piece) in changes {
-            let at = at.index(bytes.len());
-            bytes.splice(at..bytes.len().min(at + removed), piece);
-        }
-        bytes
-    })
+    (select([SEEDS, MORE_SEEDS].concat()), vec((any::<Index>(), 0..3_usize, piece), 0..4)).prop_map(
+        |(seed, changes)| {
+            let mut bytes = Vec::from(seed);
+            for (at, removed, piece) in changes {
+                let at = at.index(bytes.len());
+                bytes.splice(at..bytes.len().min(at + removed), piece);
+            }
+            bytes
+        },
+    )
 }
 
 fn noise() -> impl Strategy<Value = Vec<u8>> {

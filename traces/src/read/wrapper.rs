@@ -1,0 +1,67 @@
+//! Rows that an export wraps in an object, as in `{"data": [...]}`.
+
+use super::error::{Fault, Problem, excerpt};
+use super::object::{Object, items};
+use super::records::{Record, after};
+
+/// How many objects may lie around the list.
+const MAX_DEPTH: usize = 4;
+
+/// The path of the list in `wrapper` whose first item `is_row`. A list that is all there is in the
+/// wrapper needs no such item, so that an error speaks of its rows and not of the wrapper.
+pub(crate) fn find(
+    wrapper: &Object,
+    is_row: impl Fn(&Object) -> bool,
+) -> Result<Option<String>, Problem> {
+    let mut paths = Vec::new();
+    search(wrapper, "", MAX_DEPTH, &is_row, &mut paths);
+    if let [one, other, ..] = &paths[..] {
+        return Err(Problem::Format(format!(
+            "there are rows under both {} and {}; save one of the lists as a file of its own",
+            excerpt(one),
+            excerpt(other)
+        )));
+    }
+    let only_list = || match wrapper.fields().collect::<Vec<_>>()[..] {
+        [(key, json)] if json.starts_with('[') => Some(key.to_owned()),
+        _ => None,
+    };
+    Ok(paths.pop().or_else(only_list))
+}
+
+fn search(
+    object: &Object,
+    above: &str,
+    depth: usize,
+    is_row: &impl Fn(&Object) -> bool,
+    paths: &mut Vec<String>,
+) {
+    for (key, json) in object.fields() {
+        if let Some(items) = items(json) {
+            let first = items.first().and_then(|first| object.nested(first.get()));
+            paths.extend(first.filter(is_row).map(|_| format!("{above}{key}")));
+        } else if let Some(inner) = object.nested(json).filter(|_| depth > 1) {
+            search(&inner, &format!("{above}{key}."), depth - 1, is_row, paths);
+        }
+    }
+}
+
+/// The items of the list at `path` in `wrapper`, the object in `record`. Each is a record of its
+/// own that knows its place in the file.
+pub(crate) fn rows<'a>(
+    record: &'a Record,
+    wrapper: &Object<'a>,
+    path: &str,
+) -> Result<impl Iterator<Item = Record> + use<'a>, Problem> {
+    let fault = || Fault::Bad("the list of rows is missing".into()).at(wrapper.place(path));
+    let items = wrapper.json(path).and_then(items).ok_or_else(fault)?;
+    let (mut offset, mut place) = (0, (record.line, record.indent));
+    Ok(items.into_iter().map(move |item| {
+        let bytes = item.get().as_bytes();
+        let start = bytes.as_ptr().addr() - record.bytes.as_ptr().addr();
+        for &byte in &record.bytes[std::mem::replace(&mut offset, start)..start] {
+            place = after(byte, place.0, place.1);
+        }
+        Record { bytes: bytes.to_vec(), line: place.0, indent: place.1, ends_file: false }
+    }))
+}
