@@ -9,7 +9,7 @@ use terrace_timing::{
     Deployment, KvFormat, Options, PoolOptions, Pools, Profile, Stack, TimingError,
 };
 
-use super::Setup;
+use super::{Setup, precision};
 
 /// The benchmark sends this many requests for each that it keeps in flight.
 const WAVES: usize = 10;
@@ -43,7 +43,8 @@ pub struct Library {
     pub profiles: Vec<Profile>,
     /// How much of each run to simulate.
     pub effort: Effort,
-    models: BTreeMap<String, Result<Architecture, String>>,
+    /// By name and precision.
+    models: BTreeMap<(String, String), Result<Architecture, String>>,
 }
 
 impl Library {
@@ -53,7 +54,7 @@ impl Library {
         setups: impl Iterator<Item = &'a Setup>,
         folder: Option<&Path>,
     ) -> Self {
-        let find = |name: &str| {
+        let find = |name: &str, precision: &str| {
             // A name is text from a table, so it may not lead out of the folder.
             let plain = Path::new(name)
                 .components()
@@ -63,22 +64,23 @@ impl Library {
                 .map(|folder| folder.join(name))
                 .filter(|path| path.is_dir())
             {
-                Some(path) => Architecture::from_folder(&path).map_err(|error| error.to_string()),
+                Some(path) => precision::checkpoint(&path, precision),
                 None => Architecture::built_in(name).ok_or_else(|| {
                     format!("model `{name}` is neither built in nor a folder under --models")
                 }),
             }
         };
         let mut models = BTreeMap::new();
-        for Setup { model, .. } in setups {
-            models.entry(model.clone()).or_insert_with(|| find(model));
+        for Setup { model, precision, .. } in setups {
+            let stated = || precision::stated(find(model, precision)?, precision);
+            models.entry((model.clone(), precision.clone())).or_insert_with(stated);
         }
         Self { profiles, effort: Effort::default(), models }
     }
 
-    /// The model of a set-up.
+    /// The model of a set-up, in its precision.
     pub fn model(&self, setup: &Setup) -> Result<&Architecture, String> {
-        self.models[&setup.model].as_ref().map_err(String::clone)
+        self.models[&(setup.model.clone(), setup.precision.clone())].as_ref().map_err(String::clone)
     }
 
     /// The machine of a set-up.
@@ -189,17 +191,7 @@ fn options(
     model: &Architecture,
     (isl, osl): (usize, usize),
 ) -> Result<Options, String> {
-    let stored = model.stored.feed_forward;
-    let quant = match setup.precision.as_str() {
-        "" => None,
-        "fp4" if stored.bytes() < 1.0 => None,
-        "fp4" => Some(WeightFormat::Nvfp4),
-        name => {
-            Some(WeightFormat::named(name).ok_or(format!("precision `{name}` is not modelled"))?)
-        }
-    };
-    let quant = quant.filter(|&format| format != stored);
-    let fp8_kv = setup.stated.fp8_kv.unwrap_or(quant.unwrap_or(stored) != WeightFormat::Bf16);
+    let fp8_kv = setup.stated.fp8_kv.unwrap_or(model.stored.feed_forward != WeightFormat::Bf16);
     let mut pools = setup.pools(profile.devices_per_chip(), model.experts().is_some())?;
     // These benchmarks are tuned so that a prompt fits in one step beside the requests that decode.
     let budget = (isl + setup.concurrency.unwrap_or(0).min(512)).clamp(8192, 16384);
@@ -209,7 +201,6 @@ fn options(
     let name = if setup.stack.is_empty() { &profile.default_stack } else { &setup.stack };
     Ok(Options {
         pools,
-        quant,
         kv: if fp8_kv { KvFormat::Fp8 } else { KvFormat::Bf16 },
         stack: Some(Stack { name: name.clone(), month: setup.month.clone() }),
         max_model_len: Some(2 * (isl + osl)),

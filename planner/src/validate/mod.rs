@@ -1,6 +1,7 @@
 //! Predicts end-to-end rows by simulating them, and says how far off the predictions are.
 
 mod case;
+mod precision;
 mod rows;
 mod run;
 mod score;

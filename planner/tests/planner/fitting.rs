@@ -174,6 +174,70 @@ fn a_row_that_cannot_be_simulated_says_why() {
 }
 
 #[test]
+fn a_rows_precision_wins_over_its_checkpoints() {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = [
+        ("bf16", "null"),
+        ("fp8", r#"{"quant_method": "fp8"}"#),
+        ("nvfp4", r#"{"quant_method": "nvfp4"}"#),
+        ("mxfp4", r#"{"quant_method": "mxfp4"}"#),
+        ("int4", r#"{"quant_method": "awq", "bits": 4}"#),
+        ("other", r#"{"quant_method": "bitsandbytes"}"#),
+    ];
+    for (name, quantization) in checkpoints {
+        let config = format!(
+            r#"{{"model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 2048,
+            "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+            "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128,
+            "num_experts_per_tok": 8, "vocab_size": 1000, "max_position_embeddings": 4096,
+            "quantization_config": {quantization}}}"#
+        );
+        std::fs::create_dir(folder.path().join(name)).unwrap();
+        std::fs::write(folder.path().join(name).join("config.json"), config).unwrap();
+    }
+    let run = |model: &str, precision: &str| {
+        let text = format!("{HEADER}b200,{model},{precision},vllm,1,2048,4,2\n");
+        let rows = read_rows(&file(&text).1, &Default::default()).unwrap().unwrap();
+        let (profiles, setup) = (vec![Profile::built_in("b200").unwrap()], &rows[0].setup);
+        let library = Library::new(profiles, std::iter::once(setup), Some(folder.path()));
+        let formats = library.model(setup).map(|model| model.stored.to_string());
+        (formats, validate(&rows, &library, &|_| {}).rows.remove(0))
+    };
+    let native = |format| figures(&run(format, "").1);
+    assert_ne!(native("int4"), native("nvfp4"));
+    for (model, precision, format) in [
+        ("int4", "fp4", "nvfp4"),
+        ("int4", "FP8", "fp8"),
+        ("int4", "n/a", "int4"),
+        ("nvfp4", "int4", "int4"),
+        ("mxfp4", "fp4", "mxfp4"),
+        ("mxfp4", "nvfp4", "nvfp4"),
+        ("fp8", "fp16", "bf16"),
+        ("other", "fp8", "fp8"),
+    ] {
+        assert_eq!(figures(&run(model, precision).1), native(format), "{model} as {precision}");
+    }
+    assert_eq!(run("bf16", "fp4").0.unwrap(), "nvfp4 with bf16 attention");
+    assert!(run("other", "").0.unwrap_err().contains("bitsandbytes"));
+}
+
+#[test]
+fn n_a_reads_as_an_empty_cell_in_every_column() {
+    let read = |blank: &str| {
+        let text = "precision,hw,model,isl,osl,framework,mode,spec,note,grade,date,tp,tpot_mean_ms\n\
+                    _,h200,X,8,8,_,_,_,_,_,_,_,_\n_,_,_,_,_,_,_,_,_,_,_,_,_\n";
+        let (header, rows) = text.split_once('\n').unwrap();
+        let text = format!("{header}\n{}", rows.replace('_', blank));
+        let rows = read_rows(&file(&text).1, &Default::default()).unwrap().unwrap();
+        rows.into_iter().map(|row| (row.setup, row.measured, row.grade)).collect::<Vec<_>>()
+    };
+    assert_eq!(read("").len(), 1);
+    for blank in ["n/a", "N/A", "#N/A", "NA", "n.a.", "-", "\u{2013}", "null", "None", "NaN"] {
+        assert_eq!(read(blank), read(""), "{blank}");
+    }
+}
+
+#[test]
 fn a_spreadsheets_table_reads_the_same_and_a_bad_cell_is_placed() {
     let read = |text: &str| {
         read_rows(&file(text).1, &Default::default()).map_err(|error| error.to_string())
@@ -181,7 +245,7 @@ fn a_spreadsheets_table_reads_the_same_and_a_bad_cell_is_placed() {
     let plain = read("hw,model,isl,osl,tpot_mean_ms,date\nh200,X,1024,8,7.5,2026-03-25\n")
         .unwrap()
         .unwrap();
-    let saved = "\u{feff}Runs;;\r\n\r\nHW;Model;ISL;OSL;TPOT mean ms;Date\r\n;;\r\nH200;X;1 024;8,0;7,5;25.03.2026\r\n";
+    let saved = "\u{feff}Runs;;\r\n\r\nHW;Model;ISL;OSL;TPOT mean ms;Date\r\n;;\r\nH200;X;1 024;8,0;7,5;25.03.2026\r\n```";
     let saved = read(saved).unwrap().unwrap();
     assert_eq!(
         (&saved[0].setup, saved[0].measured, saved[0].line),
