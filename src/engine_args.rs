@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::builder::RangedU64ValueParser;
-use terrace_hub::{Parts, locate};
+use terrace_hub::{Parts, Revision, at_revision, locate};
 use terrace_kvcache::Size;
 use terrace_model::{KvDtype, LoadFormat};
 use terrace_server::{BackendKind, EngineOptions, Tokenizer};
@@ -33,6 +33,9 @@ pub(crate) struct EngineArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine")]
 pub(crate) struct ModelArgs {
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "REV")]
+    pub(crate) revision: Option<Revision>,
     /// Convert the weights at load [default: the checkpoint's own precision]
     #[arg(long, value_name = "bf16|fp8|nvfp4|mxfp4", value_parser = quant)]
     pub(crate) quant: Option<WeightFormat>,
@@ -92,8 +95,13 @@ impl EngineArgs {
         Ok(options)
     }
 
-    /// The folder of `model`, downloaded as far as these flags need it.
+    /// The folder of `model` at `--revision`, downloaded as far as these flags need it.
     pub(crate) async fn locate(&self, model: &str, tokenizer: bool) -> Result<PathBuf> {
+        self.locate_other(&at_revision(model, self.model.revision.as_ref())?, tokenizer).await
+    }
+
+    /// The same for a second model, to which `--revision` does not apply.
+    pub(crate) async fn locate_other(&self, model: &str, tokenizer: bool) -> Result<PathBuf> {
         Ok(locate(model, Parts { tokenizer, weights: self.model.load_format == LoadFormat::Auto })
             .await?)
     }

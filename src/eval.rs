@@ -46,7 +46,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         (options.backend, options.round_like_cuda) = (BackendKind::Cpu, true);
     }
     let reference = match &args.reference {
-        Some(model) => Some(args.engine.locate(model, false).await?),
+        Some(model) => Some(args.engine.locate_other(model, false).await?),
         None => original(&args.engine, &folder).await?,
     };
     let plan = EvalPlan { window: args.window, windows: args.windows };
@@ -83,7 +83,7 @@ async fn original(engine: &EngineArgs, folder: &Path) -> Result<Option<PathBuf>>
         return Ok(None);
     }
     let Some(Record { source, .. }) = Record::read(folder)? else { return Ok(None) };
-    let located = engine.locate(&source, false).await;
+    let located = engine.locate_other(&source, false).await;
     notes(&[match &located {
         Ok(_) => format!("the reference is {source}, from which this model was quantized"),
         Err(error) => format!("the original is not at hand: {error}"),

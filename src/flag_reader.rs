@@ -134,10 +134,10 @@ impl FlagReader {
 
     fn read_scenario(&self, flags: &Flags) -> Result<Scenario> {
         let args = parse(flags)?;
-        let model = || self.runtime.block_on(architecture(&args.model));
+        let model = || self.runtime.block_on(architecture(&args.model, &args.engine));
         args.scenario(
             self.profiles.get(flags, &["hardware"], || args.layout.profile())?,
-            self.models.get(flags, &["model"], model)?,
+            self.models.get(flags, &["model", "revision"], model)?,
             self.terms.get(flags, &["prices", "rented", "whole-racks"], || args.cost.terms())?,
         )
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use terrace_hub::{Parts, locate};
+use terrace_hub::{Parts, at_revision, locate};
 use terrace_shape::Architecture;
 use terrace_timing::links::{NetworkKind, Transport, Wiring};
 use terrace_timing::{Options, PoolOptions, Pools, Profile, Stack};
@@ -124,7 +124,9 @@ impl LayoutArgs {
 }
 
 /// The layers of the model in a folder, of a well-known name, or on the hub.
-pub(crate) async fn architecture(model: &str) -> Result<Architecture> {
+pub(crate) async fn architecture(model: &str, flags: &ModelArgs) -> Result<Architecture> {
+    // No built-in name has a revision in it, so one that is asked for comes from the hub.
+    let model = &at_revision(model, flags.revision.as_ref())?;
     let is_folder = Path::new(model).is_dir();
     if let Some(known) = Architecture::built_in(model).filter(|_| !is_folder) {
         return Ok(known);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator, ProgressStyle};
 use terrace_cpu::{CpuOptions, CpuProbe};
-use terrace_hub::{Parts, locate};
+use terrace_hub::{Parts, Revision, at_revision, locate};
 use terrace_model::{Calibration, Quant, Record, Source, Staging};
 use terrace_server::Tokenizer;
 
@@ -24,6 +24,9 @@ const EXAMPLES: &str = "Examples:
 pub(crate) struct Args {
     /// A Hugging Face id or a folder
     model: String,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<Revision>,
     /// The format of the layers' matrices; with --bits, the smallest. bf16 unpacks a quantized model
     #[arg(long, value_name = "fp8|nvfp4|mxfp4|bf16", required_unless_present = "bits")]
     quant: Option<Quant>,
@@ -45,14 +48,17 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) async fn run(args: Args) -> Result<()> {
+pub(crate) async fn run(mut args: Args) -> Result<()> {
+    // The record names the revision too, so that `eval` compares with the right original.
+    args.model = at_revision(&args.model, args.revision.as_ref())?;
     let text = args.calibration.as_deref().map(read_text).transpose()?;
     // Past a limit on file sizes, a write should fail as it does on a full disk.
     #[cfg(unix)]
     drop(tokio::signal::unix::signal(libc::SIGXFSZ.into())?);
-    let (staging, json) = (Staging::create(&args.output)?, args.json);
-    let output = staging.path().to_owned();
+    let (mut staging, json) = (None, args.json);
     let work = async {
+        // Made only now that signals are caught, so that none of them leaves the folder behind.
+        let output = staging.insert(Staging::create(&args.output)?).path().to_owned();
         let folder = locate(&args.model, Parts { tokenizer: true, weights: true }).await?;
         // The runtime would wait for a blocking task of its own, even after a signal.
         let (sender, receiver) = tokio::sync::oneshot::channel();
@@ -64,7 +70,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         () = interrupt() => bail!("interrupted; nothing was written"),
         record = work => record?,
     };
-    staging.commit()?;
+    staging.expect("the work made it").commit()?;
     print(&record, json)
 }
 

@@ -38,7 +38,7 @@ pub(crate) struct ScenarioArgs {
     #[command(flatten)]
     pub(crate) layout: LayoutArgs,
     #[command(flatten)]
-    engine: ModelArgs,
+    pub(crate) engine: ModelArgs,
     #[command(flatten)]
     cluster: ClusterArgs,
     #[command(flatten)]

@@ -72,7 +72,8 @@ impl Observer for Watcher<'_> {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let flags = &args.scenario;
-    let (profile, model) = (flags.layout.profile()?, architecture(&flags.model).await?);
+    let (profile, model) =
+        (flags.layout.profile()?, architecture(&flags.model, &flags.engine).await?);
     let scenario = flags.scenario(profile.into(), model.into(), flags.cost.terms()?.into())?;
     let deployment = scenario.deployment()?;
     let workload = flags.workload(flags.load.requests().await?)?;

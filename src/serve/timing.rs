@@ -19,7 +19,8 @@ pub(super) async fn engine(args: &Args, cluster: &ClusterOptions) -> Result<(Eng
             && cluster.devices.is_empty(),
         "the timing backend holds no real blocks, so it takes no --role, --kv-peer or --devices"
     );
-    let (profile, model) = (args.layout.profile()?, architecture(&args.model).await?);
+    let (profile, model) =
+        (args.layout.profile()?, architecture(&args.model, &args.engine.model).await?);
     let options = args.layout.options(&args.engine.model, &args.cluster);
     let options = Options { max_queued: args.max_queued_requests, ..options };
     let deployment = Deployment::new(&profile, &model, options)?;
