@@ -10,6 +10,7 @@ use terrace_timing::Profile;
 use terrace_traces::Replacement;
 
 use crate::engine_args::EngineArgs;
+use crate::named_files::NamedFiles;
 use crate::output;
 use crate::validate::{TableArgs, progress};
 
@@ -52,7 +53,7 @@ pub(crate) struct Args {
     engine: EngineArgs,
 }
 
-pub(crate) async fn run(args: &Args) -> Result<()> {
+pub(crate) async fn run(args: &Args, named: &NamedFiles) -> Result<()> {
     if let Some(name) = &args.show {
         let text = Profile::find(name)?.to_toml();
         return output::to_stdout(|out| out.write_all(text.as_bytes()));
@@ -61,9 +62,11 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
     std::fs::create_dir_all(folder)
         .with_context(|| format!("cannot create {}", folder.display()))?;
     if let Some(model) = &args.measure {
+        named.check_in_output([profile_path(folder, &args.name)].into_iter())?;
         return measure_machine(args, model, folder).await;
     }
     let (files, profiles) = (files(&args.tables)?, args.table.profiles()?);
+    named.check_in_output(profiles.iter().map(|profile| profile_path(folder, &profile.name)))?;
     let names = args.tables.iter().filter_map(|path| path.file_name()?.to_str());
     let source = args.source.clone().unwrap_or_else(|| names.collect::<Vec<_>>().join(", "));
     let settings = Settings {
@@ -121,8 +124,12 @@ fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+fn profile_path(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!("{name}.toml"))
+}
+
 fn save(folder: &Path, profile: &Profile) -> Result<PathBuf> {
-    let path = folder.join(format!("{}.toml", profile.name));
+    let path = profile_path(folder, &profile.name);
     let write = || {
         let mut file = Replacement::create(&path)?;
         file.write_all(profile.to_toml().as_bytes())?;

@@ -31,7 +31,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(Args { vary, html, json, flags: GivenFlags(flags) }: Args) -> Result<()> {
     let trace = flags.trace.as_deref().map(Path::new);
-    let page = ResultFile::create("--html", html.as_deref(), trace)?;
+    let page = ResultFile::create(html.as_deref())?;
     let variants =
         combinations(&flags, &vary, |f, name, value| set(f, name, value).map_err(in_words))?;
     let first = variants[0].1.clone();

@@ -11,6 +11,7 @@ mod eval;
 mod flag_reader;
 mod layout_args;
 mod load_args;
+mod named_files;
 mod output;
 mod plan;
 mod quantize;
@@ -32,6 +33,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use terrace_planner::cost::Prices;
 use tracing_subscriber::EnvFilter;
+
+use crate::named_files::NamedFiles;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -90,7 +93,10 @@ async fn main() -> ExitCode {
 async fn run() -> anyhow::Result<()> {
     let root = settings::declare(Command::command());
     let arguments = settings::apply(&root, std::env::args_os().collect())?;
-    match Command::from_arg_matches(&root.clone().get_matches_from(arguments))? {
+    let matches = root.clone().get_matches_from(arguments);
+    let files = NamedFiles::of(&root, &matches);
+    files.check()?;
+    match Command::from_arg_matches(&matches)? {
         Command::Serve(args) => serve::run(*args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Eval(args) => eval::run(args).await,
@@ -101,7 +107,7 @@ async fn run() -> anyhow::Result<()> {
         Command::Compare(args) => compare::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Prices => output::to_stdout(|out| out.write_all(Prices::BUILT_IN.as_bytes())),
-        Command::Calibrate(args) => calibrate::run(&args).await,
+        Command::Calibrate(args) => calibrate::run(&args, &files).await,
         Command::Validate(args) => validate::run(&args),
         Command::Completions(args) => completions::run(&args, root),
         Command::Diff(args) => diff::run(&args),

@@ -45,7 +45,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let Args { pools, max_chips, simulations, html, json, flags: GivenFlags(flags) } = args;
     let question = Question { flags, pools, max_chips, simulations };
     let trace = question.flags.trace.as_deref().map(Path::new);
-    let page = ResultFile::create("--html", html.as_deref(), trace)?;
+    let page = ResultFile::create(html.as_deref())?;
     let (plan, workload) = FlagReader::with(|reader| {
         let workload = reader.workload(&question.flags)?;
         Ok((plan(&question, &workload, reader)?, workload))

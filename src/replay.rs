@@ -64,8 +64,8 @@ async fn once(
     let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
     replay.check_hints(&args.load()).await?;
     let trace = args.trace.as_deref();
-    let rows = ResultFile::create("--rows", rows.as_deref(), trace)?;
-    let page = ResultFile::create("--html", html.as_deref(), trace)?;
+    let rows = ResultFile::create(rows.as_deref())?;
+    let page = ResultFile::create(html.as_deref())?;
     let page = page.map(|page| (page, subject(None, trace, &workload)));
     let mut console = Console::new()?;
     let Run { report, outcomes } = replay.run(workload, interrupt(), &mut console).await;

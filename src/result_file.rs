@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use terrace_loadgen::load::Workload;
 use terrace_planner::html::Subject;
 use terrace_traces::Replacement;
@@ -15,16 +15,9 @@ pub(crate) struct ResultFile {
 }
 
 impl ResultFile {
-    /// The file that `flag` names, if any, unless that is the trace.
-    pub(crate) fn create(
-        flag: &str,
-        path: Option<&Path>,
-        trace: Option<&Path>,
-    ) -> Result<Option<Self>> {
+    /// The file that a flag names, if it was given.
+    pub(crate) fn create(path: Option<&Path>) -> Result<Option<Self>> {
         let Some(path) = path else { return Ok(None) };
-        let real = |path: &Path| path.canonicalize().ok();
-        let is_trace = real(path).is_some() && real(path) == trace.and_then(real);
-        ensure!(!is_trace, "{flag} would overwrite the trace");
         let file = Replacement::create(path).with_context(|| cannot_write(path))?;
         Ok(Some(Self { path: path.into(), file }))
     }

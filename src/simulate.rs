@@ -78,9 +78,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let deployment = scenario.deployment()?;
     let workload = flags.workload(flags.load.requests().await?)?;
     let trace = flags.load.trace.as_deref();
-    let rows = ResultFile::create("--rows", args.rows.as_deref(), trace)?;
-    let page = ResultFile::create("--html", args.html.as_deref(), trace)?;
-    let mut events = ResultFile::create("--timeline", args.timeline.as_deref(), trace)?;
+    let rows = ResultFile::create(args.rows.as_deref())?;
+    let page = ResultFile::create(args.html.as_deref())?;
+    let mut events = ResultFile::create(args.timeline.as_deref())?;
 
     let mut watcher = Watcher {
         bar: progress(Some(workload.trace().requests().len()), "requests")?,

@@ -6,6 +6,7 @@ mod comparing;
 mod costs;
 mod failures;
 mod measured;
+mod outputs;
 mod planning;
 mod served;
 
