@@ -1,6 +1,7 @@
 //! `terrace serve`
 
 mod api_args;
+mod grammar_trial;
 mod machine_args;
 mod signals;
 mod timing;
@@ -53,6 +54,8 @@ pub(crate) struct Args {
     /// Requests that may wait; further ones get a 429
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().max_queued, value_parser = count(0..=1 << 20))]
     max_queued_requests: usize,
+    #[arg(long = grammar_trial::FLAG, hide = true)]
+    try_grammar: bool,
     #[command(flatten)]
     api: ApiArgs,
     #[command(flatten)]
@@ -66,6 +69,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    if args.try_grammar {
+        return grammar_trial::run();
+    }
     // A port that is taken should not cost a download and a load to find out.
     let listen = || async {
         let listener = TcpListener::bind((args.host.as_str(), args.port)).await;
@@ -73,7 +79,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let address = listen().await?.local_addr()?;
     let (mut api, mut cluster) =
-        (args.api.options()?, args.machine.options(&args.cluster, address)?);
+        (args.api.options(address)?, args.machine.options(&args.cluster, address)?);
+    api.grammar_trial = Some(grammar_trial::command()?);
     cluster.peers.api_key = args.api.keys().into_iter().next();
     // The usual soft limit is 1,024 files, and each stream takes one.
     rlimit::increase_nofile_limit(1 << 20).ok();

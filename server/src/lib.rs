@@ -22,6 +22,7 @@ pub use bench::{BenchPlan, BenchReport, bench};
 pub use chat::CallFormat;
 pub use engine::{BackendKind, ClusterOptions, Engine, EngineOptions, load_model};
 pub use eval::{EvalPlan, EvalReport, eval};
+pub use grammar::GrammarTrial;
 pub use measure::{MeasureNames, measure};
 pub use peer::PeerOptions;
 pub use record::Recording;

@@ -87,6 +87,13 @@ impl Served {
         self.process.wait().unwrap().code()
     }
 
+    /// The most memory that it has had at once, where Linux tells.
+    pub(crate) fn peak_mib(&self) -> Option<usize> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).ok()?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        Some(kib.trim_end_matches("kB").trim().parse::<usize>().ok()? >> 10)
+    }
+
     pub(crate) fn log(&self) -> String {
         std::fs::read_to_string(self.log.path()).unwrap()
     }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use terrace_server::MAX_BODY_BYTES;
 
 use crate::client::with;
-use crate::scripted::{gated, saying};
+use crate::scripted::{Setup, gated, saying};
 
 const COMPLETIONS: &str = "/v1/completions";
 const CHAT: &str = "/v1/chat/completions";
@@ -122,7 +122,10 @@ async fn the_cache_routes_check_their_fields() {
 async fn a_huge_prompt_is_refused_after_its_first_part_and_so_are_too_many_logprobs() {
     let client = saying(b"a").await;
     let error = client.refused(400, COMPLETIONS, json!({"prompt": "é".repeat(3 << 20)})).await;
-    assert!(error["message"].as_str().unwrap().contains("over 32704 tokens"), "{error}");
+    assert!(error["message"].as_str().unwrap().contains("over 524288 bytes"), "{error}");
+    let (roomy, _) = Setup::roomy().start("script", b"a").await;
+    let error = roomy.refused(400, COMPLETIONS, json!({"prompt": "é".repeat(3 << 20)})).await;
+    assert!(error["message"].as_str().unwrap().contains("over 555968 tokens"), "{error}");
     let body = json!({"prompt": "?", "n": 2, "logprobs": 20, "max_tokens": 100_000});
     assert_eq!(client.refused(400, COMPLETIONS, body).await["param"], "logprobs");
 }

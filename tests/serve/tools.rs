@@ -135,7 +135,7 @@ async fn bad_tools_and_unsupported_fields_are_named() {
         (json!({"tools": [f, f]}), "tools[1].function.name"),
         (json!({"tools": [tool("a \"b", Value::Null)]}), "tools[0].function.name"),
         (json!({"tools": [tool("f", json!({"type": "array"}))]}), "tools[0].function.parameters"),
-        (json!({"tools": vec![&f; 129]}), "tools"),
+        (json!({"tools": vec![&f; 1025]}), "tools"),
         (json!({"tools": [], "tool_choice": "required"}), "tool_choice"),
         (json!({"tool_choice": {"type": "function", "function": {"name": "h"}}}), "tool_choice"),
         (json!({"tool_choice": "any"}), "tool_choice"),

@@ -8,10 +8,11 @@ use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 use terrace_kvcache::{PerTier, Tier};
-use terrace_scheduler::{Content, Hint, HintRefusal, Refusal};
+use terrace_scheduler::{Content, Hint, HintRefusal};
 
-use super::body::{self, Fields};
+use super::body;
 use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
 use super::{App, params};
 
 const MAX_TTL_S: f64 = 3600.0;
@@ -83,14 +84,9 @@ async fn whereabouts(app: &App, content: &Content) -> ApiResult<Value> {
 /// The prompt, tokenized and named as a completion of it would be.
 fn content(app: &App, fields: &mut Fields) -> ApiResult<Content> {
     let namer = app.namespace.namer(params::cache_salt(fields)?.as_deref());
-    let (field, prompt) = match fields.take("messages")? {
-        Some(messages) => ("messages", app.chat_prompt(messages, fields)?.0),
-        None => ("prompt", app.take_prompts(fields, 1)?.remove(0)),
+    let prompt = match fields.take("messages")? {
+        Some(messages) => app.within_context("messages", app.chat_prompt(messages, fields)?.0)?,
+        None => app.take_prompts(fields, 1)?.remove(0),
     };
-    let (tokens, context) = (prompt.tokens, app.limits.max_model_len);
-    if tokens.len() > context {
-        let refusal = Refusal::PromptTooLong { prompt: tokens.len(), context };
-        return Err(ApiError::invalid(field, refusal).with_code("context_length_exceeded"));
-    }
-    Ok(Content::from_tokens(tokens, namer))
+    Ok(Content::from_tokens(Arc::unwrap_or_clone(prompt.tokens), namer))
 }

@@ -7,11 +7,12 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
-use super::body::Fields;
-use super::choice::Delta;
+use super::choice::{Delta, Rated};
 use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
 use super::order::Order;
 use super::params::Params;
+use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
 use super::{App, form};
 use crate::Tokenizer;
@@ -99,16 +100,16 @@ fn call(CallPart { index, name, arguments }: CallPart, streamed: bool) -> Value 
     call
 }
 
-fn logprobs(delta: &Delta, tokenizer: &Tokenizer) -> Value {
-    let entry = |&(token, logprob): &(TokenId, f32)| {
-        let bytes = tokenizer.bytes(token);
-        json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
-    };
-    let content = delta.rated.iter().filter_map(|rated| {
-        let logprobs = rated.logprobs.as_ref()?;
-        let mut item = entry(&(rated.token, logprobs.logprob));
+fn logprobs(rated: Vec<Rated>, tokenizer: Arc<Tokenizer>) -> Pieces {
+    let content = rated.into_iter().filter_map(move |Rated { token, logprobs, .. }| {
+        let entry = |&(token, logprob): &(TokenId, f32)| {
+            let bytes = tokenizer.bytes(token);
+            json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+        };
+        let logprobs = logprobs?;
+        let mut item = entry(&(token, logprobs.logprob));
         item["top_logprobs"] = logprobs.top.iter().map(entry).collect();
         Some(item)
     });
-    Value::from_iter([("content", content.collect::<Value>())])
+    Pieces::object(&json!({}), [("content", Pieces::list(content))])
 }

@@ -38,6 +38,18 @@ impl Delta {
         self.finish = next.finish;
     }
 
+    /// The same in deltas that each have the logprobs of at most `tokens`. The first has the text.
+    pub(super) fn split(mut self, tokens: usize) -> VecDeque<Self> {
+        let mut parts = VecDeque::new();
+        while self.rated.len() > tokens {
+            let last = (self.rated.len() - 1) / tokens * tokens;
+            let (rated, finish) = (self.rated.split_off(last), self.finish.take());
+            parts.push_front(Self { rated, finish, ..Self::default() });
+        }
+        parts.push_front(self);
+        parts
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.text.is_empty()
             && self.parts == Parts::default()
@@ -73,9 +85,11 @@ impl Choice {
         tokenizer: &Tokenizer,
     ) -> Delta {
         let (mut stream, mut delta) = (TextStream::default(), Delta::default());
-        let mut logprobs =
-            std::iter::once(None).chain(self.scored.drain(..).map(|pick| pick.logprobs));
-        for (index, &token) in prompt.tokens.iter().enumerate() {
+        let mut logprobs = std::iter::once(None)
+            .chain(std::mem::take(&mut self.scored).into_iter().map(|pick| pick.logprobs));
+        let is_known = prompt.text.is_some() && params.sampling.prompt_logprobs.is_none();
+        let tokens = if is_known { &[] } else { prompt.tokens.as_slice() };
+        for (index, &token) in tokens.iter().enumerate() {
             if params.sampling.prompt_logprobs.is_some() {
                 delta.rated.push(Rated {
                     token,

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::response::Response;
-use serde_json::Value;
+use serde_json::{Value, json};
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
-use super::body::Fields;
-use super::choice::{Delta, Rated};
+use super::choice::Rated;
 use super::error::ApiResult;
+use super::fields::Fields;
 use super::order::Order;
 use super::params::Params;
+use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
 use super::{App, form};
 use crate::Tokenizer;
@@ -39,7 +40,7 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     let (mut params, echo) = (Params::take(app, fields)?, fields.flag("echo", false)?);
     params.sampling.logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     params.sampling.prompt_logprobs = params.sampling.logprobs.filter(|_| echo);
-    let prompts = app.take_prompts(fields, app.max_requests / params.n)?;
+    let prompts = app.take_prompts(fields, app.max_choices / params.n)?;
     let grammar = form::take(fields)?.map(|(field, form)| {
         (field, Grammar { thinking: Thinking::Never, calls: None, content: Some(form) })
     });
@@ -47,22 +48,34 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     Ok(Order { field, prompts, params, echo, default_max_tokens, grammar, splitter: None })
 }
 
-fn logprobs(delta: &Delta, tokenizer: &Tokenizer) -> Value {
-    // Names are keys here, so parts of characters are spelled out as OpenAI does, to stay distinct.
-    let name = |token: TokenId| match str::from_utf8(tokenizer.bytes(token)) {
+fn logprobs(rated: Vec<Rated>, tokenizer: Arc<Tokenizer>) -> Pieces {
+    let rated = Arc::new(rated);
+    let column = |cell: fn(&Rated, &Tokenizer) -> Value| {
+        let (rated, tokenizer) = (rated.clone(), tokenizer.clone());
+        Pieces::list((0..rated.len()).map(move |index| cell(&rated[index], &tokenizer)))
+    };
+    let columns = [
+        ("tokens", column(|rated, tokenizer| name(rated.token, tokenizer).into())),
+        (
+            "token_logprobs",
+            column(|rated, _| rated.logprobs.as_ref().map(|all| all.logprob).into()),
+        ),
+        ("top_logprobs", column(top_logprobs)),
+        ("text_offset", column(|rated, _| rated.offset.into())),
+    ];
+    Pieces::object(&json!({}), columns)
+}
+
+fn top_logprobs(rated: &Rated, tokenizer: &Tokenizer) -> Value {
+    let Some(logprobs) = &rated.logprobs else { return Value::Null };
+    let entries = logprobs.top.iter().copied().chain([(rated.token, logprobs.logprob)]);
+    entries.map(|(token, logprob)| (name(token, tokenizer), logprob)).collect()
+}
+
+/// Names are keys here, so parts of characters are spelled out as OpenAI does, to stay distinct.
+fn name(token: TokenId, tokenizer: &Tokenizer) -> String {
+    match str::from_utf8(tokenizer.bytes(token)) {
         Ok(text) => text.to_owned(),
         Err(_) => format!("bytes:{}", tokenizer.bytes(token).escape_ascii()),
-    };
-    let top = |rated: &Rated| {
-        let logprobs = rated.logprobs.as_ref()?;
-        let entries = logprobs.top.iter().copied().chain([(rated.token, logprobs.logprob)]);
-        Some(Value::from_iter(entries.map(|(token, logprob)| (name(token), logprob))))
-    };
-    let column = |cell: &dyn Fn(&Rated) -> Value| delta.rated.iter().map(cell).collect::<Value>();
-    Value::from_iter([
-        ("tokens", column(&|rated| name(rated.token).into())),
-        ("token_logprobs", column(&|rated| rated.logprobs.as_ref().map(|all| all.logprob).into())),
-        ("top_logprobs", column(&|rated| top(rated).into())),
-        ("text_offset", column(&|rated| rated.offset.into())),
-    ])
+    }
 }

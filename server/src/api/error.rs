@@ -23,17 +23,13 @@ pub(super) struct ApiError {
 
 impl ApiError {
     pub(super) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        let mut message = message.into();
-        if message.len() > MAX_MESSAGE_BYTES {
-            message.replace_range(message.floor_char_boundary(MAX_MESSAGE_BYTES).., "…");
-        }
-        Self { status, message, param: None, code: None }
+        Self { status, message: shorten(&message.into()), param: None, code: None }
     }
 
     /// A 400 about one field.
     pub(super) fn invalid(param: &str, problem: impl Display) -> Self {
         Self {
-            param: Some(param.into()),
+            param: Some(shorten(param)),
             ..Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {problem}"))
         }
     }
@@ -64,6 +60,13 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}
+
+fn shorten(text: &str) -> String {
+    match text.len() > MAX_MESSAGE_BYTES {
+        true => format!("{}…", &text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)]),
+        false => text.into(),
     }
 }
 

@@ -3,13 +3,15 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::body::{Fields, convert};
 use super::error::{ApiError, ApiResult};
+use super::fields::{Fields, convert};
 use crate::grammar::{Form, MAX_PROPERTIES};
 
-/// The limits of a schema, or of all the schemas of the tools in one grammar.
+/// The limits of one schema, regex or list of choices.
 const MAX_SCHEMA_BYTES: usize = 128 << 10;
 const MAX_SCHEMA_DEPTH: usize = 64;
+/// The limit of all the schemas of the tools in one grammar.
+const MAX_TOTAL_BYTES: usize = 1 << 20;
 
 #[derive(Deserialize)]
 struct ResponseFormat {
@@ -46,9 +48,9 @@ pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, Form)>> {
         let name = format!("guided_{kind}");
         asked.extend(fields.take(&name)?.map(|value| (name, kind, value)));
     }
-    let options: Map<String, Value> = fields.take("structured_outputs")?.unwrap_or_default();
-    for (kind, value) in options.iter().filter(|(_, v)| !v.is_null() && **v != false) {
-        asked.push((format!("structured_outputs.{kind}"), kind, value.clone()));
+    let mut options: Map<String, Value> = fields.take("structured_outputs")?.unwrap_or_default();
+    for (kind, value) in options.iter_mut().filter(|(_, v)| !v.is_null() && **v != false) {
+        asked.push((format!("structured_outputs.{kind}"), kind, value.take()));
     }
     let Some((name, kind, value)) = asked.pop() else { return Ok(None) };
     let form = form(&name, kind, value)?;
@@ -87,12 +89,16 @@ pub(super) fn check_size<'a>(
     name: &str,
     schemas: impl IntoIterator<Item = &'a Value>,
 ) -> ApiResult<()> {
-    let mut bytes = 0;
+    let mut total = 0;
     for schema in schemas {
-        bytes += schema.to_string().len();
+        let bytes = schema.to_string().len();
+        total += bytes;
         let problem = match measure(schema) {
             _ if bytes > MAX_SCHEMA_BYTES => {
                 format!("too large: the limit is {MAX_SCHEMA_BYTES} bytes")
+            }
+            _ if total > MAX_TOTAL_BYTES => {
+                format!("too large: the limit for all tools together is {MAX_TOTAL_BYTES} bytes")
             }
             (depth, _) if depth > MAX_SCHEMA_DEPTH => {
                 format!("too deep: it has {depth} levels, and the limit is {MAX_SCHEMA_DEPTH}")

@@ -1,5 +1,6 @@
 //! Submits the choices of one HTTP request, and turns their events into deltas.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -7,14 +8,18 @@ use axum::http::StatusCode;
 use axum::http::uri::Authority;
 use serde_json::{Value, json};
 use terrace_kvcache::{PerTier, Tier};
-use terrace_scheduler::{Event, FinishReason, Refusal, RequestId};
+use terrace_scheduler::{Event, FinishReason, Refusal, Request, RequestId};
 
 use super::App;
 use super::cache::by_tier;
 use super::choice::{Choice, Delta};
 use super::error::{ApiError, ApiResult};
-use super::order::{Order, Work};
+use super::order::Order;
+use crate::grammar::Guide;
 use crate::worker::{Failure, MAX_UNREAD_TOKENS, Rejection, Terms, Ticket};
+
+/// The most tokens whose logprobs are in one delta. Only an echoed prompt has more at once.
+const MAX_DELTA_TOKENS: usize = 512;
 
 /// The choices of one request, in progress. Dropping it cancels them.
 pub(super) struct Generation {
@@ -24,6 +29,10 @@ pub(super) struct Generation {
     ticket: Ticket,
     choices: Vec<Choice>,
     unfinished: usize,
+    /// The output tokens that the reply still has room for.
+    tokens_left: usize,
+    /// A choice's index, and those of its deltas that have not been handed out.
+    backlog: (usize, VecDeque<Delta>),
     ids: Vec<RequestId>,
     hit_tokens: PerTier<usize>,
     pulled_tokens: usize,
@@ -33,7 +42,8 @@ impl Generation {
     pub(super) fn start(
         app: Arc<App>,
         mut order: Order,
-        Work { requests, guide }: Work,
+        requests: Vec<Request>,
+        guide: Option<Guide>,
         arrived: Instant,
     ) -> ApiResult<Self> {
         let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
@@ -52,6 +62,8 @@ impl Generation {
         let choices = (0..count).map(|_| Choice::new(order.splitter.as_ref())).collect();
         let (unfinished, hit_tokens, pulled_tokens) = (count, PerTier::default(), 0);
         Ok(Self {
+            tokens_left: order.max_total_tokens(),
+            backlog: Default::default(),
             app,
             order,
             arrived,
@@ -70,22 +82,44 @@ impl Generation {
 
     /// The next part of any choice, with that choice's index; `None` once all are finished.
     pub(super) async fn next(&mut self) -> ApiResult<Option<(usize, Delta)>> {
+        if let Some(delta) = self.backlog.1.pop_front() {
+            tokio::task::yield_now().await;
+            return Ok(Some((self.backlog.0, delta)));
+        }
         while self.unfinished > 0 {
-            let (index, event) =
-                self.ticket.next().await.map_err(|failure| self.explain(failure))?;
+            let (index, event) = self.next_event().await?;
             if self.choices[index].finished {
                 continue;
             }
-            let delta = self.apply(index, event);
+            let echoes = self.order.echo && self.choices[index].tokens == 0;
+            let mut delta = self.apply(index, event);
             if delta.finish.is_some() {
                 self.unfinished -= 1;
                 self.ticket.stop(index);
+            }
+            if echoes {
+                // That was a whole prompt's work, and other connections share this thread.
+                tokio::task::yield_now().await;
+                self.backlog = (index, delta.split(MAX_DELTA_TOKENS));
+                delta = self.backlog.1.pop_front().expect("a delta has at least one part");
             }
             if !delta.is_empty() {
                 return Ok(Some((index, delta)));
             }
         }
         Ok(None)
+    }
+
+    /// Once the reply is full, each choice that is left has reached its length.
+    async fn next_event(&mut self) -> ApiResult<(usize, Event)> {
+        if self.tokens_left == 0 {
+            let open = self.choices.iter().position(|choice| !choice.finished);
+            return Ok((
+                open.expect("a choice is unfinished"),
+                Event::Finished(FinishReason::Length),
+            ));
+        }
+        self.ticket.next().await.map_err(|failure| self.explain(failure))
     }
 
     /// The tokens so far. A prompt counts once, however many choices it has.
@@ -134,6 +168,7 @@ impl Generation {
             Event::Started { .. } => {}
             Event::Scored(picks) => choice.scored.extend(picks),
             Event::Token(pick) => {
+                self.tokens_left -= 1;
                 if order.echo && choice.tokens == 0 {
                     delta = choice.echo(&order.prompts[index / params.n], params, tokenizer);
                 }

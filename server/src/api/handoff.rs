@@ -13,8 +13,9 @@ use terrace_kvcache::PeerId;
 use terrace_scheduler::{Leg, RequestId, Role};
 
 use super::App;
-use super::body::Fields;
 use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
+use super::order::MAX_CHOICES;
 use crate::peer::{Network, PROTOCOL};
 use crate::worker::Core;
 
@@ -35,6 +36,8 @@ struct TransferParams {
     remote_port: Option<u16>,
     /// The prompt tokens that the prefill worker found in its cache.
     remote_cached_tokens: Option<usize>,
+    /// Whether the prefill worker gives each API key its own cache namespace.
+    remote_keys_isolated: Option<bool>,
 }
 
 /// A request's part in a handoff. If the request is refused, dropping this ends its leases.
@@ -55,7 +58,14 @@ impl Drop for Handover {
 
 impl Handover {
     pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
-        let params: TransferParams = fields.take(FIELD)?.unwrap_or_default();
+        let mut params: TransferParams = fields.take(FIELD)?.unwrap_or_default();
+        // A request may wait long, and must not keep more of its body than it needs.
+        let [engine, host] = [&mut params.remote_engine_id, &mut params.remote_host]
+            .map(|text| text.take().unwrap_or_default());
+        if let Some(leases) = &mut params.remote_block_ids {
+            leases.truncate(MAX_CHOICES);
+            leases.shrink_to_fit();
+        }
         let mut handover = Self { params, source: None };
         if handover.is_prefill() {
             return match app.open_network()?.role {
@@ -65,18 +75,31 @@ impl Handover {
                 _ => Ok(handover),
             };
         }
-        let TransferParams { remote_engine_id: engine, remote_host: host, .. } = &handover.params;
         if let (Some(network), Some(true)) = (&app.network, handover.params.do_remote_prefill) {
-            let [engine, host] = [engine, host].map(|text| text.as_deref().unwrap_or_default());
-            let peer = network.find(engine, host, handover.params.remote_port.unwrap_or_default());
+            let peer =
+                network.find(&engine, &host, handover.params.remote_port.unwrap_or_default());
+            let isolated = handover.params.remote_keys_isolated.unwrap_or(false);
             if peer.is_none() {
                 tracing::warn!(
                     "a request was prefilled by a worker that is no --kv-peer; computing it again"
+                );
+            } else if isolated != app.options.keys.are_isolated() {
+                tracing::warn!(
+                    "a request was prefilled in another cache namespace; computing it again (give all workers the same API keys)"
                 );
             }
             handover.source = peer.map(|peer| (peer, app.worker.core.clone()));
         }
         Ok(handover)
+    }
+
+    /// The id for a choice. That of a prefill leg names its lease, which any client could end if it
+    /// could guess it. It stays below 2^53, as a router may read numbers as floats.
+    pub(super) fn new_id(&self, app: &App) -> RequestId {
+        match self.is_prefill() {
+            true => RequestId(rand::random_range(1 << 52..1 << 53)),
+            false => app.worker.new_id(),
+        }
     }
 
     pub(super) fn is_prefill(&self) -> bool {
@@ -124,6 +147,7 @@ impl Handover {
             "remote_host": host.map(Authority::host),
             "remote_port": host.map(|host| host.port_u16().unwrap_or(80)),
             "remote_cached_tokens": cached_tokens,
+            "remote_keys_isolated": app.options.keys.are_isolated(),
         });
         Some((FIELD, params))
     }

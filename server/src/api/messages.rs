@@ -4,11 +4,16 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::App;
-use super::body::{Fields, convert};
 use super::error::{ApiError, ApiResult};
+use super::fields::{Fields, convert};
 use super::prompt::Prompt;
 use super::tools::Tools;
 
+const MAX_MESSAGES: usize = 32_768;
+/// How many times longer than its body a prompt may be. Its lane was chosen by the body's size.
+const MAX_GROWTH: usize = 16;
+/// What a template may write beyond that, and beyond twice its own source and default variables.
+const SPARE_BYTES: usize = 16 << 10;
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 /// Variables that come from fields of their own.
 const RESERVED: [&str; 5] =
@@ -23,14 +28,36 @@ impl App {
     ) -> ApiResult<(Prompt, Tools)> {
         if messages.is_empty() {
             return Err(ApiError::invalid("messages", "needs at least one message"));
+        } else if messages.len() > MAX_MESSAGES {
+            let problem = format!("may list at most {MAX_MESSAGES} messages");
+            return Err(ApiError::invalid("messages", problem));
         }
-        let messages = messages.into_iter().enumerate().map(normalize).collect::<ApiResult<_>>()?;
+        let messages = messages.into_iter().enumerate().map(|each| normalize(each, fields));
+        let messages = messages.collect::<ApiResult<_>>()?;
         let (mut tools, variables) = (Tools::take(fields)?, self.template_variables(fields)?);
         let (listed, opens_answer) =
             (std::mem::take(&mut tools.listed), fields.flag("add_generation_prompt", true)?);
-        let text = self.chat.render(&self.tokenizer, messages, listed, opens_answer, variables);
-        let text = text.map_err(|error| ApiError::invalid("messages", error))?;
+        let most = self.max_rendered_bytes(fields.body_bytes);
+        let text =
+            self.chat.render(&self.tokenizer, messages, listed, opens_answer, variables, most);
+        let text = match text.map_err(|error| ApiError::invalid("messages", error))? {
+            Some(text) => text,
+            None if most == self.max_text_bytes() => return Err(self.text_too_long("messages")),
+            None => {
+                let problem = format!(
+                    "the chat template makes over {most} bytes of them, the limit for a body of this size"
+                );
+                return Err(ApiError::invalid("messages", problem));
+            }
+        };
         Ok((self.text_prompt("messages", text, fields.flag("add_special_tokens", false)?)?, tools))
+    }
+
+    fn max_rendered_bytes(&self, body_bytes: usize) -> usize {
+        let defaults =
+            self.options.template_variables.values().map(|value| value.to_string().len());
+        let own = self.tokenizer.template_bytes() + defaults.sum::<usize>();
+        (SPARE_BYTES + 2 * own + MAX_GROWTH * body_bytes).min(self.max_text_bytes())
     }
 
     fn template_variables(&self, fields: &mut Fields) -> ApiResult<Map<String, Value>> {
@@ -58,7 +85,10 @@ impl App {
 
 /// A message as templates expect it: with a role that they know, its content as one string, and
 /// the arguments of its calls as objects.
-fn normalize((index, mut message): (usize, Map<String, Value>)) -> ApiResult<Value> {
+fn normalize(
+    (index, mut message): (usize, Map<String, Value>),
+    fields: &mut Fields,
+) -> ApiResult<Value> {
     let field = |name: &str| format!("messages[{index}].{name}");
     // Clients send an earlier answer back with its unused fields null or empty, and templates test
     // only whether a key is there.
@@ -81,7 +111,7 @@ fn normalize((index, mut message): (usize, Map<String, Value>)) -> ApiResult<Val
     };
     if let Some(calls) = message.get_mut("tool_calls") {
         let list: Vec<Value> = convert(&field("tool_calls"), calls.take())?;
-        let one = |(at, each)| call(&field(&format!("tool_calls[{at}]")), each);
+        let one = |(at, each)| call(&field(&format!("tool_calls[{at}]")), each, fields);
         *calls = list.into_iter().enumerate().map(one).collect::<ApiResult<_>>()?;
     }
     if let Some(reasoning) = message.get("reasoning").cloned() {
@@ -108,7 +138,7 @@ fn text(field: &str, content: Value) -> ApiResult<String> {
     }
 }
 
-fn call(field: &str, call: Value) -> ApiResult<Value> {
+fn call(field: &str, call: Value, fields: &mut Fields) -> ApiResult<Value> {
     #[derive(Deserialize)]
     struct Call {
         id: Option<String>,
@@ -124,8 +154,7 @@ fn call(field: &str, call: Value) -> ApiResult<Value> {
     let field = format!("{field}.function.arguments");
     let arguments: Option<Map<String, Value>> = match arguments {
         Value::String(text) if text.trim().is_empty() => None,
-        Value::String(text) => serde_json::from_str(&text)
-            .map_err(|error| ApiError::invalid(&field, format!("is no JSON object: {error}")))?,
+        Value::String(text) => convert(&field, fields.parse_part(&field, &text)?)?,
         other => convert(&field, other)?,
     };
     let function = json!({"name": name, "arguments": arguments.unwrap_or_default()});

@@ -4,18 +4,23 @@ mod body;
 mod cache;
 mod chat;
 mod choice;
+mod compile;
 mod completions;
 mod error;
+mod fields;
 mod form;
 mod gate;
 mod generation;
 mod handoff;
 mod impatient;
+mod keys;
+mod lanes;
 mod listen;
 mod messages;
 mod options;
 mod order;
 mod params;
+mod pieces;
 mod prompt;
 mod reply;
 mod sampling;
@@ -37,8 +42,9 @@ use tokio::net::TcpListener;
 
 use self::body::Budget;
 pub use self::body::MAX_BODY_BYTES;
+use self::compile::Compiler;
 use self::error::ApiError;
-pub use self::gate::ApiKeys;
+pub use self::keys::ApiKeys;
 pub use self::options::ApiOptions;
 pub use self::sampling::SamplingDefaults;
 use crate::chat::ChatFormat;
@@ -56,7 +62,8 @@ struct App {
     chat: ChatFormat,
     grammars: Grammars,
     limits: Limits,
-    max_requests: usize,
+    /// The most choices of one request.
+    max_choices: usize,
     namespace: Namespace,
     vocab: usize,
     eos_tokens: Vec<TokenId>,
@@ -66,6 +73,7 @@ struct App {
     network: Option<Arc<Network>>,
     on_loopback: OnceLock<bool>,
     bodies: Budget,
+    compiler: Compiler,
     draining: AtomicBool,
 }
 
@@ -97,7 +105,7 @@ impl Server {
             tokenizer,
             chat,
             limits,
-            max_requests,
+            max_choices: max_requests.min(order::MAX_CHOICES),
             namespace,
             vocab,
             eos_tokens,
@@ -107,6 +115,7 @@ impl Server {
             network,
             on_loopback: OnceLock::new(),
             bodies: Budget::default(),
+            compiler: Compiler::default(),
             draining: AtomicBool::new(false),
         })))
     }

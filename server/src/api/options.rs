@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use super::{ApiKeys, SamplingDefaults};
-use crate::CallFormat;
+use crate::{CallFormat, GrammarTrial};
 
 /// How a [`Server`](crate::Server) treats its clients.
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub struct ApiOptions {
     pub reasons: Option<bool>,
     /// Variables for the template, which a request's own replace.
     pub template_variables: Map<String, Value>,
+    /// Bounds the time and memory of compiling a grammar. Without it, only its size is bounded.
+    pub grammar_trial: Option<GrammarTrial>,
 }
 
 impl Default for ApiOptions {
@@ -40,6 +42,7 @@ impl Default for ApiOptions {
             call_format: None,
             reasons: None,
             template_variables: Map::new(),
+            grammar_trial: None,
         }
     }
 }

@@ -9,9 +9,15 @@ use super::error::{ApiError, ApiResult};
 use super::params::Params;
 use super::prompt::Prompt;
 use crate::chat::Splitter;
-use crate::grammar::{Grammar, Guide};
+use crate::grammar::{Grammar, Source};
 
-/// The most logprobs that several choices may ask for together. Each takes some 200 bytes.
+/// The most choices of one request: its prompts times `n`.
+pub(super) const MAX_CHOICES: usize = 1024;
+/// The most prompt tokens of all its choices together. Each choice has its own copy while it runs.
+const MAX_PROMPT_TOKENS: usize = 1 << 25;
+/// The most text that they may echo together.
+const MAX_ECHO_BYTES: usize = 16 << 20;
+/// The most logprobs that several choices may list together. One choice is bounded by the context.
 const MAX_LOGPROBS: usize = 1 << 21;
 
 pub(super) struct Order {
@@ -27,82 +33,108 @@ pub(super) struct Order {
     pub(super) splitter: Option<Splitter>,
 }
 
-/// What the engine gets of an order.
+/// What the scheduler needs of an order, once its grammar is compiled.
 pub(super) struct Work {
-    pub(super) requests: Vec<Request>,
-    pub(super) guide: Option<Guide>,
+    /// The hashed tokens of each prompt, and when its answers end.
+    prompts: Vec<(Content, Stopping)>,
+    /// The grammar, and the field that asks for it.
+    pub(super) grammar: Option<(String, Source)>,
 }
 
 impl Order {
-    /// Does all that takes time or can fail, short of running it.
+    /// Checks the limits, and hashes the prompts.
     pub(super) fn work(&mut self, app: &App) -> ApiResult<Work> {
-        let guide = self.compile(app)?;
-        Ok(Work { requests: self.requests(app)?, guide })
-    }
-
-    fn compile(&mut self, app: &App) -> ApiResult<Option<Guide>> {
-        let Some((field, grammar)) = self.grammar.take() else { return Ok(None) };
-        if self.params.min_tokens > 0 {
+        if let Some((field, _)) = self.grammar.as_ref().filter(|_| self.params.min_tokens > 0) {
             let problem = format!("cannot be used with `{field}`, whose grammar ends the answer");
             return Err(ApiError::invalid("min_tokens", problem));
         }
-        let (guide, mask) =
-            app.grammars.compile(grammar).map_err(|cause| ApiError::invalid(&field, cause))?;
-        self.params.sampling.first_mask = Some(Arc::new(mask));
-        Ok(Some(guide))
+        self.check_choices(app)?;
+        self.check_logprobs()?;
+        let namer = app.namespace.namer(self.params.cache_salt.as_deref());
+        let mut prompts = Vec::new();
+        for index in 0..self.prompts.len() {
+            let stopping = Stopping {
+                max_tokens: self.max_tokens(app, self.prompts[index].tokens.len())?,
+                min_tokens: self.params.min_tokens,
+                stop_tokens: self.params.stop_tokens.clone(),
+            };
+            // A request may wait long, so it keeps one copy of its tokens, and text only to echo it.
+            let Prompt { tokens, text } = &mut self.prompts[index];
+            let content = Content::from_tokens(tokens.to_vec(), namer);
+            *tokens = content.tokens().expect("it was made from tokens").clone();
+            text.take_if(|_| !self.echo);
+            prompts.push((content, stopping));
+        }
+        let source = |(field, grammar): (_, Grammar)| (field, grammar.write(&app.tokenizer));
+        Ok(Work { prompts, grammar: self.grammar.take().map(source) })
     }
 
-    /// Checks the lengths and hashes the prompts. Choice `i` continues prompt `i / n`.
-    fn requests(&self, app: &App) -> ApiResult<Vec<Request>> {
+    /// Choice `i` continues prompt `i / n`.
+    pub(super) fn requests(&self, app: &App, work: &Work) -> Vec<Request> {
         let params = &self.params;
-        let most = app.max_requests;
-        if self.prompts.len() * params.n > most {
-            return Err(ApiError::invalid(
-                "n",
-                format!("this server takes at most {most} choices at once"),
-            ));
-        }
-        self.check_logprobs()?;
-        let namer = app.namespace.namer(params.cache_salt.as_deref());
         let seeded = |choice| Sampling {
             seed: params.sampling.seed.wrapping_add(choice),
             ..params.sampling.clone()
         };
         let samplings: Vec<_> = (0..params.n as u64).map(seeded).map(Arc::new).collect();
-        let mut requests = Vec::new();
-        for prompt in &self.prompts {
-            let max_tokens = self.max_tokens(app, prompt.tokens.len())?;
-            let stopping = Stopping {
-                max_tokens,
-                min_tokens: params.min_tokens,
-                stop_tokens: params.stop_tokens.clone(),
-            };
-            let content = Content::from_tokens(prompt.tokens.clone(), namer);
-            requests.extend(samplings.iter().cloned().map(|sampling| Request {
-                id: app.worker.new_id(),
+        let choices = work.prompts.iter().flat_map(|(content, stopping)| {
+            samplings.iter().cloned().map(|sampling| Request {
+                id: params.transfer.new_id(app),
                 content: content.clone(),
                 sampling,
                 stopping: stopping.clone(),
-            }));
-        }
-        Ok(requests)
+            })
+        });
+        choices.collect()
     }
 
-    fn check_logprobs(&self) -> ApiResult<()> {
-        let Self { prompts, params, .. } = self;
-        let Some(top) = params.sampling.logprobs.filter(|_| prompts.len() * params.n > 1) else {
+    fn check_choices(&self, app: &App) -> ApiResult<()> {
+        let (n, most) = (self.params.n, app.max_choices);
+        let total =
+            |size: &dyn Fn(&Prompt) -> usize| n * self.prompts.iter().map(size).sum::<usize>();
+        let echoed = |prompt: &Prompt| app.tokenizer.text_bytes(&prompt.tokens);
+        let (field, problem) = if self.prompts.len() * n > most {
+            ("n", format!("this server takes at most {most} choices at once"))
+        } else if total(&|prompt| prompt.tokens.len()) > MAX_PROMPT_TOKENS {
+            ("n", format!("the choices may have at most {MAX_PROMPT_TOKENS} prompt tokens in all"))
+        } else if self.echo && total(&echoed) > MAX_ECHO_BYTES {
+            ("echo", format!("the choices may echo at most {MAX_ECHO_BYTES} bytes in all"))
+        } else {
             return Ok(());
         };
-        let output = params.max_tokens.map_or(0, |(limit, _)| limit.min(MAX_LOGPROBS));
+        Err(ApiError::invalid(field, problem))
+    }
+
+    /// The logprobs that each token lists, if [`MAX_LOGPROBS`] applies to them.
+    fn limited_logprobs(&self) -> Option<usize> {
+        let several = self.prompts.len() * self.params.n > 1;
+        self.params.sampling.logprobs.filter(|_| several).map(|top| top + 1)
+    }
+
+    /// Refuses a request that names more logprobs than the limit.
+    fn check_logprobs(&self) -> ApiResult<()> {
+        let (Self { prompts, params, .. }, Some(each)) = (self, self.limited_logprobs()) else {
+            return Ok(());
+        };
+        let output = params.max_tokens.map_or(params.min_tokens, |(limit, _)| limit);
+        let output = output.min(MAX_LOGPROBS);
         let tokens: usize =
             prompts.iter().map(|p| usize::from(self.echo) * p.tokens.len() + output).sum();
-        match tokens.saturating_mul(params.n * (top + 1)) {
+        match tokens.saturating_mul(params.n * each) {
             ..=MAX_LOGPROBS => Ok(()),
             asked => Err(ApiError::invalid(
                 "logprobs",
                 format!("the choices would list {asked} logprobs, and the limit is {MAX_LOGPROBS}"),
             )),
         }
+    }
+
+    /// The output tokens of all choices together after which the reply has no room for more
+    /// logprobs. Only a request that names no length can get there, and a stream keeps none.
+    pub(super) fn max_total_tokens(&self) -> usize {
+        let is_open_ended = self.params.max_tokens.is_none() && self.params.stream.is_none();
+        let each = self.limited_logprobs().filter(|_| is_open_ended);
+        each.map_or(usize::MAX, |each| MAX_LOGPROBS / each)
     }
 
     /// Whether the prompt is only echoed. The engine still draws one token, which is dropped.

@@ -4,12 +4,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use terrace_scheduler::{Sampling, TokenId};
 
-use super::body::{Fields, convert};
 use super::error::{ApiError, ApiResult};
+use super::fields::{Fields, convert};
 use super::handoff::Handover;
 use super::{App, sampling};
 
-const MAX_CHOICES: usize = 128;
+const MAX_N: usize = 128;
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
 const MAX_STOP_TOKENS: usize = 256;
@@ -41,7 +41,7 @@ pub(super) struct Params {
 impl Params {
     pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
         let transfer = Handover::take(app, fields)?;
-        let n = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
+        let n = fields.within("n", 1..=MAX_N)?.unwrap_or(1);
         if fields.take::<usize>("best_of")?.is_some_and(|best_of| best_of != n) {
             return Err(ApiError::invalid("best_of", "must equal `n`"));
         }
@@ -80,12 +80,13 @@ impl Params {
     }
 }
 
+/// The salt of a request's blocks: its own, within the namespace of its API key.
 pub(super) fn cache_salt(fields: &mut Fields) -> ApiResult<Option<String>> {
     match fields.take::<String>("cache_salt")? {
         Some(salt) if salt.len() > MAX_SALT_BYTES => {
             Err(ApiError::invalid("cache_salt", format!("may have at most {MAX_SALT_BYTES} bytes")))
         }
-        salt => Ok(salt),
+        salt => Ok(fields.tenant.salt(salt)),
     }
 }
 

@@ -1,15 +1,22 @@
 //! Turns the text or the ids of a request into checked tokens.
 
-use serde_json::Value;
-use terrace_scheduler::TokenId;
+use std::sync::Arc;
+
+use serde_json::value::RawValue;
+use terrace_scheduler::{Refusal, TokenId};
 
 use super::App;
-use super::body::Fields;
 use super::error::{ApiError, ApiResult};
+use super::fields::{Fields, convert_raw, count_items};
+
+/// A text of up to this size is always tokenized, so that an error can give its true length.
+pub(super) const MODERATE_TEXT_BYTES: usize = 512 << 10;
+/// A longer one may have this many bytes for each token of the context. Prose and code have 3 to 5.
+const MAX_BYTES_PER_TOKEN: usize = 16;
 
 pub(super) struct Prompt {
-    pub(super) tokens: Vec<TokenId>,
-    /// What they were made from, unless they were given as ids.
+    pub(super) tokens: Arc<Vec<TokenId>>,
+    /// What they were made from, unless they were given as ids or it is no longer needed.
     pub(super) text: Option<String>,
 }
 
@@ -24,6 +31,21 @@ impl App {
         }
     }
 
+    /// The longest text of a prompt. Tokenizing takes about a hundred times its size in memory,
+    /// however few tokens come of it.
+    pub(super) fn max_text_bytes(&self) -> usize {
+        self.limits.max_model_len.saturating_mul(MAX_BYTES_PER_TOKEN).max(MODERATE_TEXT_BYTES)
+    }
+
+    /// The error for a text that is longer than that.
+    pub(super) fn text_too_long(&self, field: &str) -> ApiError {
+        let (most, context) = (self.max_text_bytes(), self.limits.max_model_len);
+        let problem = format!(
+            "the prompt has over {most} bytes, the limit for the model's maximum context length of {context} tokens"
+        );
+        ApiError::invalid(field, problem).with_code("context_length_exceeded")
+    }
+
     /// Tokenizes the text of a field that must fit the context.
     pub(super) fn text_prompt(
         &self,
@@ -32,8 +54,10 @@ impl App {
         add_special_tokens: bool,
     ) -> ApiResult<Prompt> {
         let context = self.limits.max_model_len;
-        // A prompt of moderate size is always counted, so that the error can give its true length.
-        let huge = text.len() > 1 << 19;
+        if text.len() > self.max_text_bytes() {
+            return Err(self.text_too_long(field));
+        }
+        let huge = text.len() > MODERATE_TEXT_BYTES.max(context);
         if let Some(count) = huge.then(|| self.tokenizer.count_past(&text, context)).flatten() {
             let problem = format!(
                 "the prompt has over {count} tokens, but the model's maximum context length is {context} tokens"
@@ -45,41 +69,43 @@ impl App {
             .encode(&text, add_special_tokens)
             .map_err(|error| ApiError::invalid(field, error))?;
         self.check_tokens(field, &tokens)?;
-        Ok(Prompt { tokens, text: Some(text) })
+        Ok(Prompt { tokens: Arc::new(tokens), text: Some(text) })
+    }
+
+    /// Refuses a prompt that is longer than the context.
+    pub(super) fn within_context(&self, field: &str, prompt: Prompt) -> ApiResult<Prompt> {
+        let context = self.limits.max_model_len;
+        if prompt.tokens.len() > context {
+            let refusal = Refusal::PromptTooLong { prompt: prompt.tokens.len(), context };
+            return Err(ApiError::invalid(field, refusal).with_code("context_length_exceeded"));
+        }
+        Ok(prompt)
     }
 
     /// The `prompt` field: a text, a list of ids, or a list of either. `most` bounds the list.
     pub(super) fn take_prompts(&self, fields: &mut Fields, most: usize) -> ApiResult<Vec<Prompt>> {
-        let add_special_tokens = fields.flag("add_special_tokens", true)?;
-        let one = |value: Value| match value {
-            Value::String(text) => self.text_prompt("prompt", text, add_special_tokens),
-            Value::Array(ids) => {
-                let id = |id: &Value| {
-                    let token = id.as_u64().and_then(|id| id.try_into().ok());
-                    token.ok_or_else(|| {
-                        ApiError::invalid("prompt", format!("{id} is not a token id"))
-                    })
-                };
-                let tokens = ids.iter().map(id).collect::<ApiResult<Vec<_>>>()?;
-                self.check_tokens("prompt", &tokens)?;
-                Ok(Prompt { tokens, text: None })
-            }
-            _ => Err(ApiError::invalid(
-                "prompt",
-                "must be a string, a list of token ids, or a list of those",
-            )),
+        let (name, add_special_tokens) = ("prompt", fields.flag("add_special_tokens", true)?);
+        let one = |json: &RawValue| {
+            let prompt = if json.get().starts_with('"') {
+                self.text_prompt(name, convert_raw(name, json)?, add_special_tokens)?
+            } else {
+                let tokens: Vec<TokenId> = serde_json::from_str(json.get()).map_err(|error| {
+                    let expected = "must be a string, a list of token ids, or a list of those";
+                    ApiError::invalid(name, format!("{expected}: {error}"))
+                })?;
+                self.check_tokens(name, &tokens)?;
+                Prompt { tokens: Arc::new(tokens), text: None }
+            };
+            self.within_context(name, prompt)
         };
-        match fields.require("prompt")? {
-            Value::Array(list) if list.first().is_some_and(|first| !first.is_number()) => {
-                if list.len() > most {
-                    return Err(ApiError::invalid(
-                        "prompt",
-                        format!("may list at most {most} prompts in this request"),
-                    ));
-                }
-                list.into_iter().map(one).collect()
-            }
-            single => Ok(vec![one(single)?]),
+        let json: Box<RawValue> = fields.require(name)?;
+        let items = json.get().strip_prefix('[').unwrap_or_default().trim_start();
+        if !items.starts_with(['"', '[']) {
+            return Ok(vec![one(&json)?]);
+        } else if count_items(name, &json)? > most {
+            let problem = format!("may list at most {most} prompts in this request");
+            return Err(ApiError::invalid(name, problem));
         }
+        convert_raw::<Vec<&RawValue>>(name, &json)?.into_iter().map(one).collect()
     }
 }

@@ -6,7 +6,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::Json;
 use axum::extract::Request;
 use axum::http::header;
 use axum::http::uri::Authority;
@@ -15,12 +14,15 @@ use axum::response::{IntoResponse, Response};
 use futures::stream::{self, StreamExt};
 use serde_json::{Value, json};
 
-use super::body::{self, Fields};
-use super::choice::Delta;
+use super::body;
+use super::choice::{Delta, Rated};
+use super::compile::compile;
 use super::error::ApiResult;
+use super::fields::Fields;
 use super::generation::Generation;
 use super::order::Order;
 use super::params::StreamOptions;
+use super::pieces::Pieces;
 use super::{App, unsupported};
 use crate::Tokenizer;
 
@@ -34,7 +36,7 @@ pub(super) struct Dialect {
     pub(super) content: fn(Delta, bool) -> (&'static str, Value),
     /// The same for the chunk that opens each choice of a stream.
     pub(super) opening: Option<fn() -> (&'static str, Value)>,
-    pub(super) logprobs: fn(&Delta, &Tokenizer) -> Value,
+    pub(super) logprobs: fn(Vec<Rated>, Arc<Tokenizer>) -> Pieces,
 }
 
 pub(super) async fn answer(
@@ -49,12 +51,19 @@ pub(super) async fn answer(
         unsupported::refuse(fields)?;
         Ok((order.work(app)?, order))
     };
-    let (work, order) = body::parse(&app, request, parse).await?;
+    let ((mut work, mut order), held) = body::parse_and_hold(&app, request, parse).await?;
+    let mut guide = None;
+    if let Some(grammar) = work.grammar.take() {
+        let (compiled, mask) = compile(&app, grammar, order.params.cache_salt.as_deref()).await?;
+        (guide, order.params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
+    }
+    let requests = order.requests(&app, &work);
+    drop((work, held));
     let reply = Reply {
         dialect,
         id: format!("{}-{:032x}", dialect.id_prefix, rand::random::<u128>()),
         created: jiff::Timestamp::now().as_second(),
-        generation: Generation::start(app, order, work, arrived)?,
+        generation: Generation::start(app, order, requests, guide, arrived)?,
     };
     match reply.generation.order.params.stream {
         Some(options) => Ok(reply.streamed(options)),
@@ -76,73 +85,73 @@ impl Reply {
         while let Some((index, delta)) = self.generation.next().await? {
             answers[index].append(delta);
         }
-        let choices = answers
-            .into_iter()
-            .enumerate()
-            .map(|(index, answer)| self.choice(index, answer, false));
-        let mut body = self.envelope(self.dialect.object, choices.collect());
+        let mut body = self.envelope(self.dialect.object);
         body["usage"] = self.generation.usage();
         if let Some((key, params)) = self.generation.handover(host.as_ref()) {
             body[key] = params;
         }
-        Ok(Json(body).into_response())
+        let choice = self.choice_writer(false);
+        let choices = Pieces::list(answers.into_iter().enumerate().map(choice));
+        Ok(Pieces::object(&body, [("choices", choices)]).into_response())
     }
 
     fn streamed(self, options: StreamOptions) -> Response {
         let open = |index| {
             let (key, content) = self.dialect.opening?();
-            Some(self.chunk(
-                vec![
-                    json!({"index": index, key: content, "logprobs": null, "finish_reason": null}),
-                ],
-                options,
-            ))
+            let choice =
+                json!({"index": index, key: content, "logprobs": null, "finish_reason": null});
+            Some(self.chunk(Some(choice.into()), options))
         };
         let openings: Vec<_> = (0..self.generation.choices()).filter_map(open).collect();
         let rest = stream::unfold(Some(self), move |reply| async move {
             let mut reply = reply?;
             match reply.generation.next().await {
-                Ok(Some((index, delta))) => Some((
-                    reply.chunk(vec![reply.choice(index, delta, true)], options),
-                    Some(reply),
-                )),
+                Ok(Some(next)) => {
+                    let choice = reply.choice_writer(true)(next);
+                    Some((reply.chunk(Some(choice), options), Some(reply)))
+                }
                 Ok(None) => (options.include_usage == Some(true))
-                    .then(|| (reply.chunk(Vec::new(), options), None)),
-                Err(error) => Some((error.body(), None)),
+                    .then(|| (reply.chunk(None, options), None)),
+                Err(error) => Some((error.body().to_string(), None)),
             }
         });
-        let data = stream::iter(openings)
-            .chain(rest)
-            .map(|chunk| chunk.to_string())
-            .chain(stream::iter(["[DONE]".into()]));
+        let data = stream::iter(openings).chain(rest).chain(stream::iter(["[DONE]".into()]));
         let events = data.map(|data| Ok::<_, Infallible>(Event::default().data(data)));
         Sse::new(events).keep_alive(KeepAlive::default()).into_response()
     }
 
-    /// With no choices, this is the usage chunk.
-    fn chunk(&self, choices: Vec<Value>, options: StreamOptions) -> Value {
-        let counted = choices.is_empty() || options.continuous_usage_stats == Some(true);
-        let mut chunk = self.envelope(self.dialect.chunk_object, choices);
+    /// With no choice, this is the usage chunk.
+    fn chunk(&self, choice: Option<Pieces>, options: StreamOptions) -> String {
+        let counted = choice.is_none() || options.continuous_usage_stats == Some(true);
+        let mut chunk = self.envelope(self.dialect.chunk_object);
         if options.include_usage == Some(true) {
             chunk["usage"] = if counted { self.generation.usage() } else { Value::Null };
         }
-        chunk
+        Pieces::object(&chunk, [("choices", Pieces::list(choice.into_iter()))]).into_text()
     }
 
-    fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
-        let mut body = json!({"id": self.id, "object": object, "created": self.created, "model": self.generation.app.model});
-        body["choices"] = choices.into();
-        body
+    fn envelope(&self, object: &str) -> Value {
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.generation.app.model})
     }
 
-    fn choice(&self, index: usize, delta: Delta, streamed: bool) -> Value {
+    /// Writes a choice from its index and delta. It can outlive the reply.
+    fn choice_writer(&self, streamed: bool) -> impl Fn((usize, Delta)) -> Pieces + use<> {
         let asked = self.generation.order.params.sampling.logprobs.is_some();
-        let logprobs =
-            asked.then(|| (self.dialect.logprobs)(&delta, &self.generation.app.tokenizer));
-        let (finish, (key, content)) = (delta.finish, (self.dialect.content)(delta, streamed));
-        let mut choice =
-            json!({"index": index, key: content, "logprobs": null, "finish_reason": finish});
-        choice["logprobs"] = logprobs.into();
-        choice
+        let (dialect, tokenizer) =
+            (self.dialect, asked.then(|| self.generation.app.tokenizer.clone()));
+        move |(index, mut delta)| {
+            let rated = std::mem::take(&mut delta.rated);
+            let (finish, (key, content)) = (delta.finish, (dialect.content)(delta, streamed));
+            let mut choice = json!({"index": index, key: content, "finish_reason": finish});
+            match tokenizer.clone() {
+                Some(tokenizer) => {
+                    Pieces::object(&choice, [("logprobs", (dialect.logprobs)(rated, tokenizer))])
+                }
+                None => {
+                    choice["logprobs"] = Value::Null;
+                    choice.into()
+                }
+            }
+        }
     }
 }

@@ -8,8 +8,9 @@ use std::path::Path;
 use terrace_scheduler::{Sampling, TokenId};
 
 use super::App;
-use super::body::Fields;
 use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
+use super::keys::Tenant;
 
 const MAX_BIASES: usize = 1024;
 
@@ -50,8 +51,8 @@ impl SamplingDefaults {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
             text => text.map_err(|error| failed(&error))?,
         };
-        let mut fields = Fields::parse(text.trim_start_matches('\u{feff}').as_bytes())
-            .map_err(|error| failed(&error))?;
+        let json = text.trim_start_matches('\u{feff}').as_bytes();
+        let mut fields = Fields::parse(json, Tenant::default()).map_err(|error| failed(&error))?;
         Self::default().replace(&mut fields).map_err(|error| failed(&error))
     }
 

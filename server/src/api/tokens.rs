@@ -4,24 +4,34 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Request, State};
-use serde_json::{Value, json};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::json;
 use terrace_scheduler::TokenId;
 
 use super::error::{ApiError, ApiResult};
-use super::prompt::Prompt;
+use super::prompt::{MODERATE_TEXT_BYTES, Prompt};
 use super::{App, body, unsupported};
 
-pub(super) async fn tokenize(
-    State(app): State<Arc<App>>,
-    request: Request,
-) -> ApiResult<Json<Value>> {
+#[derive(Serialize)]
+struct Tokenized<'a> {
+    count: usize,
+    max_model_len: usize,
+    tokens: &'a [TokenId],
+}
+
+pub(super) async fn tokenize(State(app): State<Arc<App>>, request: Request) -> ApiResult<Response> {
     body::parse(&app, request, |app, fields| {
         let Prompt { tokens, .. } = match fields.take("messages")? {
             Some(messages) => app.chat_prompt(messages, fields)?.0,
-            None => app.text_prompt("prompt", fields.require("prompt")?, fields.flag("add_special_tokens", true)?)?,
+            None => {
+                let text = fields.require("prompt")?;
+                app.text_prompt("prompt", text, fields.flag("add_special_tokens", true)?)?
+            }
         };
         unsupported::refuse(fields)?;
-        Ok(Json(json!({"count": tokens.len(), "max_model_len": app.limits.max_model_len, "tokens": tokens})))
+        let (count, max_model_len) = (tokens.len(), app.limits.max_model_len);
+        Ok(Json(Tokenized { count, max_model_len, tokens: &tokens }).into_response())
     })
     .await
 }
@@ -29,13 +39,22 @@ pub(super) async fn tokenize(
 pub(super) async fn detokenize(
     State(app): State<Arc<App>>,
     request: Request,
-) -> ApiResult<Json<Value>> {
+) -> ApiResult<Response> {
     body::parse(&app, request, |app, fields| {
         let tokens: Vec<TokenId> = fields.require("tokens")?;
+        // As many as `/tokenize` can give.
+        let most = app.limits.max_model_len.max(MODERATE_TEXT_BYTES);
+        if tokens.len() > most {
+            return Err(ApiError::invalid("tokens", format!("may list at most {most} tokens")));
+        }
         app.check_tokens("tokens", &tokens)?;
+        let most = app.max_text_bytes();
+        if app.tokenizer.text_bytes(&tokens) > most {
+            return Err(ApiError::invalid("tokens", format!("may spell at most {most} bytes")));
+        }
         let text =
             app.tokenizer.decode(&tokens).map_err(|error| ApiError::invalid("tokens", error))?;
-        Ok(Json(json!({"prompt": text})))
+        Ok(Json(json!({"prompt": text})).into_response())
     })
     .await
 }

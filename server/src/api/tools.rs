@@ -3,13 +3,13 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::body::{Fields, convert};
 use super::error::{ApiError, ApiResult};
+use super::fields::{Fields, convert};
 use super::form;
 use crate::chat::{CallFormat, Calls, ChatFormat};
 use crate::grammar::{Callable, Tool};
 
-const MAX_TOOLS: usize = 128;
+const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Deserialize)]

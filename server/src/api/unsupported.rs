@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::body::Fields;
 use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
 
 /// Of OpenAI, vLLM, SGLang and llama.cpp. `false`, `0` and anything empty turn each of them off.
 const FIELDS: &[&str] = &[

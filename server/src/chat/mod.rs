@@ -93,7 +93,7 @@ impl ChatFormat {
     ) -> Self {
         let render = |messages: Value, tools: Value| {
             let variables = variables(Map::new(), messages, tools, true);
-            tokenizer.render_template(&variables).unwrap_or_default()
+            tokenizer.render_template(&variables, usize::MAX).ok().flatten().unwrap_or_default()
         };
         let user = json!({"role": "user", "content": "?"});
         let parameters =
@@ -123,7 +123,8 @@ impl ChatFormat {
         format
     }
 
-    /// The prompt for a conversation. `extra` are further variables for the template.
+    /// The prompt for a conversation. `extra` are further variables for the template. It is `None`
+    /// if it would be longer than `max_bytes`.
     pub(crate) fn render(
         &self,
         tokenizer: &Tokenizer,
@@ -131,12 +132,14 @@ impl ChatFormat {
         mut tools: Vec<Value>,
         add_generation_prompt: bool,
         extra: Map<String, Value>,
-    ) -> Result<String, TokenizerError> {
+        max_bytes: usize,
+    ) -> Result<Option<String>, TokenizerError> {
         if !self.knows_tools {
             messages = described::rewrite(self, messages, &std::mem::take(&mut tools));
         }
         let tools = if tools.is_empty() { Value::Null } else { tools.into() };
-        tokenizer.render_template(&variables(extra, messages.into(), tools, add_generation_prompt))
+        let variables = variables(extra, messages.into(), tools, add_generation_prompt);
+        tokenizer.render_template(&variables, max_bytes)
     }
 
     /// How the answer to this prompt begins.

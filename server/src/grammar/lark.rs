@@ -39,6 +39,19 @@ pub(crate) struct Grammar {
     pub(crate) content: Option<Form>,
 }
 
+/// A grammar as JSON text, which takes far less memory than its values while it waits.
+pub(crate) struct Source(pub(super) String);
+
+impl Source {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
+    pub(super) fn parse(&self) -> serde_json::Result<TopLevelGrammar> {
+        serde_json::from_str(&self.0)
+    }
+}
+
 #[derive(Default)]
 struct Writer {
     rules: Vec<String>,
@@ -46,7 +59,7 @@ struct Writer {
 }
 
 impl Grammar {
-    pub(super) fn write(self, tokenizer: &Tokenizer) -> TopLevelGrammar {
+    pub(crate) fn write(self, tokenizer: &Tokenizer) -> Source {
         let mut writer = Writer::default();
         let (mut thinking, content) = (self.thinking, self.content.map(|form| writer.form(form)));
         let body = match (self.calls, content) {
@@ -72,7 +85,8 @@ impl Grammar {
         ];
         let lark = rules.into_iter().chain(writer.rules).collect::<Vec<_>>().join("\n");
         let grammars = [GrammarWithLexer::from_lark(lark)].into_iter().chain(writer.schemas);
-        TopLevelGrammar { grammars: grammars.collect(), max_tokens: None }
+        let grammar = TopLevelGrammar { grammars: grammars.collect(), max_tokens: None };
+        Source(serde_json::to_string(&grammar).expect("a grammar can be written as JSON"))
     }
 }
 
@@ -93,6 +107,9 @@ impl Writer {
         let mut options = json!({"whitespace_pattern": JSON_BLANKS});
         if let Some(own) = schema.get("x-guidance") {
             json_merge(&mut options, own);
+            // It may rule out blanks, and then text that is forced need never end. llguidance would
+            // write all of that out ahead of the model.
+            self.rules.push(r#"%llguidance {"no_forcing": true}"#.into());
         }
         if let Some(keywords) = schema.as_object_mut() {
             keywords.insert("x-guidance".into(), options);

@@ -1,25 +1,31 @@
 //! Holds an answer to a grammar, through llguidance.
 
 mod lark;
+mod memory;
+mod trial;
 mod vocabulary;
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
-use crossbeam::channel::{Receiver, Sender, bounded};
 use llguidance::api::StopReason;
 use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use terrace_scheduler::{TokenId, TokenMask};
 
-pub(crate) use self::lark::{Callable, Form, Grammar, Tool};
+pub(crate) use self::lark::{Callable, Form, Grammar, Source, Tool};
+use self::memory::{Budget, Charge};
+pub use self::trial::GrammarTrial;
 use self::vocabulary::Vocabulary;
 use crate::Tokenizer;
 
 /// llguidance recurses along chains of `$ref` and lists of properties, which only the limit on a
 /// schema's size bounds. Pages that it does not reach cost nothing.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
-/// An awkward grammar takes a few hundred megabytes before llguidance gives up on it.
-const MAX_COMPILERS: usize = 4;
+/// What the lexers of all requests may take together, by llguidance's count, and the size up to
+/// which one is let through anyway.
+const MAX_LEXER_BYTES: usize = 1 << 30;
+const SMALL_LEXER_BYTES: usize = 2 << 20;
 /// The most properties of one object. Compiling them takes the square of their number.
 pub(crate) const MAX_PROPERTIES: usize = 500;
 
@@ -30,66 +36,81 @@ pub(crate) struct Grammars {
     eos_tokens: Vec<TokenId>,
     /// Made when it is first needed, as it takes time and memory.
     factory: OnceLock<Result<ParserFactory, String>>,
-    /// Holds a message for each compiler that runs.
-    turns: (Sender<()>, Receiver<()>),
+    budget: Arc<Budget>,
 }
 
 impl Grammars {
     pub(crate) fn new(tokenizer: Arc<Tokenizer>, vocab: usize, eos_tokens: &[TokenId]) -> Self {
-        let (eos_tokens, turns) = (eos_tokens.to_vec(), bounded(MAX_COMPILERS));
-        Self { tokenizer, vocab, eos_tokens, factory: OnceLock::new(), turns }
+        let budget = Arc::new(Budget::new(MAX_LEXER_BYTES, SMALL_LEXER_BYTES));
+        Self { tokenizer, vocab, eos_tokens: eos_tokens.to_vec(), factory: OnceLock::new(), budget }
     }
 
     /// A guide at the start of an answer, and the mask of the first token.
-    pub(crate) fn compile(&self, grammar: Grammar) -> Result<(Guide, TokenMask), String> {
-        let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
+    pub(crate) fn compile(&self, source: &Source) -> Result<(Guide, TokenMask), String> {
+        let factory = self.factory.get_or_init(|| {
+            let tokens = Vocabulary::new(self.tokenizer.clone(), self.vocab, &self.eos_tokens);
+            new_factory(&(Arc::new(tokens) as TokEnv))
+        });
+        let factory = factory.as_ref()?;
         let compile = || {
-            let parser = factory.create_parser(grammar.write(&self.tokenizer)).map_err(cause)?;
-            let mut guide = Guide { matcher: Matcher::new(Ok(parser)), vocab: self.vocab };
+            let parser = factory.create_parser(source.parse().map_err(cause)?).map_err(cause)?;
+            let charge = Arc::new(Charge::new(self.budget.clone(), &parser.parser));
+            let matcher = Arc::new(Matcher::new(Ok(parser)));
+            let mut guide = Guide { matcher, charge, vocab: self.vocab };
             let mask = guide.mask()?.ok_or("no answer can be written in this model's tokens")?;
             Ok((guide, mask))
         };
-        self.turns.0.send(()).map_err(cause)?;
-        let compiled = std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
-            let thread = thread.spawn_scoped(scope, compile).map_err(cause)?;
-            thread.join().map_err(|_| "the compiler failed")?
-        });
-        self.turns.1.recv().map_err(cause)?;
-        compiled
+        on_large_stack(compile).map_err(cause)?
     }
+}
 
-    fn new_factory(&self) -> Result<ParserFactory, String> {
-        let tokens = Vocabulary::new(self.tokenizer.clone(), self.vocab, &self.eos_tokens);
-        let mut factory =
-            ParserFactory::new_simple(&(Arc::new(tokens) as TokEnv)).map_err(cause)?;
-        // Its logs and its verbose errors would quote the answer.
-        factory.quiet().limits_mut().verbose_errors = false;
-        // Each optional property that may come next takes four items.
-        factory.limits_mut().max_items_in_row += 4 * MAX_PROPERTIES;
-        Ok(factory)
-    }
+fn new_factory(tokens: &TokEnv) -> Result<ParserFactory, String> {
+    let mut factory = ParserFactory::new_simple(tokens).map_err(cause)?;
+    // Its logs and its verbose errors would quote the answer.
+    factory.quiet().limits_mut().verbose_errors = false;
+    // Each optional property that may come next takes four items.
+    factory.limits_mut().max_items_in_row += 4 * MAX_PROPERTIES;
+    Ok(factory)
+}
+
+/// Fails only if there is no thread to be had.
+fn on_large_stack<T: Send>(
+    compile: impl FnOnce() -> Result<T, String> + Send,
+) -> io::Result<Result<T, String>> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
+        let compiled = thread.spawn_scoped(scope, compile)?.join();
+        Ok(compiled.unwrap_or_else(|_| Err("the compiler failed".into())))
+    })
 }
 
 /// Where one answer stands in its grammar. Clones share what has been compiled.
 #[derive(Clone)]
 pub(crate) struct Guide {
-    matcher: Matcher,
+    /// Shared with its clones until it advances, so a choice that waits takes no memory.
+    matcher: Arc<Matcher>,
+    charge: Arc<Charge>,
     vocab: usize,
 }
 
 impl Guide {
     /// Takes a token, and gives the mask of the next, or `None` if the answer is complete.
     pub(crate) fn advance(&mut self, token: TokenId) -> Result<Option<TokenMask>, String> {
-        self.matcher.consume_token(token).map_err(cause)?;
-        self.mask()
+        Arc::make_mut(&mut self.matcher).consume_token(token).map_err(cause)?;
+        let Some(mask) = self.mask()? else { return Ok(None) };
+        self.check_memory().map(|()| Some(mask))
+    }
+
+    /// Counts its memory with that of the other grammars in use, and fails if there is no room.
+    pub(crate) fn check_memory(&self) -> Result<(), String> {
+        self.charge.update()
     }
 
     fn mask(&mut self) -> Result<Option<TokenMask>, String> {
         if self.matcher.is_stopped() {
             return Ok(None);
         }
-        let allowed = self.matcher.compute_mask().map_err(cause)?;
+        let allowed = Arc::make_mut(&mut self.matcher).compute_mask().map_err(cause)?;
         Ok(TokenMask::allowing(allowed.as_slice(), self.vocab))
     }
 }

@@ -1,5 +1,6 @@
 //! Text to tokens and back.
 
+mod capped;
 mod pieces;
 mod python_json;
 mod stream;

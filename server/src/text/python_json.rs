@@ -10,6 +10,11 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::ser::{Formatter, Serializer};
 
+use super::capped::Capped;
+
+/// Indenting can make a deeply nested value hundreds of times longer.
+const MAX_FILTER_BYTES: usize = 16 << 20;
+
 pub(super) fn filter(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let invalid = |cause: String| Error::new(ErrorKind::InvalidOperation, cause);
     let mut value = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
@@ -26,12 +31,12 @@ pub(super) fn filter(value: &minijinja::Value, options: Kwargs) -> Result<String
     }
     style.ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
-    Ok(style.write(&value))
+    style.write(&value, MAX_FILTER_BYTES).map_err(|error| invalid(error.to_string()))
 }
 
 /// `value` on one line, as templates write it.
 pub(crate) fn dumps(value: &Value) -> String {
-    Style::default().write(value)
+    Style::default().write(value, usize::MAX).expect("a JSON value can be written to memory")
 }
 
 struct Style {
@@ -52,10 +57,10 @@ impl Default for Style {
 }
 
 impl Style {
-    fn write(self, value: &Value) -> String {
-        let mut serializer = Serializer::with_formatter(Vec::new(), self);
-        value.serialize(&mut serializer).expect("a JSON value can be written to memory");
-        String::from_utf8(serializer.into_inner()).expect("JSON is UTF-8")
+    fn write(self, value: &Value, limit: usize) -> serde_json::Result<String> {
+        let mut serializer = Serializer::with_formatter(Capped::new(limit), self);
+        value.serialize(&mut serializer)?;
+        Ok(serializer.into_inner().into_text())
     }
 
     fn new_line<W: Write + ?Sized>(&self, out: &mut W) -> io::Result<()> {

@@ -8,12 +8,16 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
+use super::capped::Capped;
 use super::{TokenizerError, python_json};
 
 const NAME: &str = "chat template";
 /// The one that some models have for conversations with tools.
 const TOOL_USE: &str = "chat template for tools";
 const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+/// The steps that one rendering may take. Most templates need a few hundred for each message, and
+/// some look through all later messages for each one.
+const FUEL: u64 = 30_000_000;
 
 /// The special tokens that templates know by name, and the templates if there are any.
 pub(super) struct ChatTemplate(Environment<'static>);
@@ -58,6 +62,7 @@ impl ChatTemplate {
         let mut env = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         env.set_syntax(syntax.expect("the delimiters are the default ones"));
+        env.set_fuel(Some(FUEL));
         env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         env.add_filter("tojson", python_json::filter);
         // To minijinja, unlike Python, `none` is iterable, and templates test `tools` that way.
@@ -97,15 +102,31 @@ impl ChatTemplate {
         self.0.templates().any(|(_, template)| template.source().contains(text))
     }
 
-    pub(super) fn render(&self, variables: &Map<String, Value>) -> Result<String, TokenizerError> {
+    pub(super) fn source_bytes(&self) -> usize {
+        self.0.templates().map(|(_, template)| template.source().len()).sum()
+    }
+
+    /// Gives `None` as soon as the text is longer than `max_bytes`.
+    pub(super) fn render(
+        &self,
+        variables: &Map<String, Value>,
+        max_bytes: usize,
+    ) -> Result<Option<String>, TokenizerError> {
         let has_tools = variables.get("tools").is_some_and(Value::is_array);
         let for_tools = has_tools.then(|| self.0.get_template(TOOL_USE).ok()).flatten();
         let template = for_tools.map_or_else(|| self.0.get_template(NAME), Ok).map_err(|_| {
             let problem = "this model has no chat template; use /v1/completions or --chat-template";
             TokenizerError(problem.into())
         })?;
-        let rendered = template.render(Serde(variables));
-        rendered.map_err(|error| TokenizerError(format!("the chat template refused them: {error}")))
+        let mut text = Capped::new(max_bytes);
+        match template.render_captured_to(Serde(variables), &mut text).map(drop) {
+            Ok(()) => Ok(Some(text.into_text())),
+            Err(_) if text.overflowed => Ok(None),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(TokenizerError(format!(
+                "the chat template takes over {FUEL} steps for them, which is the limit"
+            ))),
+            Err(error) => Err(TokenizerError(format!("the chat template refused them: {error}"))),
+        }
     }
 }
 

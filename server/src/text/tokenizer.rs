@@ -98,7 +98,7 @@ impl Tokenizer {
     ) -> Result<String, TokenizerError> {
         let variables =
             chat::variables(Map::new(), messages.into(), Value::Null, add_generation_prompt);
-        self.render_template(&variables)
+        Ok(self.render_template(&variables, usize::MAX)?.expect("no text is that long"))
     }
 
     /// Takes the chat template in a file, in place of the model's own.
@@ -107,11 +107,17 @@ impl Tokenizer {
         self.template.replace(&source, path)
     }
 
+    /// Gives `None` as soon as the text is longer than `max_bytes`.
     pub(crate) fn render_template(
         &self,
         variables: &Map<String, Value>,
-    ) -> Result<String, TokenizerError> {
-        self.template.render(variables)
+        max_bytes: usize,
+    ) -> Result<Option<String>, TokenizerError> {
+        self.template.render(variables, max_bytes)
+    }
+
+    pub(crate) fn template_bytes(&self) -> usize {
+        self.template.source_bytes()
     }
 
     pub(crate) fn template_mentions(&self, text: &str) -> bool {
@@ -138,6 +144,11 @@ impl Tokenizer {
     /// The bytes that a token stands for; none if the id is unknown.
     pub fn bytes(&self, token: TokenId) -> &[u8] {
         self.pieces.get(token as usize).map_or(&[], |piece| &piece.bytes)
+    }
+
+    /// The bytes that `tokens` stand for together.
+    pub(crate) fn text_bytes(&self, tokens: &[TokenId]) -> usize {
+        tokens.iter().map(|&token| self.bytes(token).len()).sum()
     }
 
     /// Whether a token is a marker and not text.

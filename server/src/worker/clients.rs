@@ -8,17 +8,20 @@ use terrace_kvcache::Tier;
 use terrace_scheduler::{Event, FinishReason, RequestId, Scheduler, TokenMask};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::guides::Guides;
+use super::guides::{Guides, MaskQueue};
+use super::siblings::Siblings;
 use super::{Failure, Outbox, Submission};
 use crate::grammar::Guide;
 use crate::metrics::Metrics;
 
 struct Client {
+    first: RequestId,
     index: usize,
     outbox: Outbox,
     /// Absent while it computes a mask.
     guide: Option<Box<Guide>>,
-    is_guided: bool,
+    /// Absent unless it is guided.
+    masks: Option<MaskQueue>,
     prompt_tokens: u64,
     arrived: Instant,
     queued: Instant,
@@ -29,33 +32,42 @@ struct Client {
 
 pub(super) struct Clients {
     by_id: HashMap<RequestId, Client>,
+    siblings: Siblings,
     metrics: Arc<Metrics>,
-    /// Our part of the gauge of waiting requests. The rest of it is still in the inbox.
+    /// Our part of the gauge of waiting requests. The rest of it is in the inbox or with `siblings`.
     waiting: usize,
     /// How many of them are guided.
     guided: usize,
 }
 
 impl Clients {
-    pub(super) fn new(metrics: Arc<Metrics>) -> Self {
-        Self { by_id: HashMap::new(), metrics, waiting: 0, guided: 0 }
+    pub(super) fn new(metrics: Arc<Metrics>, siblings: Siblings) -> Self {
+        Self { by_id: HashMap::new(), siblings, metrics, waiting: 0, guided: 0 }
     }
 
     pub(super) fn add(&mut self, submission: Submission, scheduler: &mut Scheduler) {
-        let Submission { request, leg, index, arrived, queued, guide, outbox, seat } = submission;
+        if let Some(submission) = self.siblings.arrive(submission) {
+            self.schedule(submission, scheduler);
+        }
+    }
+
+    fn schedule(&mut self, submission: Submission, scheduler: &mut Scheduler) {
+        let Submission { request, leg, first, index, arrived, queued, guide, outbox, seat } =
+            submission;
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
         if let Err(refusal) = scheduler.add_leg(request, leg) {
-            return tracing::error!(
-                "the scheduler refused a request that had been checked: {refusal}"
-            );
+            tracing::error!("the scheduler refused a request that had been checked: {refusal}");
+            return self.replace(first, scheduler);
         }
         self.guided += usize::from(guide.is_some());
+        let (guide, masks) = guide.unzip();
         let client = Client {
+            first,
             index,
             outbox,
-            is_guided: guide.is_some(),
             guide,
+            masks,
             prompt_tokens,
             arrived,
             queued,
@@ -64,6 +76,13 @@ impl Clients {
             seat: Some(seat),
         };
         self.by_id.insert(id, client);
+    }
+
+    /// Gives the place of a choice that has ended to the next of its siblings.
+    fn replace(&mut self, first: RequestId, scheduler: &mut Scheduler) {
+        if let Some(next) = self.siblings.leave(first) {
+            self.schedule(next, scheduler);
+        }
     }
 
     pub(super) fn any_guided(&self) -> bool {
@@ -90,6 +109,10 @@ impl Clients {
     }
 
     pub(super) fn cancel(&mut self, id: RequestId, answered: bool, scheduler: &mut Scheduler) {
+        // Even one that never ran ends by way of the scheduler, which ends its lease too.
+        if let Some(held) = self.siblings.release(id) {
+            self.schedule(held, scheduler);
+        }
         if let Some(client) = self.by_id.get_mut(&id) {
             client.answered = answered;
             scheduler.cancel(id);
@@ -106,28 +129,35 @@ impl Clients {
         metrics.cache.set(scheduler.cache());
     }
 
-    /// Says whether it had to cancel a request, which leaves the scheduler with more news.
+    /// Says whether it had to cancel or add a request, which leaves the scheduler with more news.
     pub(super) fn report(&mut self, scheduler: &mut Scheduler, guides: &mut Guides) -> bool {
         let (metrics, now, mut failed) = (&self.metrics, Instant::now(), Vec::new());
+        let mut left = Vec::new();
         for (id, event) in scheduler.events() {
             let client = self.by_id.get_mut(&id).expect("a request has a client until it finishes");
             client.note(&event, now, metrics);
             if let Event::Token(pick) = &event
-                && let Some(guide) = client.guide.take()
+                && let Some((guide, masks)) = client.guide.take().zip(client.masks.as_ref())
             {
-                guides.start(id, guide, pick.token);
+                guides.start(masks, id, guide, pick.token);
             }
             let finished = matches!(event, Event::Finished(_));
             let is_wanted = client.outbox.send(client.index, event);
             if finished {
-                self.guided -= usize::from(client.is_guided);
+                if let Some(masks) = &client.masks {
+                    guides.cancel(masks, id);
+                    self.guided -= 1;
+                }
+                left.push(client.first);
                 self.by_id.remove(&id);
             } else if !is_wanted {
                 failed.push(id);
             }
         }
         failed.iter().for_each(|&id| scheduler.cancel(id));
-        !failed.is_empty()
+        let waiting = self.waiting;
+        left.into_iter().for_each(|first| self.replace(first, scheduler));
+        !failed.is_empty() || self.waiting > waiting
     }
 }
 

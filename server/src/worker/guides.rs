@@ -1,49 +1,131 @@
 //! Computes the token masks of guided requests, on threads of their own.
 //!
 //! The next step waits a moment for them, or such a request would run in every other step at best.
-//! A mask that takes longer than that delays only its own request.
+//! A mask that takes longer than that delays only its own request: grammars take turns, one mask at
+//! a time, and those that have been slow go to other threads and are not waited for.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Sender, unbounded};
+use crossbeam::channel::{Receiver, Sender, unbounded};
 use terrace_scheduler::{RequestId, TokenId};
 
 use super::core::{Core, Message};
 use crate::grammar::Guide;
 
 const GRACE: Duration = Duration::from_millis(2);
+/// A grammar is slow while its recent masks take this long on average.
+const SLOW: Duration = Duration::from_millis(5);
 const MAX_THREADS: usize = 8;
 
+/// The masks that the choices of one HTTP request wait for. Their guides share one lexer behind a
+/// lock, so a second thread would only wait for the first.
+#[derive(Clone, Default)]
+pub(super) struct MaskQueue(Arc<Mutex<Backlog>>);
+
+#[derive(Default)]
+struct Backlog {
+    jobs: VecDeque<(RequestId, Box<Guide>, TokenId)>,
+    /// Whether it is waiting for a thread, or has one.
+    is_active: bool,
+    recent_time: Duration,
+}
+
+impl MaskQueue {
+    fn lock(&self) -> MutexGuard<'_, Backlog> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+}
+
+impl Backlog {
+    fn is_slow(&self) -> bool {
+        self.recent_time > SLOW
+    }
+}
+
+/// Where queues wait for a thread. `None` ends the thread that takes it.
+#[derive(Clone)]
+struct Turns {
+    quick: Sender<Option<MaskQueue>>,
+    slow: Sender<Option<MaskQueue>>,
+}
+
+impl Turns {
+    fn join(&self, queue: &MaskQueue, backlog: &Backlog) {
+        let line = if backlog.is_slow() { &self.slow } else { &self.quick };
+        // This fails only once the engine has stopped.
+        line.send(Some(queue.clone())).ok();
+    }
+
+    fn serve(&self, line: &Receiver<Option<MaskQueue>>, core: &Core) {
+        while let Ok(Some(queue)) = line.recv() {
+            let job = queue.lock().jobs.pop_front();
+            let start = Instant::now();
+            // llguidance turns its own panics into errors.
+            let done = job.map(|(id, mut guide, token)| {
+                let mask = guide.advance(token);
+                Message::Guided(id, guide, mask)
+            });
+            let mut backlog = queue.lock();
+            backlog.recent_time = (3 * backlog.recent_time + start.elapsed()) / 4;
+            backlog.is_active = !backlog.jobs.is_empty();
+            if backlog.is_active {
+                self.join(&queue, &backlog);
+            }
+            drop(backlog);
+            if let Some(done) = done {
+                core.send(done);
+            }
+        }
+    }
+}
+
 pub(super) struct Guides {
-    /// Each request has at most one job. The threads end when this is dropped.
-    jobs: Sender<(RequestId, Box<Guide>, TokenId)>,
+    turns: Turns,
     /// The masks that the next step waits for, and until when.
     awaited: HashSet<RequestId>,
     deadline: Option<Duration>,
 }
 
 impl Guides {
+    /// The threads end when this is dropped.
     pub(super) fn spawn(core: &Core) -> io::Result<Self> {
-        let (jobs, inbox) = unbounded::<(RequestId, Box<Guide>, TokenId)>();
+        let [(quick, quick_line), (slow, slow_line)] = [unbounded(), unbounded()];
+        let guides = Self { turns: Turns { quick, slow }, awaited: HashSet::new(), deadline: None };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        for _ in 0..cores.clamp(2, MAX_THREADS) {
-            let (inbox, core) = (inbox.clone(), core.clone());
-            // llguidance turns its own panics into errors.
-            std::thread::Builder::new().name("terrace-mask".into()).spawn(move || {
-                for (id, mut guide, token) in inbox {
-                    let mask = guide.advance(token);
-                    core.send(Message::Guided(id, guide, mask));
-                }
-            })?;
+        let threads = cores.clamp(2, MAX_THREADS);
+        for line in [vec![quick_line; threads], vec![slow_line; threads / 2]].concat() {
+            let (turns, core) = (guides.turns.clone(), core.clone());
+            let thread = std::thread::Builder::new().name("terrace-mask".into());
+            thread.spawn(move || turns.serve(&line, &core))?;
         }
-        Ok(Self { jobs, awaited: HashSet::new(), deadline: None })
+        Ok(guides)
     }
 
-    pub(super) fn start(&mut self, id: RequestId, guide: Box<Guide>, token: TokenId) {
-        self.jobs.send((id, guide, token)).expect("the threads outlive their queue");
-        self.awaited.insert(id);
+    /// Each request has at most one job.
+    pub(super) fn start(
+        &mut self,
+        queue: &MaskQueue,
+        id: RequestId,
+        guide: Box<Guide>,
+        token: TokenId,
+    ) {
+        let mut backlog = queue.lock();
+        backlog.jobs.push_back((id, guide, token));
+        if !std::mem::replace(&mut backlog.is_active, true) {
+            self.turns.join(queue, &backlog);
+        }
+        if !backlog.is_slow() {
+            self.awaited.insert(id);
+        }
+    }
+
+    /// Drops the job of a request that has ended, unless a thread has it.
+    pub(super) fn cancel(&mut self, queue: &MaskQueue, id: RequestId) {
+        queue.lock().jobs.retain(|job| job.0 != id);
+        self.done(id);
     }
 
     pub(super) fn done(&mut self, id: RequestId) {
@@ -61,5 +143,51 @@ impl Guides {
 
     pub(super) fn deadline(&self) -> Option<Duration> {
         self.deadline
+    }
+}
+
+impl Drop for Guides {
+    fn drop(&mut self) {
+        for line in [&self.turns.quick, &self.turns.slow] {
+            (0..MAX_THREADS).for_each(|_| drop(line.send(None)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Tokenizer;
+    use crate::chat::Thinking;
+    use crate::grammar::{Form, Grammar, Grammars};
+
+    #[test]
+    fn grammars_take_turns_and_no_step_waits_for_a_slow_one() {
+        let tokenizer = Arc::new(Tokenizer::synthetic(300));
+        let content = Some(Form::Regex("a*".into()));
+        let source = Grammar { thinking: Thinking::Never, calls: None, content }.write(&tokenizer);
+        let guide = Box::new(Grammars::new(tokenizer, 300, &[]).compile(&source).unwrap().0);
+        let [(quick, quick_line), (slow, slow_line)] = [unbounded(), unbounded()];
+        let turns = Turns { quick, slow };
+        let mut guides = Guides { turns: turns.clone(), awaited: HashSet::new(), deadline: None };
+        let [many, one, late] = std::array::from_fn(|_| MaskQueue::default());
+
+        late.lock().recent_time = 2 * SLOW;
+        guides.start(&late, RequestId(999), guide.clone(), b'a'.into());
+        assert!(!guides.hold_back(Duration::ZERO) && slow_line.len() == 1);
+
+        for id in 0..=128 {
+            let queue = if id < 128 { &many } else { &one };
+            guides.start(queue, RequestId(id), guide.clone(), b'a'.into());
+        }
+        assert!(guides.hold_back(Duration::ZERO));
+        turns.quick.send(None).unwrap();
+        let (core, masks) = unbounded();
+        turns.serve(&quick_line, &Core(core));
+        let id = |message| match message {
+            Message::Guided(RequestId(id), ..) => id,
+            _ => unreachable!("only masks were asked for"),
+        };
+        assert_eq!(masks.try_iter().map(id).collect::<Vec<_>>(), [0, 128]);
     }
 }

@@ -6,6 +6,7 @@ mod driver;
 mod guides;
 mod modelled;
 mod runner;
+mod siblings;
 mod ticket;
 
 use std::collections::HashMap;
@@ -22,9 +23,10 @@ use self::clients::Clients;
 pub(crate) use self::core::Core;
 use self::core::Message;
 use self::driver::Driver;
-use self::guides::Guides;
+use self::guides::{Guides, MaskQueue};
 use self::modelled::Modelled;
 use self::runner::Runner;
+use self::siblings::Siblings;
 use self::ticket::Outbox;
 pub(crate) use self::ticket::{Failure, MAX_UNREAD_TOKENS, Ticket};
 use crate::Engine;
@@ -45,10 +47,12 @@ pub(crate) struct Terms<F> {
 struct Submission {
     request: Request,
     leg: Leg,
+    /// The id of the first of the requests that were submitted together, and its index among them.
+    first: RequestId,
     index: usize,
     arrived: Instant,
     queued: Instant,
-    guide: Option<Box<Guide>>,
+    guide: Option<(Box<Guide>, MaskQueue)>,
     outbox: Outbox,
     seat: OwnedSemaphorePermit,
 }
@@ -87,9 +91,10 @@ impl Worker {
             let core = core.clone();
             Watcher::spawn(&network, move |peer, blocks| core.tell(move |s| s.borrow(peer, blocks)))
         });
+        let siblings = Siblings::new(&config);
         let mut scheduler = Scheduler::new(config);
         (0..).zip(on_disk).for_each(|(rank, blocks)| scheduler.preload_disk(RankId(rank), blocks));
-        let mut clients = Clients::new(Arc::clone(&metrics));
+        let mut clients = Clients::new(Arc::clone(&metrics), siblings);
         clients.measure(&scheduler);
         let watcher = watcher.transpose()?.unwrap_or_default();
         let (hints, modelled) = (HashMap::new(), modelled.map(Modelled::new));
@@ -140,14 +145,16 @@ impl Worker {
         })?;
         let ids: Vec<_> = requests.iter().map(|request| request.id).collect();
         let (ticket, outbox) = Ticket::new(self.core.clone(), &ids, terms.streamed);
-        let queued = Instant::now();
+        let (queued, guide) =
+            (Instant::now(), terms.guide.map(|guide| (guide, MaskQueue::default())));
         let submissions = requests.into_iter().enumerate().map(|(index, request)| Submission {
             request,
             leg: (terms.leg)(index),
+            first: ids[0],
             index,
             arrived: terms.arrived,
             queued,
-            guide: terms.guide.clone().map(Box::new),
+            guide: guide.clone().map(|(guide, masks)| (Box::new(guide), masks)),
             outbox: outbox.clone(),
             seat: seats.split(1).expect("there is a seat for each"),
         });
