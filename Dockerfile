@@ -21,7 +21,9 @@ COPY --from=build /terrace /usr/local/bin/terrace
 RUN useradd --uid 10001 --home-dir /data --create-home terrace
 USER 10001
 # Models, compiled kernels and the disk tier all go under the home folder.
-ENV HOME=/data TERRACE_HOST=0.0.0.0
+ENV HOME=/data
+# A published port needs every address, so the server does not start without a key.
+ENV TERRACE_HOST=0.0.0.0 TERRACE_REQUIRE_API_KEY=true
 WORKDIR /data
 EXPOSE 8000
 ENTRYPOINT ["terrace"]

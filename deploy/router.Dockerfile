@@ -2,5 +2,6 @@
 
 FROM python:3.11-slim-bookworm
 RUN pip install --no-cache-dir vllm-router==0.1.17
+COPY router.py /router.py
 USER 10001
-ENTRYPOINT ["vllm-router"]
+ENTRYPOINT ["python", "/router.py"]

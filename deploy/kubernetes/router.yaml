@@ -1,4 +1,3 @@
-# The router checks no key. Put a gateway that does in front before you expose this service.
 apiVersion: v1
 kind: Service
 metadata:
@@ -30,6 +29,8 @@ spec:
       containers:
         - name: router
           image: terrace-router
+          # Plain vllm-router checks no key. An image without this file fails, and is not open.
+          command: [python, /router.py]
           args:
             - --vllm-pd-disaggregation
             - --prefill=http://terrace-prefill-0.terrace-prefill:8000
@@ -38,6 +39,8 @@ spec:
             - --decode=http://terrace-decode-1.terrace-decode:8000
             - --host=0.0.0.0
             - --port=8000
+            # The workers' own limit. The router reads a body before it checks the key.
+            - --max-payload-size=8388608
             - --prometheus-host=0.0.0.0
             - --prometheus-port=29000
             - --worker-startup-timeout-secs=1800
@@ -45,7 +48,7 @@ spec:
             - --health-check-interval-secs=1
             - --health-failure-threshold=2
           env:
-            # The router presents this key to the workers, whatever its own client sent.
+            # Clients must send this key, and the router presents it to the workers.
             - name: OPENAI_API_KEY
               valueFrom: {secretKeyRef: {name: terrace, key: api-key}}
           ports:

@@ -1,9 +1,10 @@
 //! The flags for clients, and for how the model chats. Those that vLLM has keep its names.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, ensure};
 use serde_json::{Map, Value};
 use terrace_server::{ApiKeys, ApiOptions, CallFormat, SamplingDefaults, Tokenizer};
 
@@ -12,9 +13,15 @@ use crate::engine_args::count;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Clients")]
 pub(super) struct ApiArgs {
-    /// Require this key on every route but /health and /metrics; may be repeated [or: TERRACE_API_KEY, VLLM_API_KEY]
+    /// Require this key on every route but /health and /metrics; may be repeated, and each key then has its own cache [or: TERRACE_API_KEY, VLLM_API_KEY]
     #[arg(long, value_name = "KEY")]
     api_key: Vec<String>,
+    /// Refuse to listen beyond loopback without an API key; the container image sets this
+    #[arg(long)]
+    require_api_key: bool,
+    /// Let all API keys share cached prompts, so that each can learn what another has sent
+    #[arg(long)]
+    share_cache_across_keys: bool,
     /// How long a client may be idle, or stall while it sends or reads
     #[arg(long, value_name = "SECONDS", default_value_t = ApiOptions::default().client_timeout.as_secs() as usize, value_parser = count(1..=86_400))]
     client_timeout: usize,
@@ -57,9 +64,16 @@ impl ApiArgs {
     }
 
     /// All but the sampling defaults, which need the model.
-    pub(super) fn options(&self) -> Result<ApiOptions> {
+    pub(super) fn options(&self, address: SocketAddr) -> Result<ApiOptions> {
+        ensure!(
+            !self.require_api_key || !self.keys().is_empty() || address.ip().is_loopback(),
+            "anyone who can reach {address} could use this server: set TERRACE_API_KEY, or TERRACE_REQUIRE_API_KEY=false to serve without a key"
+        );
         let mut options = ApiOptions::default();
         options.keys = ApiKeys::new(&self.keys()).map_err(Error::msg)?;
+        if self.share_cache_across_keys {
+            options.keys = options.keys.sharing_cache();
+        }
         options.client_timeout = Duration::from_secs(self.client_timeout as u64);
         options.shutdown_timeout = Duration::from_secs(self.shutdown_timeout as u64);
         options.max_connections = self.max_connections;

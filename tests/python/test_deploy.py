@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
@@ -31,6 +32,43 @@ def workload(name: str) -> Any:
 def environment(container: Any) -> dict[str, str]:
     keys = {each["name"]: each["valueFrom"]["secretKeyRef"]["key"] for each in container["env"]}
     return os.environ | {name: SECRET[key] for name, key in keys.items() if key in SECRET}
+
+
+def router_command(container: Any) -> list[str]:
+    """The pod's command, which is also the image's own, with the paths of this checkout."""
+    dockerfile = (DEPLOY / "router.Dockerfile").read_text()
+    [entrypoint] = re.findall(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)
+    [(source, target)] = re.findall(r"^COPY (\S+) (\S+)", dockerfile, re.MULTILINE)
+    assert container["command"] == json.loads(entrypoint) == ["python", target]
+    return [sys.executable, str(DEPLOY / source)]
+
+
+def status(url: str, body: Any, key: str | None) -> int:
+    headers = {"Content-Type": "application/json"}
+    headers |= {} if key is None else {"Authorization": f"Bearer {key}"}
+    data = None if body is None else json.dumps(body).encode()
+    try:
+        return urllib.request.urlopen(urllib.request.Request(url, data, headers)).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+@pytest.mark.parametrize("key", [None, "", "\n"])
+def test_no_pod_starts_without_a_key(key: str | None) -> None:
+    for name in ["prefill", "decode", "router"]:
+        [container] = workload(name)["spec"]["template"]["spec"]["containers"]
+        variable = "OPENAI_API_KEY" if name == "router" else "TERRACE_API_KEY"
+        env = environment(container) | {variable: key}
+        env = {name: value for name, value in env.items() if value is not None}
+        args = [
+            arg.replace("/etc/terrace", str(DEPLOY / "kubernetes")) for arg in container["args"]
+        ]
+        args = [re.sub(r"http://\S+", f"http://127.0.0.1:{free_port()}", arg) for arg in args]
+        command = router_command(container) if name == "router" else [BINARY]
+        command += [*args, "--port=0"] + ([] if name == "router" else [TINY])
+        ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+        assert ended.returncode == 1
+        assert variable in ended.stderr or "an API key is empty" in ended.stderr
 
 
 def test_the_manifests_commands_make_a_working_cluster(spawn: Callable[..., Any]) -> None:
@@ -62,14 +100,11 @@ def test_the_manifests_commands_make_a_working_cluster(spawn: Callable[..., Any]
     assert {arg.split("=")[1] for arg in container["args"] if "http://" in arg} == set(urls)
     port = free_port()
     ports = [f"--port={port}", f"--prometheus-port={free_port()}", "--log-level=error"]
-    spawn(
-        [str(Path(sys.executable).with_name("vllm-router")), *localize(container), *ports],
-        env=environment(container),
-    )
+    spawn([*router_command(container), *localize(container), *ports], env=environment(container))
 
     def ask(letter: str) -> Any:
         client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0
+            base_url=f"http://127.0.0.1:{port}/v1", api_key=SECRET["api-key"], max_retries=0
         )
         messages: Any = [{"role": "user", "content": letter * 100}]
         schema = {
@@ -89,6 +124,20 @@ def test_the_manifests_commands_make_a_working_cluster(spawn: Callable[..., Any]
     assert sum(metric(worker, "terrace_kv_handoff_blocks_total") for worker in decoders) == 7
     with pytest.raises(openai.AuthenticationError):
         openai.OpenAI(base_url=decoders[0].url + "/v1", api_key="none").models.list()
+
+    chat = {"model": "m", "messages": [{"role": "user", "content": "?"}], "max_tokens": 1}
+    routes = {
+        "/v1/chat/completions": chat,
+        "/v1/completions": {"model": "m", "prompt": "?"},
+        "/v1/kv/lookup": {"prompt": "?"},
+        "/v1/models": None,
+        "/list_workers": None,
+        f"/remove_worker?url={decoders[0].url}": {},
+    }
+    for route, body in routes.items():
+        for key in [None, "", "none", "sesam", "sesame2"]:
+            assert status(f"http://127.0.0.1:{port}{route}", body, key) == 401, (route, key)
+    assert status(f"http://127.0.0.1:{port}/v1/chat/completions", chat, "sesame") == 200
 
     for name in ["prefill-0", "decode-1"]:
         workers[name].terminate()
