@@ -1,5 +1,7 @@
 //! The flags for workers, tiers and policies, which mean the same to a server and to a simulation.
 
+use std::time::Duration;
+
 use terrace_kvcache::{Eviction, LoadPolicy, Policy, Size, WritePolicy};
 use terrace_scheduler::{Handoff, Prefetch, Role, Routing, Strategy};
 
@@ -52,6 +54,9 @@ pub(crate) struct ClusterArgs {
     /// A prompt with fewer uncached tokens skips the prefill workers
     #[arg(long, value_name = "TOKENS", default_value_t = Strategy::default().min_prefill_tokens)]
     min_prefill_tokens: usize,
+    /// Size steps from the device's measured speed to take about this long while requests decode, and let short prompts go first [default: 500 on a CPU without --max-num-batched-tokens, else off]
+    #[arg(long, value_name = "MS", value_parser = count(1..=3_600_000))]
+    max_step_ms: Option<usize>,
 }
 
 impl ClusterArgs {
@@ -77,6 +82,7 @@ impl ClusterArgs {
             handoff: self.kv_transfer,
             routing: self.routing,
             min_prefill_tokens: self.min_prefill_tokens,
+            max_step: self.max_step_ms.map(|ms| Duration::from_millis(ms as u64)),
             ..Strategy::default()
         }
     }

@@ -60,7 +60,15 @@ pub struct Strategy {
     pub min_prefill_tokens: usize,
     /// How long blocks are kept for a decode worker in another process.
     pub lease: Duration,
+    /// Sizes steps from the rank's measured speed, to take about this long while any request
+    /// decodes, and lets short prompts go first. Without it, requests fill the token budget in order.
+    pub max_step: Option<Duration>,
 }
+
+/// The token budget of a CPU, unless one is asked for.
+pub const CPU_BATCHED_TOKENS: usize = 512;
+/// The [`Strategy::max_step`] that goes with that budget.
+pub const CPU_MAX_STEP: Duration = Duration::from_millis(500);
 
 impl Default for Strategy {
     fn default() -> Self {
@@ -71,6 +79,7 @@ impl Default for Strategy {
             routing: Routing::default(),
             min_prefill_tokens: 64,
             lease: Duration::from_secs(30),
+            max_step: None,
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use terrace_kvcache::{HoldId, JobId, Origin, PeerId, RankId};
 
-use crate::rank::{Notice, Shared};
+use crate::rank::{LEASE_GRACE, Notice, Shared};
 use crate::scheduler::{Placement, Timer};
 use crate::sequence::Sequence;
 use crate::{Command, Handoff, Limits, Request, RequestId, Scheduler, Stopping};
@@ -22,7 +22,8 @@ const MAX_EXTRA_WORK: usize = 8;
 pub enum Leg {
     /// All of it.
     Whole,
-    /// Its blocks are kept afterwards, until [`end_lease`](Scheduler::end_lease) or the lease's end.
+    /// Its blocks are kept afterwards, until [`end_lease`](Scheduler::end_lease), the lease's end,
+    /// or another request needs their room.
     Prefill,
     /// Its prompt's blocks are pulled from the peer that had the prefill leg.
     Decode {
@@ -123,11 +124,12 @@ impl Scheduler {
                 self.start_prefill(request.expect("a request reserves once"), Duty::Feed(job));
             }
             Notice::Answered => self.unfinished -= 1,
+            Notice::Reclaimed(id) => _ = self.leases.remove(&id),
             Notice::Left(rank, seq, hold) => {
                 self.placement(seq.id).ranks.retain(|&other| other != rank);
                 match hold {
                     Some(hold) if seq.duty == Duty::Keep => self.start_decode(seq.id, hold),
-                    Some(hold) => self.lease(seq.id, hold),
+                    Some(hold) => self.lease(seq.id, rank, hold),
                     None => {}
                 }
                 if seq.duty.answers() && !seq.cancelled {
@@ -154,11 +156,12 @@ impl Scheduler {
         self.leases.len()
     }
 
-    fn lease(&mut self, id: RequestId, hold: HoldId) {
+    fn lease(&mut self, id: RequestId, rank: RankId, hold: HoldId) {
         if let Some(earlier) = self.leases.insert(id, hold) {
             self.shared.cache.let_go(earlier);
         }
         self.set_timer(self.shared.now + self.strategy.lease, Timer::Lease(id));
+        self.set_timer(self.shared.now + LEASE_GRACE, Timer::LeaseGrace(rank));
     }
 
     /// Whether the prefill pool takes a request whose decode rank lacks this many of its tokens.

@@ -22,7 +22,9 @@ mod sequence;
 
 pub use backend::{Backend, BackendError, LayerReport, turn};
 pub use batch::{Batch, Chunk, ChunkOutput, Draw, Input, Logprobs, Pick, Score};
-pub use config::{Config, Handoff, Prefetch, RankConfig, Role, Strategy};
+pub use config::{
+    CPU_BATCHED_TOKENS, CPU_MAX_STEP, Config, Handoff, Prefetch, RankConfig, Role, Strategy,
+};
 pub use event::{Command, Event, FinishReason};
 pub use hints::{Hint, HintId, HintRefusal};
 pub use legs::Leg;

@@ -11,7 +11,7 @@ use terrace_kvcache::{
 
 use crate::conversations::{Conversations, TurnId};
 use crate::hints::Pending;
-use crate::rank::{Rank, Shared};
+use crate::rank::{LEASE_GRACE, Rank, Shared};
 use crate::{
     Batch, ChunkOutput, Command, Config, Event, FinishReason, Handoff, Leg, Limits, Prefetch,
     Refusal, Request, RequestId, Role, Stats, Strategy, TokenMask,
@@ -29,6 +29,8 @@ pub(crate) struct Placement {
 #[derive(Debug)]
 pub(crate) enum Timer {
     Lease(RequestId),
+    /// A lease on this rank may now be reclaimed.
+    LeaseGrace(RankId),
     Hold(HoldId),
     NextTurn(TurnId),
 }
@@ -64,7 +66,10 @@ impl Scheduler {
             strategy: config.strategy,
             limits: config.limits(),
             prefill_limits: prefill.map(|rank| rank.limits).min_by_key(|l| l.room_after(0)),
-            ranks: (0..).zip(&config.ranks).map(|(id, rank)| Rank::new(RankId(id), rank)).collect(),
+            ranks: (0..)
+                .zip(&config.ranks)
+                .map(|(id, rank)| Rank::new(RankId(id), rank, config.strategy.max_step))
+                .collect(),
             shared: Shared {
                 cache: Cache::new(config.strategy.cache, pools),
                 now: Duration::ZERO,
@@ -92,6 +97,10 @@ impl Scheduler {
         while let Some(due) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             match due.remove() {
                 Timer::Lease(id) => self.end_lease(id),
+                Timer::LeaseGrace(rank) => {
+                    self.ranks[rank.index()].full = false;
+                    self.announce(rank);
+                }
                 Timer::Hold(hold) => self.let_go(hold),
                 Timer::NextTurn(turn) => self.prefetch_turn(turn),
             }
@@ -224,7 +233,13 @@ impl Scheduler {
         let cache = &mut self.shared.cache;
         let found = self.ranks.iter().map(|rank| (rank.id, cache.prefix(rank.id, names)));
         let (rank, blocks) = found.max_by_key(|(_, blocks)| blocks.len()).expect("there is a rank");
-        (cache.hold(rank, blocks.clone()), rank, blocks)
+        let hold = cache.hold(rank, blocks.clone());
+        if let Some(&last) = blocks.last()
+            && self.ranks[rank.index()].renew_leases(last, &self.shared)
+        {
+            self.set_timer(self.shared.now + LEASE_GRACE, Timer::LeaseGrace(rank));
+        }
+        (hold, rank, blocks)
     }
 
     /// Ends a hold, unless it has ended.

@@ -43,6 +43,8 @@ pub(crate) struct Sequence {
     scored: usize,
     /// The blocks that were offered to the lower tiers.
     written: usize,
+    /// Its place in the order in which requests came to its rank.
+    pub(crate) arrival: u64,
     /// Its part in a handoff.
     pub(crate) duty: Duty,
     /// The prompt tokens that routing expected it to compute, until it has.
@@ -83,6 +85,7 @@ impl Sequence {
             scheduled: 0,
             drawing: 0,
             written: 0,
+            arrival: 0,
             duty,
             backlog: 0,
             started: false,
@@ -114,6 +117,16 @@ impl Sequence {
 
     pub(crate) fn known(&self) -> usize {
         self.content.known()
+    }
+
+    /// The first position that no step has been given.
+    pub(crate) fn scheduled(&self) -> usize {
+        self.scheduled
+    }
+
+    /// Whether it is past its prompt, so that a client waits for a token from each step.
+    pub(crate) fn is_streaming(&self) -> bool {
+        !self.ended && self.scheduled >= self.prompt_len && self.scheduled + 1 >= self.known()
     }
 
     pub(crate) fn in_flight(&self) -> bool {

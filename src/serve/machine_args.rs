@@ -33,7 +33,7 @@ pub(super) struct MachineArgs {
     /// A file with the secret that all peers share; needed off loopback [or: TERRACE_KV_SECRET]
     #[arg(long, value_name = "FILE")]
     kv_secret_file: Option<PathBuf>,
-    /// How long prefilled blocks are kept for a decode worker that does not come
+    /// How long prefilled blocks are kept for a decode worker that does not come, unless other requests need the room
     #[arg(long, value_name = "SECONDS", default_value_t = Strategy::default().lease.as_secs() as usize, value_parser = count(1..=3600))]
     kv_lease_s: usize,
 }

@@ -107,3 +107,14 @@ fn the_examples_in_the_docs_run() {
         assert!(output.status.success(), "{page}: {}", stderr(&output));
     }
 }
+
+#[test]
+fn a_step_time_keeps_long_prompts_from_stalling_streams() {
+    let longest_gaps = ["", "--max-step-ms 60"].map(|flag| {
+        let load = "--isl 8000 --osl 60 --requests 8 --rate 2 --burstiness inf --every-step";
+        let arguments = format!("simulate --model Llama-3.1-8B --hardware h100 {load} {flag}");
+        let report = crate::json(crate::repository(), &arguments);
+        crate::figure(&report, "/itl_ms/p99")
+    });
+    assert!(longest_gaps[0] > 150.0 && longest_gaps[1] < 75.0, "{longest_gaps:?}");
+}

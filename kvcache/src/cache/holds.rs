@@ -43,6 +43,16 @@ impl Cache {
         allowed.then(|| (self.insert_hold(Hold { rank, blocks, hinted: true }), count))
     }
 
+    /// The blocks of a hold; none if it has ended.
+    pub fn held(&self, id: HoldId) -> &[BlockId] {
+        self.holds.get(&id).map_or(&[], |hold| &hold.blocks)
+    }
+
+    /// How many of a rank's blocks hints hold.
+    pub fn hinted_count(&self, rank: RankId) -> usize {
+        self.hinted_blocks(rank).len()
+    }
+
     /// Ends a hold, unless it has ended.
     pub fn let_go(&mut self, id: HoldId) {
         if let Some(Hold { rank, blocks, .. }) = self.holds.remove(&id) {

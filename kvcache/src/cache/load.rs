@@ -160,7 +160,7 @@ impl Cache {
     }
 
     /// The device blocks that could be allocated while `prefix` is held.
-    fn room_beside(&self, rank: RankId, prefix: &[BlockId]) -> usize {
+    pub fn room_beside(&self, rank: RankId, prefix: &[BlockId]) -> usize {
         let device = self.device(rank);
         device.available() - prefix.iter().filter(|&&id| !device.is_held(id)).count()
     }

@@ -194,7 +194,12 @@ impl Cache {
 
     /// Whether some of a rank's device blocks will come free when the transfers end.
     pub fn is_draining(&self, rank: RankId) -> bool {
-        self.device(rank).draining() > 0
+        self.draining(rank) > 0
+    }
+
+    /// How many will.
+    pub fn draining(&self, rank: RankId) -> usize {
+        self.device(rank).draining()
     }
 
     /// The counters.

@@ -1,26 +1,132 @@
 //! Takes requests from a rank's queue, and gets their cached blocks to the device.
+//!
+//! Requests start in order, but one that does not fit is passed by those that do, for as long as
+//! requests older than it hold the room that it needs. Once they no longer do, nothing passes it. So
+//! only the requests that are running at that moment can delay it, and only until they end.
 
-use terrace_kvcache::{Cache, Landed, Origin, PerTier, Prefetching, Tier};
+use terrace_kvcache::{Admission, Cache, Landed, Origin, PerTier, Prefetching, Tier};
 
 use super::{Notice, Rank, Shared};
 use crate::Event;
 use crate::legs::Duty;
+use crate::sequence::Sequence;
 
 /// Requests further back in the queue than this are not prefetched for yet.
 const PREFETCH_DEPTH: usize = 16;
+/// A request passes no more than this many, so that a long queue does not slow every step.
+pub(super) const MAX_PASSED: usize = 256;
+
+/// How far the scheduling of one step has got through the queue.
+#[derive(Debug, Default)]
+pub(super) struct Scan {
+    /// The requests that stay in the queue.
+    skipped: usize,
+    /// Those of them that wait for a prefix, and keep their seats.
+    seated: usize,
+    /// Whether any of them may start at a later step with no more room.
+    deferred: bool,
+    /// The arrival of the oldest of them that did not fit.
+    oldest_unfit: Option<u64>,
+    ended: bool,
+}
+
+/// What became of an attempt to start a request.
+enum Attempt {
+    Admitted(Admission),
+    /// The step has no time for it.
+    NotDue,
+    /// Another request is loading or computing its next block.
+    AwaitsPrefix,
+    /// It has room once old contents are saved.
+    AwaitsCopies,
+    DoesNotFit,
+}
 
 impl Rank {
-    /// Starts the first waiting request after the `passed_over` ones, if all its known tokens fit.
-    pub(super) fn admit(&mut self, passed_over: &mut usize, shared: &mut Shared) -> bool {
-        let (block_size, cache) = (self.limits.block_size, &mut shared.cache);
-        while !self.full && self.running.len() + *passed_over < self.limits.max_num_seqs {
-            let Some(seq) = self.waiting.get_mut(*passed_over) else { break };
-            // A peer is farther away than any tier of our own.
-            if matches!(seq.duty.origin(), Origin::Peer(_))
-                && !std::mem::replace(&mut seq.prefetched, true)
-            {
-                cache.prefetch_queued(self.id, seq.reusable(block_size), self.running.len());
+    /// Starts the next waiting request that `is_due` and whose known tokens all fit, if there is one.
+    pub(super) fn admit(
+        &mut self,
+        scan: &mut Scan,
+        shared: &mut Shared,
+        is_due: impl Fn(&Sequence, &Cache) -> bool,
+    ) -> bool {
+        if self.full || scan.ended || self.waiting.is_empty() {
+            return false;
+        }
+        let reclaimable = self.reclaimable_blocks(shared);
+        while self.running.len() + scan.seated < self.limits.max_num_seqs {
+            let in_reach = scan.skipped - scan.seated <= MAX_PASSED;
+            let Some(seq) = self.waiting.get(scan.skipped).filter(|_| in_reach) else { break };
+            let (arrival, passes) = (seq.arrival, scan.oldest_unfit.is_some());
+            let attempt = if !is_due(seq, &shared.cache) {
+                Attempt::NotDue
+            } else if passes && self.is_far_too_large(seq, reclaimable, &shared.cache) {
+                Attempt::DoesNotFit
+            } else {
+                self.attempt(scan.skipped, passes, shared)
+            };
+            match attempt {
+                Attempt::Admitted(admission) => {
+                    self.start(scan.skipped, admission, shared);
+                    return true;
+                }
+                Attempt::NotDue => scan.deferred = true,
+                Attempt::AwaitsPrefix => (scan.seated, scan.deferred) = (scan.seated + 1, true),
+                Attempt::AwaitsCopies => {
+                    scan.oldest_unfit.get_or_insert(arrival);
+                    break;
+                }
+                Attempt::DoesNotFit if self.may_be_passed(scan, shared) => {}
+                Attempt::DoesNotFit => break,
             }
+            scan.skipped += 1;
+        }
+        scan.ended = true;
+        self.full = scan.oldest_unfit.is_some() && !scan.deferred;
+        false
+    }
+
+    /// Notes that the request which the scan has reached does not fit, and says whether to go on.
+    fn may_be_passed(&self, scan: &mut Scan, shared: &Shared) -> bool {
+        let seq = &self.waiting[scan.skipped];
+        // Preempted requests go to the front, so the oldest is not always the first.
+        if scan.oldest_unfit.is_some_and(|oldest| oldest < seq.arrival) {
+            return true;
+        }
+        scan.oldest_unfit = Some(seq.arrival);
+        let older = self.running.iter().filter(|other| other.arrival < seq.arrival);
+        let mut taken: usize = older.map(|other| other.blocks().len()).sum();
+        // Hints keep their holds against a waiting request until it is alone.
+        if taken > 0 {
+            taken += shared.cache.hinted_count(self.id);
+        }
+        taken += self.kept_before(seq.arrival, shared);
+        taken + seq.known().div_ceil(self.limits.block_size) > self.limits.device_blocks as usize
+    }
+
+    /// Whether one look at the cache shows that a request cannot fit, as most of a long queue cannot.
+    fn is_far_too_large(&self, seq: &Sequence, reclaimable: usize, cache: &Cache) -> bool {
+        let (block_size, device) = (self.limits.block_size, cache.occupancy(self.id, Tier::Device));
+        let room = device.free + device.cached + reclaimable;
+        let Some(last_shared) = seq.known().div_ceil(block_size).checked_sub(room + 1) else {
+            return false;
+        };
+        let name = seq.reusable(block_size).get(last_shared..=last_shared);
+        name.is_none_or(|name| cache.prefix(self.id, name).is_empty())
+    }
+
+    /// Tries to get blocks for `waiting[index]`, from leases and hints if need be.
+    fn attempt(&mut self, index: usize, passes: bool, shared: &mut Shared) -> Attempt {
+        let (block_size, running) = (self.limits.block_size, self.running.len());
+        let seq = &mut self.waiting[index];
+        // A peer is farther away than any tier of our own.
+        if matches!(seq.duty.origin(), Origin::Peer(_))
+            && !std::mem::replace(&mut seq.prefetched, true)
+        {
+            shared.cache.prefetch_queued(self.id, seq.reusable(block_size), running);
+        }
+        loop {
+            let (seq, cache) = (&mut self.waiting[index], &mut shared.cache);
             let names = seq.reusable(block_size);
             let prefix = cache.prefix(self.id, names);
             // Requests that arrive together load or compute their common prefix once: the later
@@ -31,36 +137,49 @@ impl Rank {
                     || self.running.iter().any(|s| s.is_computing(prefix.len(), next, block_size))
                 {
                     seq.stalled = seq.stalled.or(arriving.then_some(shared.now));
-                    *passed_over += 1;
-                    continue;
+                    return Attempt::AwaitsPrefix;
                 }
             }
             let (total, origin) = (seq.known().div_ceil(block_size), seq.duty.origin());
-            let Some(admission) = cache.admit(self.id, names, prefix, total, origin) else {
-                let stuck = self.running.is_empty() && !cache.is_draining(self.id);
-                self.full = !(stuck && cache.revoke_hint(self.id));
-                seq.stalled = None;
-                continue;
-            };
-            let mut seq = self.waiting.remove(*passed_over).expect("it was just read");
-            seq.start(admission.blocks, admission.hits.total() * block_size);
-            (seq.hits, seq.loading) = (admission.hits, admission.job);
-            match admission.job {
-                Some(job) if origin == Origin::Push => {
-                    // The prefill leg reports the start.
-                    seq.started = true;
-                    shared.notices.push_back(Notice::Reserved(seq.id, job));
-                }
-                Some(_) => seq.stalled = seq.stalled.or(Some(shared.now)),
-                None => {}
+            // One that passes leaves each running request a block to grow into, or it would only be
+            // the next to be preempted.
+            let needed = total - prefix.len() + if passes { running } else { 0 };
+            let lacking = needed.saturating_sub(cache.room_beside(self.id, &prefix));
+            if lacking == 0 {
+                let admission = cache.admit(self.id, names, prefix, total, origin);
+                seq.stalled = seq.stalled.filter(|_| admission.is_some());
+                return admission.map_or(Attempt::AwaitsCopies, Attempt::Admitted);
             }
-            self.running.push(seq);
-            if admission.job.is_none() {
-                self.begin(self.running.len() - 1, 0, shared);
+            seq.stalled = None;
+            let draining = cache.draining(self.id);
+            let is_alone = running == 0 && draining == 0 && !passes;
+            let leases_suffice = lacking > draining
+                && (is_alone || lacking - draining <= self.reclaimable_blocks(shared));
+            if !(leases_suffice && self.reclaim_lease(shared)
+                || is_alone && shared.cache.revoke_hint(self.id))
+            {
+                return Attempt::DoesNotFit;
             }
-            return true;
         }
-        false
+    }
+
+    fn start(&mut self, index: usize, admission: Admission, shared: &mut Shared) {
+        let mut seq = self.waiting.remove(index).expect("it was just admitted");
+        seq.start(admission.blocks, admission.hits.total() * self.limits.block_size);
+        (seq.hits, seq.loading) = (admission.hits, admission.job);
+        match admission.job {
+            Some(job) if seq.duty.origin() == Origin::Push => {
+                // The prefill leg reports the start.
+                seq.started = true;
+                shared.notices.push_back(Notice::Reserved(seq.id, job));
+            }
+            Some(_) => seq.stalled = seq.stalled.or(Some(shared.now)),
+            None => {}
+        }
+        self.running.push(seq);
+        if admission.job.is_none() {
+            self.begin(self.running.len() - 1, 0, shared);
+        }
     }
 
     /// Lets the request that waited for a job run, unless it was cancelled.

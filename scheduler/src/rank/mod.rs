@@ -1,16 +1,23 @@
-//! The steps of one rank: the token budget and preemption.
+//! The steps of one rank: starting and ending them, and preemption.
 //!
 //! Requests run in the order in which they were admitted. When blocks run out the youngest gives
 //! its own up, so the oldest always advances and every request ends.
 
 mod admission;
+mod budget;
+mod kept;
 mod leap;
+mod pace;
+mod speed;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use terrace_kvcache::{BlockId, Cache, HoldId, JobId, Occupancy, RankId, Tier};
 
+use self::kept::Kept;
+pub(crate) use self::kept::LEASE_GRACE;
+use self::speed::{Speed, Work};
 use crate::legs::Duty;
 use crate::sequence::Sequence;
 use crate::{Batch, ChunkOutput, Command, Event, Limits, RankConfig, RequestId, Role};
@@ -49,6 +56,8 @@ pub(crate) enum Notice {
     Reserved(RequestId, JobId),
     /// A request has had its last token.
     Answered,
+    /// A lease has ended early, for a request that needed its room.
+    Reclaimed(RequestId),
     /// A sequence has left its rank. A prefill leg's blocks are kept under the hold.
     Left(RankId, Box<Sequence>, Option<HoldId>),
 }
@@ -60,6 +69,8 @@ struct Step {
     chunks: Vec<(RequestId, usize)>,
     /// The positions of those that a leap added.
     leapt: usize,
+    /// What it computes, on a rank that sizes its steps by time.
+    work: Option<Work>,
 }
 
 #[derive(Debug)]
@@ -67,15 +78,22 @@ pub(crate) struct Rank {
     pub(crate) id: RankId,
     pub(crate) role: Role,
     pub(crate) limits: Limits,
+    /// As in [`Strategy`](crate::Strategy).
+    max_step: Option<Duration>,
+    speed: Speed,
+    /// The requests that it has been given so far.
+    arrivals: u64,
     waiting: VecDeque<Sequence>,
     /// Oldest first. The chunks of a step are in the same order.
     running: Vec<Sequence>,
+    /// Oldest first.
+    kept: VecDeque<Kept>,
     in_flight: VecDeque<Step>,
     /// The list of a finished step, kept for its memory.
     spare_chunks: Vec<(RequestId, usize)>,
     last_completed: Duration,
     preemptions: u64,
-    /// The head of the queue did not fit, and no block has come free since.
+    /// No waiting request could start for lack of room, and neither room nor a request has come since.
     pub(crate) full: bool,
     /// The prompt tokens of all its requests, and those of them that it has yet to compute.
     pub(crate) context: usize,
@@ -89,13 +107,17 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    pub(crate) fn new(id: RankId, config: &RankConfig) -> Self {
+    pub(crate) fn new(id: RankId, config: &RankConfig, max_step: Option<Duration>) -> Self {
         Self {
             id,
             role: config.role,
             limits: config.limits,
+            max_step,
+            speed: Speed::new(),
+            arrivals: 0,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            kept: VecDeque::new(),
             in_flight: VecDeque::new(),
             spare_chunks: Vec::new(),
             last_completed: Duration::ZERO,
@@ -130,7 +152,10 @@ impl Rank {
         self.running.iter().chain(&self.waiting).map(|seq| (self.id, seq.blocks()))
     }
 
-    pub(crate) fn add(&mut self, seq: Sequence) {
+    pub(crate) fn add(&mut self, mut seq: Sequence) {
+        self.arrivals += 1;
+        seq.arrival = self.arrivals;
+        self.full &= self.waiting.len() > admission::MAX_PASSED;
         self.context += seq.prompt_len();
         self.backlog += seq.backlog;
         self.waiting.push_back(seq);
@@ -160,32 +185,17 @@ impl Rank {
         if self.in_flight.len() == MAX_IN_FLIGHT || self.lost {
             return None;
         }
-        let mut batch = Batch::default();
-        let mut budget = self.limits.max_num_batched_tokens;
-        let preemptions = self.preemptions;
-        let (mut next, mut passed_over) = (0, 0);
-        while budget > 0 {
-            // Right after a preemption, a newcomer would only be the next victim.
-            let may_admit = admits && self.preemptions == preemptions;
-            if next == self.running.len() && !(may_admit && self.admit(&mut passed_over, shared)) {
-                break;
-            }
-            let len = self.running[next].remaining().min(budget);
-            if !self.make_room(next, len, &mut shared.cache) {
-                break;
-            }
-            if len > 0 {
-                batch.chunks.push(self.running[next].take(len));
-                budget -= len;
-            }
-            next += 1;
-        }
+        let batch = match self.max_step {
+            Some(max_step) => self.fill_by_time(max_step, admits, shared),
+            None => self.fill_by_tokens(admits, shared),
+        };
         if batch.chunks.is_empty() {
             return None;
         }
         let mut chunks = std::mem::take(&mut self.spare_chunks);
         chunks.extend(batch.chunks.iter().map(|chunk| (chunk.request, chunk.len)));
-        self.in_flight.push_back(Step { scheduled: shared.now, chunks, leapt: 0 });
+        let work = self.max_step.map(|_| Work::of(&batch));
+        self.in_flight.push_back(Step { scheduled: shared.now, chunks, leapt: 0, work });
         Some(batch)
     }
 
@@ -204,8 +214,11 @@ impl Rank {
         assert_eq!(step.chunks.len(), outputs.len(), "each chunk has one output");
         let block_size = self.limits.block_size;
         let tokens = step.chunks.iter().map(|&(_, len)| len).sum::<usize>() - step.leapt;
+        let took = shared.now.saturating_sub(step.scheduled.max(self.last_completed));
+        if let Some(work) = step.work {
+            self.speed.note(work, took);
+        }
         if tokens > step.chunks.len() {
-            let took = shared.now.saturating_sub(step.scheduled.max(self.last_completed));
             shared.cache.note_compute(self.id, took, tokens as f64 / block_size as f64);
         }
         self.last_completed = shared.now;
@@ -241,22 +254,22 @@ impl Rank {
         }
     }
 
-    /// Finds blocks for `len` more positions of `running[index]`: from the holds of hints, and
-    /// then by preempting younger requests.
+    /// Finds blocks for `len` more positions of `running[index]`: from leases that no one has
+    /// collected, from the holds of hints, and then by preempting younger requests.
     ///
     /// It fails if blocks will come free anyway, the request is itself the youngest, or the victim
     /// is in flight. Scheduling then stops at this request, so that the victim will have landed by
     /// the next step.
-    fn make_room(&mut self, index: usize, len: usize, cache: &mut Cache) -> bool {
+    fn make_room(&mut self, index: usize, len: usize, shared: &mut Shared) -> bool {
         while !self.running[index].has_room(len, self.limits.block_size) {
-            if let Some(block) = cache.grow(self.id) {
+            if let Some(block) = shared.cache.grow(self.id) {
                 self.running[index].grow(block);
                 continue;
             }
-            if cache.is_draining(self.id) {
+            if shared.cache.is_draining(self.id) {
                 return false;
             }
-            if cache.revoke_hint(self.id) {
+            if self.reclaim_lease(shared) || shared.cache.revoke_hint(self.id) {
                 continue;
             }
             // The blocks of a request that is loading are pinned, so preempting it gains nothing.
@@ -265,7 +278,7 @@ impl Rank {
                 Some(victim) if self.running[victim].in_flight() => return false,
                 Some(victim) => {
                     let mut victim = self.running.remove(victim);
-                    victim.release(self.limits.block_size, self.id, cache);
+                    victim.release(self.limits.block_size, self.id, &mut shared.cache);
                     self.waiting.push_front(victim);
                     self.preemptions += 1;
                     self.full = false;
@@ -287,6 +300,11 @@ impl Rank {
         let hands_over = matches!(seq.duty, Duty::Keep | Duty::Lease) && !seq.cancelled;
         let kept = hands_over.then(|| seq.full_blocks(0, block_size).to_vec());
         let hold = kept.map(|blocks| shared.cache.hold(self.id, blocks));
+        if let Some(hold) = hold {
+            let safe_until = (seq.duty == Duty::Lease).then(|| shared.now + LEASE_GRACE);
+            let kept = Kept { request: seq.id, arrival: seq.arrival, hold, safe_until };
+            self.keep(kept, &shared.cache);
+        }
         seq.duty.wind_up(shared);
         seq.release(block_size, self.id, &mut shared.cache);
         self.context -= seq.prompt_len();

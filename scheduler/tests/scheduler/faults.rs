@@ -46,6 +46,7 @@ fn any_rig(rng: &mut StdRng) -> Rig {
         routing: any(rng, &[Routing::CacheAware, Routing::LeastLoaded, Routing::RoundRobin]),
         min_prefill_tokens: any(rng, &[0, 8]),
         lease: Duration::from_secs(5),
+        max_step: any(rng, &[None, None, Some(Duration::from_millis(250))]),
     };
     Rig::with(ranks, strategy)
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use terrace_scheduler::{FinishReason, Limits, Refusal, Sampling, Stopping, TokenId};
+use terrace_scheduler::{
+    CPU_MAX_STEP, Config, FinishReason, Limits, Refusal, Sampling, Stopping, TokenId,
+};
 
 use crate::rig::{FIRST, Rig, limits};
 use crate::toy::{VOCAB, expected};
@@ -53,8 +55,10 @@ proptest! {
         limits in any_limits(),
         actions in vec(any_action(), 1..120),
         depth in 1..3_usize,
+        max_step in proptest::option::of(Just(CPU_MAX_STEP)),
     ) {
-        let mut rig = Rig::new(limits);
+        let strategy = terrace_scheduler::Strategy { max_step, ..Default::default() };
+        let mut rig = Rig::with(Config::from(limits).ranks, strategy);
         let mut accepted = Vec::new();
         for action in actions {
             match action {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use terrace_kvcache::{Bytes, PerTier, RankTiers, Tier};
-use terrace_scheduler::{Config, Limits, RankConfig};
+use terrace_scheduler::{CPU_BATCHED_TOKENS, CPU_MAX_STEP, Config, Limits, RankConfig};
 
-use super::{Deployment, Options, Pool};
+use super::{Deployment, Options, Pool, Pools};
 use crate::TimingError;
 use crate::links::{Memory, Topology};
 
@@ -87,7 +87,21 @@ impl Deployment<'_> {
             let rank = RankConfig { role: pool.role, limits, tiers };
             ranks.extend(std::iter::repeat_n(rank, pool.workers.len() * pool.layout.dp));
         }
-        Ok(Config { ranks, layers: self.model.layers(), strategy: self.options.strategy })
+        let mut strategy = self.options.strategy;
+        if self.has_cpu_defaults() {
+            strategy.max_step.get_or_insert(CPU_MAX_STEP);
+        }
+        Ok(Config { ranks, layers: self.model.layers(), strategy })
+    }
+
+    /// Whether it describes a server on a CPU that was given no token budget. Of the real backends,
+    /// only the CPU's runs one step at a time.
+    fn has_cpu_defaults(&self) -> bool {
+        let (Pools::One(pool) | Pools::Split { decode: pool, .. }) = self.options.pools;
+        pool.max_num_batched_tokens.is_none()
+            && self.profile.measured.as_ref().is_some_and(|measured| {
+                !measured.pipelined && measured.max_num_batched_tokens == CPU_BATCHED_TOKENS
+            })
     }
 }
 

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_scheduler::{Content, Event, Request, RequestId, Scheduler, Stopping};
+use terrace_scheduler::{
+    CPU_BATCHED_TOKENS, CPU_MAX_STEP, Content, Event, Request, RequestId, Scheduler, Stopping,
+};
 use terrace_shape::WeightFormat;
 use terrace_timing::cluster::{Cluster, Shortcuts};
 use terrace_timing::profile::{Measured, Rates, Series, Subject};
-use terrace_timing::{Deployment, KvFormat, Load, Options, Profile};
+use terrace_timing::{Deployment, KvFormat, Load, Options, PoolOptions, Pools, Profile};
 
 use crate::{assert_near, model, workers};
 
@@ -123,5 +125,30 @@ fn the_file_reads_back_and_a_bad_edit_is_named() {
     ] {
         let error = Profile::from_toml(&text.replacen(good, bad, 1)).unwrap_err();
         assert!(error.contains(cause), "{bad}: {error}");
+    }
+}
+
+#[test]
+fn only_a_cpu_with_its_default_token_budget_sizes_steps_by_time_unasked() {
+    let (model, asked) = (model(MODEL), Some(Duration::from_millis(40)));
+    let measured = |pipelined| {
+        let mut profile = profile(pipelined);
+        profile.measured.as_mut().unwrap().max_num_batched_tokens = CPU_BATCHED_TOKENS;
+        profile
+    };
+    let (cpu, gpu, rack) = (measured(false), measured(true), Profile::find("h100").unwrap());
+    for (profile, max_num_batched_tokens, max_step, expected) in [
+        (&cpu, None, None, Some(CPU_MAX_STEP)),
+        (&cpu, Some(CPU_BATCHED_TOKENS), None, None),
+        (&cpu, Some(100), asked, asked),
+        (&gpu, None, None, None),
+        (&rack, None, None, None),
+        (&rack, None, asked, asked),
+    ] {
+        let pools = Pools::One(PoolOptions { max_num_batched_tokens, ..PoolOptions::default() });
+        let mut options = Options { pools, ..Options::default() };
+        options.strategy.max_step = max_step;
+        let config = Deployment::new(profile, &model, options).unwrap().config().unwrap();
+        assert_eq!(config.strategy.max_step, expected);
     }
 }

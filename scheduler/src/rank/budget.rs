@@ -1,0 +1,33 @@
+//! Fills a step up to the token budget, oldest request first.
+
+use super::admission::Scan;
+use super::{Rank, Shared};
+use crate::Batch;
+
+impl Rank {
+    pub(super) fn fill_by_tokens(&mut self, admits: bool, shared: &mut Shared) -> Batch {
+        let mut batch = Batch::default();
+        let mut budget = self.limits.max_num_batched_tokens;
+        let preemptions = self.preemptions;
+        let (mut next, mut scan) = (0, Scan::default());
+        while budget > 0 {
+            // Right after a preemption, a newcomer would only be the next victim.
+            let may_admit = admits && self.preemptions == preemptions;
+            if next == self.running.len()
+                && !(may_admit && self.admit(&mut scan, shared, |_, _| true))
+            {
+                break;
+            }
+            let len = self.running[next].remaining().min(budget);
+            if !self.make_room(next, len, shared) {
+                break;
+            }
+            if len > 0 {
+                batch.chunks.push(self.running[next].take(len));
+                budget -= len;
+            }
+            next += 1;
+        }
+        batch
+    }
+}
