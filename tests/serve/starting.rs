@@ -1,5 +1,7 @@
 //! A server that cannot start says why in one line.
 
+mod sizes;
+
 use std::path::Path;
 
 use serde_json::json;

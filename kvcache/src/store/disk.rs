@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::{BlockId, BlockName, Namespace};
+use crate::{BlockId, BlockName, Bytes, Namespace};
 
 /// The version of the file format. It is part of each file's name.
 pub const DISK_VERSION: u32 = 1;
@@ -67,20 +67,48 @@ pub struct DiskStore {
     transfers: AtomicU64,
 }
 
+/// The file of one worker, locked and not yet changed.
+pub struct DiskFile {
+    path: PathBuf,
+    file: File,
+    digest: [u8; 32],
+}
+
+impl DiskFile {
+    /// Takes the first file in `folder` for this namespace that no other worker has, or a new one.
+    pub fn claim(folder: &Path, namespace: &Namespace) -> io::Result<Self> {
+        let (path, file) = claim(folder, namespace)?;
+        Ok(Self { path, file, digest: namespace.digest() })
+    }
+
+    /// The disk space that it takes already. Slots that were never written take none.
+    pub fn allocated(&self) -> io::Result<Bytes> {
+        let metadata = self.file.metadata()?;
+        #[cfg(unix)]
+        let bytes = 512 * std::os::unix::fs::MetadataExt::blocks(&metadata);
+        #[cfg(not(unix))]
+        let bytes = metadata.len();
+        Ok(Bytes(bytes))
+    }
+
+    /// The most blocks that a file of this size holds.
+    pub fn blocks_within(size: Bytes, block_bytes: Bytes) -> u64 {
+        size.0.saturating_sub(HEADER_BYTES as u64) / (LABEL_BYTES as u64 + block_bytes.0)
+    }
+}
+
 impl DiskStore {
-    /// Opens the first file in `folder` for this namespace that no other worker has open, or a new
-    /// one. Also returns the blocks that it seems to hold, the first to evict first.
+    /// Makes a pool of `blocks` in a file, which is cut short if it is longer. Also returns the
+    /// blocks that it seems to hold, the first to evict first.
     pub fn open(
-        folder: &Path,
-        namespace: &Namespace,
+        DiskFile { path, mut file, digest }: DiskFile,
         block_bytes: usize,
         blocks: u32,
     ) -> io::Result<(Self, Vec<(BlockId, BlockName)>)> {
-        let (path, mut file) = claim(folder, namespace)?;
         let len = (LABEL_BYTES + block_bytes).checked_mul(blocks as usize);
         let len = HEADER_BYTES + len.ok_or(io::ErrorKind::FileTooLarge)?;
         let (version, size) = (DISK_VERSION.to_le_bytes(), (block_bytes as u64).to_le_bytes());
-        let header = [&MAGIC[..], &version, &namespace.digest(), &size, &[0; 8]].concat();
+        let header = [&MAGIC[..], &version, &digest, &size, &[0; 8]].concat();
         let mut found = [0; HEADER_BYTES];
         if file.read_exact(&mut found).is_err() || found[..] != header {
             // The slots vouch for themselves, so they outlive a damaged header. If the disk is
@@ -202,7 +230,8 @@ mod tests {
     }
 
     fn open(folder: &Path, model: &[u8], blocks: u32) -> (DiskStore, Vec<(BlockId, BlockName)>) {
-        DiskStore::open(folder, &Namespace::new(model, "", "", 16), 100, blocks).unwrap()
+        let file = DiskFile::claim(folder, &Namespace::new(model, "", "", 16)).unwrap();
+        DiskStore::open(file, 100, blocks).unwrap()
     }
 
     /// A chain of three blocks in slots 2, 0 and 3.

@@ -1,5 +1,7 @@
 //! Puts together what a server runs on: its workers' backends, their tiers, and its peers.
 
+mod disk;
+mod memory;
 mod models;
 mod options;
 
@@ -10,10 +12,11 @@ use std::time::Duration;
 use terrace_kvcache::store::DiskStore;
 use terrace_kvcache::{BlockId, BlockName, Bytes, Namespace, PerTier, RankTiers, Size};
 use terrace_model::{BackendError, Model, Result};
-use terrace_scheduler::{Backend, Config, Limits, RankConfig, Role, TokenId};
+use terrace_scheduler::{Backend, CPU_MAX_STEP, Config, Limits, RankConfig, Role, TokenId};
 use terrace_timing::Deployment;
 use terrace_timing::cluster::{Cluster, Shortcuts};
 
+use self::models::Loaded;
 pub use self::models::load_model;
 pub use self::options::{BackendKind, ClusterOptions, EngineOptions};
 use crate::peer::{Identity, Network};
@@ -21,6 +24,9 @@ use crate::transfer::{Lanes, RankStorage, Storage, Transfers};
 
 /// Bytes a second that each tier is taken to deliver until it has been measured.
 const ASSUMED_SPEED: PerTier<f64> = PerTier([f64::INFINITY, 10e9, 1e9, 0.5e9]);
+
+/// The most blocks that a tier uses.
+const MAX_BLOCKS: u64 = i32::MAX as u64;
 
 /// Backends, and what their driver must know about them.
 #[non_exhaustive]
@@ -87,22 +93,29 @@ impl Engine {
 
     /// Loads the model in `folder`, and opens the tiers. It must be called within a tokio runtime.
     pub fn load(folder: &Path, options: &EngineOptions, cluster: &ClusterOptions) -> Result<Self> {
-        let models = models::load_models(folder, options, cluster.workers.len(), &cluster.devices)?;
+        let Loaded { models, on_cpu, memory_left } = models::load_models(folder, options, cluster)?;
         let info = models[0].0.info().clone();
-        let (mut ranks, mut stores, mut on_disk) = (Vec::new(), Vec::new(), Vec::new());
-        for ((model, limits), &role) in models.iter().zip(&cluster.workers) {
-            let rank = size_rank(&**model, *limits, role, cluster)?;
-            let (store, found) = open_tiers(&**model, &rank, cluster)?;
-            ranks.push(rank);
-            stores.push(store);
-            on_disk.push(found);
+        let size = |((model, limits), &role): (&(Box<dyn Model>, _), _)| {
+            size_rank(&**model, *limits, role, cluster)
+        };
+        let mut ranks: Vec<_> =
+            models.iter().zip(&cluster.workers).map(size).collect::<Result<_>>()?;
+        let (disks, on_disk): (Vec<_>, _) =
+            disk::open(&info, cluster, memory_left)?.into_iter().unzip();
+        let (mut disks, mut stores) = (disks.into_iter(), Vec::new());
+        for ((model, _), rank) in models.iter().zip(&ranks) {
+            stores.push(open_tiers(&**model, rank, disks.next())?);
         }
         // Several workers lend to each other; one alone lends to other processes.
         let for_peers = match &mut ranks[..] {
             [only] => std::mem::take(&mut only.tiers.lent_blocks),
             _ => 0,
         };
-        let config = Config { ranks, layers: info.shape.layers, strategy: cluster.strategy };
+        let mut strategy = cluster.strategy;
+        if on_cpu && options.max_num_batched_tokens.is_none() {
+            strategy.max_step.get_or_insert(CPU_MAX_STEP);
+        }
+        let config = Config { ranks, layers: info.shape.layers, strategy };
         let limits = config.limits();
         if limits.cache_tokens() < limits.max_model_len {
             tracing::warn!(
@@ -139,9 +152,8 @@ fn size_rank(
         0 if !size.is_zero() => Err(BackendError(format!(
             "{flag} has no room for one block of {block_size} tokens, {block_bytes}"
         ))),
-        blocks => i32::try_from(blocks).map(i32::cast_unsigned).map_err(|_| {
-            BackendError(format!("{flag} may hold at most {} blocks, not {blocks}", i32::MAX))
-        }),
+        // Each size is also checked against the room that there is, which is less than this.
+        blocks => Ok(blocks.min(MAX_BLOCKS) as u32),
     };
     let tiers = RankTiers {
         host_blocks: blocks("--kv-host", cluster.kv_host)?,
@@ -153,9 +165,10 @@ fn size_rank(
     };
     if tiers.lent_blocks >= limits.device_blocks {
         return Err(BackendError(format!(
-            "--kv-remote lends {} tokens out of the device pool, which has only {} (see --kv-device)",
+            "--kv-remote lends {} tokens out of the device pool, which has only {}; what fits is --kv-remote {}tok, or see --kv-device",
             tiers.lent_blocks as usize * block_size,
-            limits.cache_tokens()
+            limits.cache_tokens(),
+            limits.cache_tokens() - block_size
         )));
     }
     limits.device_blocks -= tiers.lent_blocks;
@@ -165,8 +178,8 @@ fn size_rank(
 fn open_tiers(
     model: &dyn Model,
     RankConfig { limits, tiers, .. }: &RankConfig,
-    cluster: &ClusterOptions,
-) -> Result<(RankStorage, Vec<(BlockId, BlockName)>)> {
+    disk: Option<DiskStore>,
+) -> Result<RankStorage> {
     let (info, device) = (model.info(), model.device());
     let block_bytes = info.block_bytes.0 as usize;
     let host_bytes = block_bytes.saturating_mul(tiers.host_blocks as usize);
@@ -174,16 +187,6 @@ fn open_tiers(
         let size = Bytes(host_bytes as u64);
         BackendError(format!("no memory for a host pool (--kv-host) of {size}: {error}"))
     })?;
-    let (mut disk, mut found, folder) = (None, Vec::new(), &cluster.kv_disk_dir);
-    if tiers.disk_blocks > 0 {
-        let opened = DiskStore::open(folder, &info.namespace(), block_bytes, tiers.disk_blocks);
-        let (store, blocks) = opened.map_err(|error| {
-            BackendError(format!("cannot keep a disk pool in {}: {error}", folder.display()))
-        })?;
-        let tokens = blocks.len() * limits.block_size;
-        tracing::info!("the disk pool is {}, with {tokens} tokens in it", store.path().display());
-        (disk, found) = (Some(store), blocks);
-    }
     let first_lent = limits.device_blocks as usize;
-    Ok((RankStorage { pool: device.pool(), device, first_lent, host, disk }, found))
+    Ok(RankStorage { pool: device.pool(), device, first_lent, host, disk })
 }

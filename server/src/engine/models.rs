@@ -4,31 +4,41 @@ use std::path::Path;
 
 use terrace_cpu::{CpuBackend, CpuOptions};
 use terrace_cuda::{CudaBackend, Gpu, Unavailable};
-use terrace_model::{BackendError, Capacity, Model, Result, Weights};
-use terrace_scheduler::Limits;
+use terrace_kvcache::Bytes;
+use terrace_model::{BackendError, Capacity, Format, Model, Result, Weights};
+use terrace_scheduler::{CPU_BATCHED_TOKENS, Limits};
 use terrace_shape::Shape;
 
-use super::{BackendKind, EngineOptions};
+use super::memory::{self, Demand, DevicePool};
+use super::{BackendKind, ClusterOptions, EngineOptions};
 
 /// The default token budget and batch size on a CPU, where a long step stalls every stream.
-const CPU_BATCH: (usize, usize) = (512, 64);
+const CPU_BATCH: (usize, usize) = (CPU_BATCHED_TOKENS, 64);
 /// The same on a GPU.
 const GPU_BATCH: (usize, usize) = (8192, 256);
+/// A host pool may shrink the default device pool, but not below this many tokens.
+const LEAST_DEVICE_TOKENS: usize = 4096;
 
-/// A model in a backend, and the limits that it was sized for.
-pub(super) type Loaded = (Box<dyn Model>, Limits);
+/// The workers' models.
+pub(super) struct Loaded {
+    /// Each in its backend, with the limits that it was sized for.
+    pub(super) models: Vec<(Box<dyn Model>, Limits)>,
+    pub(super) on_cpu: bool,
+    /// The main memory that is left once their device and host pools are full.
+    pub(super) memory_left: Bytes,
+}
 
 /// Loads the model in `folder`, and returns it with the limits that it was sized for.
 pub fn load_model(folder: &Path, options: &EngineOptions) -> Result<(Box<dyn Model>, Limits)> {
-    Ok(load_models(folder, options, 1, &[])?.remove(0))
+    Ok(load_models(folder, options, &ClusterOptions::default())?.models.remove(0))
 }
 
 pub(super) fn load_models(
     folder: &Path,
     options: &EngineOptions,
-    workers: usize,
-    devices: &[usize],
-) -> Result<Vec<Loaded>> {
+    cluster: &ClusterOptions,
+) -> Result<Loaded> {
+    let (workers, devices) = (cluster.workers.len(), &cluster.devices);
     let weights = Weights::open(folder, options.load_format, options.quant)?;
     let context = weights.shape().max_context;
     let max_model_len = options.max_model_len.unwrap_or(context);
@@ -38,16 +48,39 @@ pub(super) fn load_models(
         )));
     }
     let gpus = choose_gpus(options.backend, weights.shape(), workers, devices)?;
-    let (max_tokens, max_seqs) = if gpus.is_empty() { CPU_BATCH } else { GPU_BATCH };
+    let (on_cpu, shape, block_size) = (gpus.is_empty(), weights.shape(), options.block_size);
+    let (max_tokens, max_seqs) = if on_cpu { CPU_BATCH } else { GPU_BATCH };
+    let max_tokens = options.max_num_batched_tokens.unwrap_or(max_tokens);
+
+    let available = memory::available();
+    let fit = |weights: Bytes, block_bytes: Bytes| {
+        let least_blocks = (max_model_len.min(LEAST_DEVICE_TOKENS).div_ceil(block_size) as u64)
+            .saturating_add(cluster.kv_remote.blocks(block_size, block_bytes));
+        let (model, device) = match options.kv_device {
+            _ if !on_cpu => (0, DevicePool::OnGpu),
+            size => (
+                weights.0.saturating_add(step_bytes(shape, max_tokens)),
+                size.map_or(DevicePool::Default { least_blocks }, DevicePool::Asked),
+            ),
+        };
+        let (workers, model, host) = (workers as u64, Bytes(model), cluster.kv_host);
+        Demand { workers, model, block_size, block_bytes, device, host }.fit(available)
+    };
+    // Estimates refuse what does not fit before the time of a load is spent on it, or the load itself
+    // gets the process killed. The backend's own figures are checked afterwards.
+    let token_bytes = 2 * shape.layers * shape.kv_width() * options.kv_dtype.bytes();
+    let estimate = fit(weight_bytes(&weights)?, Bytes((token_bytes * block_size) as u64))?;
     let capacity = Capacity {
-        block_size: options.block_size,
-        kv_device: options.kv_device,
+        block_size,
+        kv_device: estimate.device.or(options.kv_device),
         kv_dtype: options.kv_dtype,
-        max_tokens: options.max_num_batched_tokens.unwrap_or(max_tokens),
+        max_tokens,
         max_seqs: options.max_num_seqs.unwrap_or(max_seqs),
     };
-    let load = |worker: usize| {
-        let model: Box<dyn Model> = if gpus.is_empty() {
+
+    let (mut models, mut memory_left) = (Vec::new(), available);
+    for worker in 0..workers {
+        let model: Box<dyn Model> = if on_cpu {
             let default = CpuOptions::default();
             let threads = options.threads.unwrap_or((default.threads / workers).max(1));
             let cpu = CpuOptions { threads, round_like_cuda: options.round_like_cuda, ..default };
@@ -57,24 +90,48 @@ pub(super) fn load_models(
             Box::new(CudaBackend::load(gpu, &weights, &capacity)?)
         };
         let info = model.info();
+        let fit = fit(info.weights.bytes, info.block_bytes)?;
+        // Blocks that the scheduler does not know of never become resident.
+        let fitting = fit.device.map_or(u64::MAX, |size| size.blocks(block_size, info.block_bytes));
         let limits = Limits {
-            block_size: capacity.block_size,
-            device_blocks: info.blocks,
+            block_size,
+            device_blocks: fitting.min(info.blocks.into()) as u32,
             max_model_len,
             max_num_seqs: capacity.max_seqs,
             max_num_batched_tokens: capacity.max_tokens,
             max_queued: options.max_queued,
         };
         tracing::info!(
-            "loaded {} of {} weights on {}, with a KV cache of {} tokens",
+            "loaded {} of {} weights on {}, with a KV cache of {} tokens{}",
             info.weights.bytes,
             info.weights.name(),
             info.device,
-            limits.cache_tokens()
+            limits.cache_tokens(),
+            if fit.shrunk { format!(", to fit in {available} of memory") } else { String::new() }
         );
-        Ok((model, limits))
-    };
-    (0..workers).map(load).collect()
+        memory_left = fit.left;
+        models.push((model, limits));
+    }
+    Ok(Loaded { models, on_cpu, memory_left })
+}
+
+/// About what the weights take once loaded, without their scales.
+fn weight_bytes(weights: &Weights) -> Result<Bytes> {
+    let (shape, formats) = (weights.shape(), weights.formats()?);
+    let tables = (shape.vocab * shape.hidden * if shape.tied_embeddings { 1 } else { 2 }) as u128;
+    // The layers' format comes first. With more than two, the smallest keeps the estimate low.
+    let pair = |format: &Format| format.bytes(2) as u128;
+    let smallest = |formats: &[Format]| formats.iter().map(pair).min();
+    let in_layers = smallest(&formats).unwrap_or(0);
+    let in_tables = formats.get(1..).and_then(smallest).unwrap_or(in_layers);
+    let bytes = ((shape.parameters() - tables) * in_layers + tables * in_tables) / 2;
+    Ok(Bytes(bytes.try_into().unwrap_or(u64::MAX)))
+}
+
+/// About what the activations and logits of a step take on a CPU.
+fn step_bytes(shape: &Shape, tokens: usize) -> u64 {
+    let widths = 2 * shape.hidden + shape.qkv_width() + shape.q_width() + shape.intermediate;
+    (size_of::<f32>() * (tokens * widths + CPU_BATCH.1 * shape.vocab)) as u64
 }
 
 /// The GPUs for the workers, or none if they are to use the CPU.

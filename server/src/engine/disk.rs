@@ -1,0 +1,74 @@
+//! Opens the disk pool of each worker, if all of them fit the disk.
+
+use std::io;
+use std::path::Path;
+
+use terrace_kvcache::store::{DiskFile, DiskStore};
+use terrace_kvcache::{BlockId, BlockName, Bytes};
+use terrace_model::{BackendError, ModelInfo, Result};
+
+use super::memory::suggestion;
+use super::{ClusterOptions, MAX_BLOCKS};
+
+/// A worker's pool, and what it holds from an earlier run.
+pub(super) type DiskPool = (DiskStore, Vec<(BlockId, BlockName)>);
+
+/// One pool for each worker, or none without `--kv-disk`. `memory` is what the other tiers leave.
+pub(super) fn open(
+    info: &ModelInfo,
+    cluster: &ClusterOptions,
+    memory: Bytes,
+) -> Result<Vec<DiskPool>> {
+    let (folder, workers) = (&cluster.kv_disk_dir, cluster.workers.len() as u64);
+    let blocks = cluster.kv_disk.blocks(info.block_size, info.block_bytes);
+    if blocks == 0 {
+        return Ok(Vec::new());
+    }
+    let failed = |error: io::Error| {
+        BackendError(format!("cannot keep a disk pool in {}: {error}", folder.display()))
+    };
+    let claim = |_| DiskFile::claim(folder, &info.namespace());
+    let files: Vec<_> = (0..workers).map(claim).collect::<io::Result<_>>().map_err(failed)?;
+    let held = files.iter().map(|file| Ok(file.allocated()?.0)).sum::<io::Result<u64>>();
+    let (held, mut free) = (held.map_err(failed)?, fs4::available_space(folder).map_err(failed)?);
+    let mut kind = "";
+    if is_in_memory(folder).map_err(failed)? {
+        (free, kind) = (free.min(memory.0), ", which is in main memory,");
+    }
+    // This comes before any file is cut to size, so a refusal loses nothing.
+    let most =
+        DiskFile::blocks_within(Bytes(free.saturating_add(held) / workers), info.block_bytes);
+    if blocks > most {
+        let each = if workers > 1 { format!(" for each of {workers} workers") } else { "".into() };
+        return Err(BackendError(format!(
+            "a disk pool of {}{each} does not fit: {}{kind} has {} free, and the pool's files hold \
+             {} already; what fits is --kv-disk {}",
+            Bytes(blocks.saturating_mul(info.block_bytes.0)),
+            folder.display(),
+            Bytes(free),
+            Bytes(held),
+            suggestion(most * info.block_bytes.0)
+        )));
+    }
+    let blocks = blocks.min(MAX_BLOCKS) as u32;
+    let open = |file| {
+        let (store, found) =
+            DiskStore::open(file, info.block_bytes.0 as usize, blocks).map_err(failed)?;
+        let tokens = found.len() * info.block_size;
+        tracing::info!("the disk pool is {}, with {tokens} tokens in it", store.path().display());
+        Ok((store, found))
+    };
+    files.into_iter().map(open).collect()
+}
+
+/// Whether the files in a folder take main memory, as those in `/dev/shm` do.
+#[cfg(target_os = "linux")]
+fn is_in_memory(folder: &Path) -> io::Result<bool> {
+    const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+    Ok(rustix::fs::statfs(folder)?.f_type == TMPFS_MAGIC)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_in_memory(_: &Path) -> io::Result<bool> {
+    Ok(false)
+}
