@@ -8,7 +8,7 @@ use terrace_hub::{Parts, Revision, at_revision, locate};
 use terrace_kvcache::Size;
 use terrace_model::{KvDtype, LoadFormat};
 use terrace_server::{BackendKind, EngineOptions, Tokenizer};
-use terrace_shape::WeightFormat;
+use terrace_spec::WeightFormat;
 use terrace_timing::KvFormat;
 
 /// Parses a count within `range`.
@@ -48,13 +48,13 @@ pub(crate) struct ModelArgs {
     /// Requests that run at once [default: 64 on a CPU, 256 on a GPU]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 14))]
     pub(crate) max_num_seqs: Option<usize>,
-    /// Tokens computed in one step [default: 512 on a CPU, 8192 on a GPU]
+    /// Tokens computed in one step [default: up to 512 on a CPU, by --max-step-ms; 8192 on a GPU]
     #[arg(long, value_name = "TOKENS", value_parser = count(1..=1 << 17))]
     pub(crate) max_num_batched_tokens: Option<usize>,
     /// Tokens in a KV block
     #[arg(long, value_name = "TOKENS", default_value_t = EngineOptions::default().block_size, value_parser = count(1..=4096))]
     pub(crate) block_size: usize,
-    /// Each worker's KV cache on its device, as 512MiB, 20GB or 30000tok [default: 2GiB on a CPU, 90% of what is free on a GPU]
+    /// Each worker's KV cache on its device, as 512MiB, 20GB or 30000tok [default: 2GiB on a CPU, or less if memory is short; 90% of what is free on a GPU]
     #[arg(long, value_name = "SIZE")]
     pub(crate) kv_device: Option<Size>,
     /// The precision of cached keys and values; fp8 halves their size in every tier

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use terrace_model::Record;
 use terrace_server::{BackendKind, EvalPlan, eval};
-use terrace_shape::Shape;
+use terrace_spec::{ModelSpec, Purpose};
 
 use crate::engine_args::{EngineArgs, count};
 use crate::output::notes;
@@ -79,7 +79,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 
 /// The model that `terrace quantize` made this one from, if it did and that is still there.
 async fn original(engine: &EngineArgs, folder: &Path) -> Result<Option<PathBuf>> {
-    if Shape::from_folder(folder)?.quantized.is_none() {
+    if ModelSpec::from_folder(folder, Purpose::Serve)?.quantized.is_none() {
         return Ok(None);
     }
     let Some(Record { source, .. }) = Record::read(folder)? else { return Ok(None) };

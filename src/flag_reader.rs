@@ -12,7 +12,7 @@ use terrace_planner::PlannerError;
 use terrace_planner::assess::{Assessment, Scenario};
 use terrace_planner::cost::Terms;
 use terrace_planner::flags::{Flags, Reader};
-use terrace_shape::Architecture;
+use terrace_spec::ModelSpec;
 use terrace_timing::Profile;
 use terrace_traces::Trace;
 use tokio::runtime::Handle;
@@ -113,7 +113,7 @@ pub(crate) struct FlagReader {
     runtime: Handle,
     progress: SearchProgress,
     profiles: Shelf<Profile>,
-    models: Shelf<Architecture>,
+    models: Shelf<ModelSpec>,
     terms: Shelf<Terms>,
     traces: Shelf<Trace>,
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use terrace_hub::{Parts, at_revision, locate};
-use terrace_shape::Architecture;
+use terrace_spec::{ModelSpec, Purpose};
 use terrace_timing::links::{NetworkKind, Transport, Wiring};
 use terrace_timing::{Options, PoolOptions, Pools, Profile, Stack};
 
@@ -124,18 +124,18 @@ impl LayoutArgs {
 }
 
 /// The layers of the model in a folder, of a well-known name, or on the hub.
-pub(crate) async fn architecture(model: &str, flags: &ModelArgs) -> Result<Architecture> {
+pub(crate) async fn architecture(model: &str, flags: &ModelArgs) -> Result<ModelSpec> {
     // No built-in name has a revision in it, so one that is asked for comes from the hub.
     let model = &at_revision(model, flags.revision.as_ref())?;
     let is_folder = Path::new(model).is_dir();
-    if let Some(known) = Architecture::built_in(model).filter(|_| !is_folder) {
+    if let Some(known) = ModelSpec::built_in(model).filter(|_| !is_folder) {
         return Ok(known);
     }
     ensure!(
         is_folder || model.contains('/'),
         "model `{model}` is not a folder, a hub id, or one of {}",
-        Architecture::built_in_names().join(", ")
+        ModelSpec::built_in_names().join(", ")
     );
     let folder = locate(model, Parts { tokenizer: false, weights: false }).await?;
-    Ok(Architecture::from_folder(&folder)?)
+    Ok(ModelSpec::from_folder(&folder, Purpose::Simulate)?)
 }

@@ -95,7 +95,7 @@ fn write(args: &Args, folder: &Path, text: Option<String>, output: &Path) -> Res
     calibration.check(&source)?;
     let rounded = {
         let mut model = CpuProbe::load(source.weights(), CpuOptions::default())?;
-        let bar = bar(source.weights().shape().layers);
+        let bar = bar(source.weights().spec().layers.len());
         calibration.run(&source, &mut model, || bar.inc(1))?
     };
     Ok(source.write(rounded.into_iter().map(Ok), origin, output)?)

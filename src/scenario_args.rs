@@ -9,7 +9,7 @@ use terrace_loadgen::load::Workload;
 use terrace_planner::assess::{Goal, Scenario};
 use terrace_planner::cost::{Prices, Terms};
 use terrace_planner::sim::{Failures, Loss, Shortcuts, WhatIf};
-use terrace_shape::Architecture;
+use terrace_spec::ModelSpec;
 use terrace_timing::{Options, Profile, Speculation};
 use terrace_traces::{Invalid, Trace};
 
@@ -103,7 +103,7 @@ impl ScenarioArgs {
     pub(crate) fn scenario(
         &self,
         profile: Arc<Profile>,
-        model: Arc<Architecture>,
+        model: Arc<ModelSpec>,
         terms: Arc<Terms>,
     ) -> Result<Scenario> {
         let mut options = self.layout.options(&self.engine, &self.cluster);

@@ -126,7 +126,7 @@ async fn real_engine(
     let mut options = args.engine.options()?;
     options.max_queued = args.max_queued_requests;
     let folder = args.engine.locate(&args.model, args.tokenizer.is_none()).await?;
-    terrace_shape::Shape::from_folder(&folder)?;
+    terrace_spec::ModelSpec::from_folder(&folder, terrace_spec::Purpose::Serve)?;
     let tokenizer =
         other_tokenizer(args).await?.map_or_else(|| args.engine.tokenizer(&folder), Ok)?;
     let tokenizer = args.api.adjust(tokenizer)?;

@@ -61,8 +61,8 @@ pub fn eval(
     options.max_num_batched_tokens = Some(longest);
     options.kv_device = Some(Size::Tokens(longest.next_multiple_of(options.block_size) as u64));
     let (mut model, _) = load_model(folder, &options)?;
-    let (weights, vocab) = (model.info().weights, model.info().shape.vocab);
-    let known = reference.is_some() || model.info().shape.quantized.is_none();
+    let (weights, vocab) = (model.info().weights, model.info().spec.vocab);
+    let known = reference.is_some() || model.info().spec.quantized.is_none();
 
     let kv_dtype = std::mem::take(&mut options.kv_dtype);
     let differs = options.quant.is_some() || kv_dtype != KvDtype::Auto || options.round_like_cuda;
@@ -70,8 +70,7 @@ pub fn eval(
     let reference = reference.or((known && differs).then_some(folder));
     let mut reference = reference.map(|folder| load_model(folder, &options)).transpose()?;
     let reference = reference.as_mut().map(|(model, _)| &mut **model as &mut dyn Model);
-    if let Some(other) =
-        reference.as_ref().map(|it| it.info().shape.vocab).filter(|it| *it != vocab)
+    if let Some(other) = reference.as_ref().map(|it| it.info().spec.vocab).filter(|it| *it != vocab)
     {
         return Err(BackendError(format!(
             "the reference has a vocabulary of {other} tokens, and the model one of {vocab}"

@@ -1,4 +1,4 @@
-//! Each family and quantized layout against the tool that wrote it. See `fixtures/make_models.py`.
+//! Each quantized layout against the tool that wrote it. See `fixtures/make_models.py`.
 //!
 //! `TERRACE_TEST_BACKEND` can put these on a GPU.
 
@@ -10,11 +10,12 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use terrace_model::KvDtype;
 
 use crate::process::{Served, TINY, terrace};
 use crate::reference::{mean_difference, scored};
 
-pub(crate) const LAYOUTS: [&str; 10] = [
+pub(crate) const LAYOUTS: [&str; 13] = [
     "fp8-tensor",
     "fp8-rows",
     "fp8-blocks",
@@ -25,6 +26,9 @@ pub(crate) const LAYOUTS: [&str; 10] = [
     "modelopt-fp8",
     "modelopt-nvfp4",
     "terrace-calibrated",
+    "qwen3_moe-fp8-blocks",
+    "mixtral-nvfp4",
+    "granitemoe-fp8",
 ];
 
 /// What another tool read from a checkpoint.
@@ -56,7 +60,7 @@ pub(crate) fn serve(folder: &Path, flags: &str) -> Served {
     Served::new(&format!("{} {fixed} {flags}", folder.display()))
 }
 
-async fn difference(name: &str, server: &Served) -> f64 {
+pub(crate) async fn difference(name: &str, server: &Served) -> f64 {
     let expected = Expected::of(name);
     let found = mean_difference(&scored(server, &expected.ids).await, &expected.logprobs);
     println!("{name}: mean difference {found:.4}");
@@ -72,6 +76,30 @@ pub(crate) async fn assert_agrees(name: &str, server: &Served, on_cpu: f64) {
     assert!(found < if gpu { on_gpu } else { on_cpu }, "{name}: {found}");
 }
 
+/// The type, dimensions and bytes of each tensor, by name.
+pub(crate) type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
+
+/// A copy of a fixture, with `change` applied to its tensors.
+pub(crate) fn rewritten(name: &str, change: impl FnOnce(&mut Tensors)) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let file = folder.path().join("model.safetensors");
+    let stored = std::fs::read(&file).unwrap();
+    let owned = |(name, it): (String, TensorView)| {
+        (name, (it.dtype(), it.shape().into(), it.data().into()))
+    };
+    let mut tensors: Tensors =
+        SafeTensors::deserialize(&stored).unwrap().tensors().into_iter().map(owned).collect();
+    change(&mut tensors);
+    let views = tensors.iter().map(|(name, (dtype, dims, bytes))| {
+        (name, TensorView::new(*dtype, dims.clone(), bytes).unwrap())
+    });
+    safetensors::serialize_to_file(views, None, &file).unwrap();
+    folder
+}
+
 /// A copy of a fixture, with `change` applied to the type and bytes of a tensor of its first layer.
 /// One that is absent is added, and one that is left empty is removed.
 pub(crate) fn altered(
@@ -79,43 +107,29 @@ pub(crate) fn altered(
     tensor: &str,
     change: impl Fn(&mut Dtype, &mut Vec<u8>),
 ) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-    }
-    let file = folder.path().join("model.safetensors");
-    let stored = std::fs::read(&file).unwrap();
-    let mut tensors: BTreeMap<_, _> =
-        SafeTensors::deserialize(&stored).unwrap().tensors().into_iter().collect();
-    let tensor = format!("model.layers.0.{tensor}");
-    let (mut dtype, dims, mut bytes) = match tensors.remove(&tensor) {
-        Some(view) => (view.dtype(), view.shape().to_vec(), view.data().to_vec()),
-        None => (Dtype::U8, vec![1], vec![1]),
-    };
-    change(&mut dtype, &mut bytes);
-    if !bytes.is_empty() {
-        tensors.insert(tensor, TensorView::new(dtype, dims, &bytes).unwrap());
-    }
-    safetensors::serialize_to_file(tensors, None, &file).unwrap();
-    folder
+    rewritten(name, |tensors| {
+        let entry = tensors.entry(format!("model.layers.0.{tensor}"));
+        let (dtype, _, bytes) = entry.or_insert((Dtype::U8, vec![1], vec![1]));
+        change(dtype, bytes);
+        tensors.retain(|_, (_, _, bytes)| !bytes.is_empty());
+    })
 }
 
-fn set_config(folder: &Path, key: &str, value: Value) {
+/// The digest that the hashes of a model's blocks start from, on a CPU.
+pub(crate) fn namespace(
+    folder: &Path,
+    kv_dtype: KvDtype,
+) -> impl PartialEq + std::fmt::Debug + use<> {
+    let mut options = terrace_server::EngineOptions::default();
+    (options.backend, options.kv_dtype) = (terrace_server::BackendKind::Cpu, kv_dtype);
+    terrace_server::load_model(folder, &options).unwrap().0.info().namespace().digest()
+}
+
+pub(crate) fn set_config(folder: &Path, key: &str, value: Value) {
     let file = folder.join("config.json");
     let mut config: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
     config[key] = value;
     std::fs::write(file, config.to_string()).unwrap();
-}
-
-#[tokio::test]
-async fn qwen2_qwen3_and_mistral_agree_whole_in_chunks_and_a_token_at_a_time() {
-    for name in ["qwen2", "qwen3", "mistral"] {
-        for flags in
-            ["", "--max-num-batched-tokens 25 --block-size 7", "--max-num-batched-tokens 1"]
-        {
-            assert_agrees(name, &serve(&fixture(name), flags), 0.002).await;
-        }
-    }
 }
 
 #[tokio::test]
@@ -142,10 +156,16 @@ async fn model_optimizer_is_known_by_either_of_its_files() {
 }
 
 #[tokio::test]
-async fn a_scale_a_bias_a_norm_or_a_window_makes_another_model_for_the_cache() {
+async fn a_scale_a_bias_a_norm_or_a_setting_makes_another_model_for_the_cache() {
     let nudge = |_: &mut Dtype, bytes: &mut Vec<u8>| bytes[0] ^= 1;
-    let window = altered("mistral", "input_layernorm.weight", |_, _| {});
-    set_config(window.path(), "sliding_window", json!(12));
+    let with = |name, key, value| {
+        let folder = rewritten(name, |_| {});
+        set_config(folder.path(), key, value);
+        (name, folder)
+    };
+    let mut yarn =
+        json!({"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 64});
+    (yarn["rope_theta"], yarn["attention_factor"]) = (1000.into(), 2.into());
     let cases = [
         ("fp8-rows", altered("fp8-rows", "mlp.up_proj.weight_scale", nudge)),
         ("fp8-blocks", altered("fp8-blocks", "mlp.up_proj.weight_scale", nudge)),
@@ -153,13 +173,18 @@ async fn a_scale_a_bias_a_norm_or_a_window_makes_another_model_for_the_cache() {
         ("nvfp4", altered("nvfp4", "mlp.up_proj.weight_global_scale", |_, b| b[2] ^= 1)),
         ("qwen2", altered("qwen2", "self_attn.v_proj.bias", nudge)),
         ("qwen3", altered("qwen3", "self_attn.k_norm.weight", nudge)),
-        ("mistral", window),
+        ("llama", altered("llama", "mlp.down_proj.bias", nudge)),
+        ("mixtral", altered("mixtral", "block_sparse_moe.gate.weight", nudge)),
+        with("mistral", "sliding_window", json!(12)),
+        with("llama", "rope_parameters", yarn),
+        with("smollm3", "no_rope_layers", json!([0, 1])),
+        with("granite", "attention_multiplier", json!(0.5)),
+        with("granite", "residual_multiplier", json!(0.5)),
+        with("granite", "embedding_multiplier", json!(0.5)),
+        with("mixtral", "num_experts_per_tok", json!(2)),
+        with("qwen3_moe", "norm_topk_prob", json!(true)),
     ];
-    let namespace = |folder: &Path| {
-        let mut options = terrace_server::EngineOptions::default();
-        options.backend = terrace_server::BackendKind::Cpu;
-        terrace_server::load_model(folder, &options).unwrap().0.info().namespace().digest()
-    };
+    let namespace = |folder: &Path| namespace(folder, KvDtype::Auto);
     let same = altered("nvfp4", "mlp.up_proj.weight_scale", |_, _| {});
     assert_eq!(namespace(&fixture("nvfp4")), namespace(same.path()));
     for (name, other) in cases {
@@ -172,9 +197,14 @@ fn a_damaged_or_foreign_tensor_is_refused_by_name() {
     type Change = fn(&mut Dtype, &mut Vec<u8>);
     let (remove, ones, keep): (Change, Change, Change) =
         (|_, bytes| bytes.clear(), |_, bytes| bytes.fill(0xff), |_, _| {});
-    let cases: [(&str, &str, Change, &str); 12] = [
+    let cases: [(&str, &str, Change, &str); 17] = [
         ("qwen2", "self_attn.k_proj.bias", remove, "is missing"),
         ("qwen3", "self_attn.q_norm.weight", remove, "is missing"),
+        ("mixtral", "block_sparse_moe.experts.5.w3.weight", remove, "is missing"),
+        ("mistral", "self_attn.q_proj.bias", keep, "is not part of the model"),
+        ("qwen2", "self_attn.q_norm.weight", keep, "is not part of the model"),
+        ("qwen2", "self_attn.sinks", keep, "is not part of the model"),
+        ("mixtral", "block_sparse_moe.experts.6.w1.weight", keep, "is not part of the model"),
         ("fp8-rows", "mlp.up_proj.weight_scale", remove, "is missing"),
         ("nvfp4", "mlp.up_proj.weight_global_scale", remove, "is missing"),
         ("nvfp4", "mlp.up_proj.weight_global_scale", |_, bytes| bytes.fill(0), "must be one"),
@@ -194,4 +224,32 @@ fn a_damaged_or_foreign_tensor_is_refused_by_name() {
         assert_eq!(output.status.code(), Some(1), "{log}");
         assert!(log.contains(&format!("{tensor}` {cause}")), "{log}");
     }
+}
+
+#[tokio::test]
+async fn tensors_that_change_nothing_are_passed_over() {
+    let folder = rewritten("mistral", |tensors| {
+        for (name, byte) in [
+            ("model.layers.0.self_attn.rotary_emb.inv_freq", 1),
+            ("model.layers.0.self_attn.o_proj.bias", 0),
+            ("model.layers.2.eh_proj.weight", 1),
+            ("v_head.summary.weight", 1),
+        ] {
+            tensors.insert(name.into(), (Dtype::BF16, vec![32], vec![byte; 64]));
+        }
+    });
+    assert_agrees("mistral", &serve(folder.path(), ""), 0.002).await;
+}
+
+#[tokio::test]
+async fn a_tied_checkpoint_may_hold_its_table_under_either_name_or_both() {
+    let (table, head) = ("model.embed_tokens.weight", "lm_head.weight");
+    let both =
+        rewritten("qwen3", |tensors| _ = tensors.insert(head.into(), tensors[table].clone()));
+    assert_eq!(namespace(both.path(), KvDtype::Auto), namespace(&fixture("qwen3"), KvDtype::Auto));
+    let moved = rewritten("qwen3", |tensors| {
+        let tensor = tensors.remove(table).unwrap();
+        tensors.insert(head.into(), tensor);
+    });
+    assert_agrees("qwen3", &serve(moved.path(), ""), 0.002).await;
 }

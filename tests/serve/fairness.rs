@@ -42,10 +42,11 @@ async fn a_small_request_passes_one_that_does_not_fit() {
     let small = async {
         server.until_metric("vllm:num_requests_waiting", 1.0).await;
         server.answer(&prompt(2, 20)).await;
+        assert_eq!(server.metric("vllm:num_requests_waiting").await, 1.0);
     };
     tokio::select! {
         _ = server.complete(large) => panic!("the large request went first"),
-        () = small => assert_eq!(server.metric("vllm:num_requests_waiting").await, 1.0),
+        () = small => {}
     }
 }
 

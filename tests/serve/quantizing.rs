@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use safetensors::SafeTensors;
 use serde_json::Value;
 
-use crate::checkpoints::{Expected, LAYOUTS, altered, assert_agrees, fixture, serve};
+use crate::checkpoints::{Expected, LAYOUTS, altered, assert_agrees, fixture, rewritten, serve};
 use crate::client::until;
 use crate::process::{TINY, terrace};
 use crate::quality::report;
@@ -42,7 +42,8 @@ fn unpacked_checksums(model: &Path) -> BTreeMap<String, u32> {
             values.flat_map(|&value| if value == [0, 0x80] { [0; 2] } else { value }).collect();
         crc32fast::hash(&bytes)
     };
-    let matrices = tensors.filter(|(name, _)| name.ends_with("_proj.weight"));
+    let matrices =
+        tensors.filter(|(name, view)| name.contains(".layers.") && view.shape().len() > 1);
     matrices.map(|(name, view)| (name.replace(".weight", ""), checksum(view.data()))).collect()
 }
 
@@ -96,13 +97,59 @@ fn the_output_is_a_whole_model_that_eval_compares_with_its_original() {
 }
 
 #[test]
-fn calibration_lowers_the_divergence_on_other_text_and_keeps_to_its_budget() {
-    let folder = tempfile::tempdir().unwrap();
-    let (sample, unseen) = (folder.path().join("sample"), folder.path().join("unseen"));
+fn experts_and_a_head_of_its_own_are_written_as_they_are_converted_at_load() {
+    let text = "--text LICENSE --window 100";
+    for name in ["granitemoeshared", "mixtral", "qwen3_moe", "own-head"] {
+        for quant in ["fp8", "nvfp4", "mxfp4"] {
+            let (original, output) = (with_tokenizer(name), tempfile::tempdir().unwrap());
+            quantize(original.path(), &format!("--quant {quant}"), output.path());
+            let flags = format!("{text} --quant {quant}");
+            let found = eval(output.path(), &flags);
+            assert_eq!(found, eval(original.path(), &flags), "{name} {quant}");
+            assert!(number(&found, "kl") > 0.0, "{found}");
+        }
+    }
+}
+
+fn with_tokenizer(name: &str) -> tempfile::TempDir {
+    let folder = rewritten(name, |_| {});
+    fs::copy(Path::new(TINY).join("tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
+    folder
+}
+
+/// The flags for a text to calibrate on, and for another to score.
+fn split_text(folder: &Path) -> [String; 2] {
+    let (sample, unseen) = (folder.join("sample"), folder.join("unseen"));
     let text = fs::read_to_string("LICENSE").unwrap();
     fs::write(&unseen, &text[..3000]).unwrap();
     fs::write(&sample, &text[3000..]).unwrap();
-    let calibration = format!("--calibration {}", sample.display());
+    [format!("--calibration {}", sample.display()), format!("--text {}", unseen.display())]
+}
+
+#[test]
+fn calibration_lowers_the_divergence_of_experts_whether_stacked_or_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let [calibration, unseen] = split_text(folder.path());
+    for name in ["granitemoeshared", "mixtral"] {
+        let (original, mut last) = (with_tokenizer(name), f64::INFINITY);
+        for flags in [
+            "--quant nvfp4",
+            &format!("--quant nvfp4 {calibration}"),
+            &format!("--bits 7 {calibration}"),
+        ] {
+            let output = tempfile::tempdir().unwrap();
+            quantize(original.path(), flags, output.path());
+            let kl = number(&eval(output.path(), &unseen), "kl");
+            assert!(kl < 0.9 * last, "{name} {flags}: {kl} after {last}");
+            last = kl;
+        }
+    }
+}
+
+#[test]
+fn calibration_lowers_the_divergence_on_other_text_and_keeps_to_its_budget() {
+    let folder = tempfile::tempdir().unwrap();
+    let [calibration, unseen] = split_text(folder.path());
     let runs = [
         ("--quant nvfp4".to_owned(), 4.52),
         (format!("--quant nvfp4 {calibration}"), 4.52),
@@ -113,7 +160,7 @@ fn calibration_lowers_the_divergence_on_other_text_and_keeps_to_its_budget() {
     for (flags, bits) in runs {
         let output = tempfile::tempdir().unwrap();
         let record = quantize(TINY, &flags, output.path());
-        let found = eval(output.path(), &format!("--text {}", unseen.display()));
+        let found = eval(output.path(), &unseen);
         println!("{flags}: {found}");
         assert!((0.85 * bits..=bits).contains(&number(&found, "bits_per_weight")), "{found}");
         assert!(number(&found, "kl") < 0.8 * last, "{flags}: {found} after {last}");

@@ -52,7 +52,8 @@ fn a_template_that_does_not_parse_is_an_error() {
 fn an_unsupported_model_is_refused_by_name() {
     for (change, cause) in [
         (json!({"model_type": "mamba"}), "mamba"),
-        (json!({"rope_scaling": {"rope_type": "yarn"}}), "yarn"),
+        (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
+        (json!({"dual_chunk_attention_config": {"chunk_size": 64}}), "dual_chunk_attention_config"),
     ] {
         let folder = shape(change);
         assert_refused(&format!("{} --load-format dummy", folder.path().display()), cause);

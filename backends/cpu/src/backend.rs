@@ -1,5 +1,6 @@
 //! Runs batches on the CPU.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -7,17 +8,17 @@ use std::sync::Arc;
 use terrace_kvcache::Bytes;
 use terrace_kvcache::store::{Device, MainMemory};
 use terrace_model::{
-    BackendError, Capacity, Model, ModelInfo, Result, Transformer, Weights, assemble, is_reported,
+    BackendError, Capacity, Decoder, Model, ModelInfo, Result, Weights, assemble, is_reported,
     sampler, wanted,
 };
 use terrace_scheduler::{Backend, Batch, ChunkOutput, Input, LayerReport, RequestId, TokenId};
 
 use crate::Isa;
 use crate::arena::Arena;
-use crate::attention::Attention;
-use crate::cache::{KvCache, Layout};
+use crate::attention::AttentionBatch;
+use crate::cache::{KvCache, PageLayout};
 use crate::custom_op::update;
-use crate::ops::{CpuOps, Step};
+use crate::ops::{CpuBatch, CpuOps};
 use crate::threads::Threads;
 
 /// The KV pool, unless another size is asked for.
@@ -53,7 +54,7 @@ pub struct CpuBackend {
     pub(crate) info: ModelInfo,
     pub(crate) capacity: Capacity,
     pub(crate) ops: CpuOps,
-    pub(crate) transformer: Transformer<CpuOps>,
+    pub(crate) decoder: Decoder<CpuOps>,
     pub(crate) cache: KvCache,
     /// What the latest step drew, for a step that was scheduled before that was known.
     drawn: HashMap<RequestId, TokenId>,
@@ -65,8 +66,8 @@ impl CpuBackend {
     /// Loads the weights and reserves the KV pool.
     pub fn load(weights: &Weights, capacity: &Capacity, options: CpuOptions) -> Result<Self> {
         let CpuOptions { threads, isa, round_like_cuda } = options;
-        let shape = weights.shape().clone();
-        let layout = Layout::new(&shape, capacity.block_size, capacity.kv_dtype);
+        let spec = weights.spec().clone();
+        let layout = PageLayout::new(&spec, capacity.block_size, capacity.kv_dtype);
         let block_bytes = layout.block_bytes();
         let blocks = capacity.blocks(block_bytes, DEFAULT_KV)?;
         let cache = KvCache::new(layout, blocks).map_err(|error| {
@@ -77,14 +78,15 @@ impl CpuBackend {
             isa,
             threads: Threads::new(threads).map_err(|e| BackendError(format!("no thread: {e}")))?,
             arena: Arena::default(),
-            norm_eps: shape.norm_eps,
+            experts: RefCell::default(),
             round_like_cuda,
         };
-        let transformer = Transformer::load(&ops, weights, capacity.max_tokens, LOGIT_ROWS)?;
+        let decoder =
+            Decoder::load(&ops, weights, capacity.kv_dtype, capacity.max_tokens, LOGIT_ROWS)?;
         let info = ModelInfo {
             device: format!("CPU ({}, {threads} threads)", isa.name()),
-            shape,
-            weights: transformer.stats(),
+            spec,
+            weights: decoder.stats(),
             kv_format: layout.name(),
             block_size: capacity.block_size,
             block_bytes,
@@ -94,7 +96,7 @@ impl CpuBackend {
             info,
             capacity: *capacity,
             ops,
-            transformer,
+            decoder,
             cache,
             drawn: HashMap::new(),
             finished: VecDeque::new(),
@@ -112,9 +114,10 @@ impl CpuBackend {
                 Input::Opaque => unreachable!("the check refuses a chunk without tokens"),
             }
         }
-        let attention = Attention::new(&self.info.shape, &batch.chunks, self.ops.round_like_cuda);
-        let (step, layers) = (Step { tokens, attention }, self.info.shape.layers);
-        self.transformer.forward(&self.ops, &step, batch.tokens(), &mut self.cache, |written| {
+        let attention =
+            AttentionBatch::new(&self.info.spec, &batch.chunks, self.ops.round_like_cuda);
+        let (step, layers) = (CpuBatch { tokens, attention }, self.info.spec.layers.len());
+        self.decoder.forward(&self.ops, &step, batch.tokens(), &mut self.cache, |written| {
             self.report.iter().filter(|_| is_reported(written, layers)).for_each(|f| f(written));
             Ok(())
         })
@@ -123,7 +126,7 @@ impl CpuBackend {
     /// The logits of the first `rows` rows of the last forward pass.
     pub(crate) fn all_logits(&self, rows: usize) -> Result<Vec<f32>> {
         let rows: Vec<u32> = (0..rows as u32).collect();
-        let mut all = Vec::with_capacity(rows.len() * self.info.shape.vocab);
+        let mut all = Vec::with_capacity(rows.len() * self.info.spec.vocab);
         for rows in rows.chunks(LOGIT_ROWS) {
             self.with_logits(rows, |logits| all.extend_from_slice(logits))?;
         }
@@ -132,7 +135,7 @@ impl CpuBackend {
 
     /// Calls `read` with the logits of at most [`LOGIT_ROWS`] rows of the last forward pass.
     fn with_logits(&self, rows: &[u32], read: impl FnOnce(&[f32])) -> Result<()> {
-        let logits = self.transformer.logits(&self.ops, rows, rows.len())?;
+        let logits = self.decoder.logits(&self.ops, rows, rows.len())?;
         update("read-logits", rows.len(), logits, |logits| read(logits)).map_err(BackendError::new)
     }
 }
@@ -148,7 +151,7 @@ impl Backend for CpuBackend {
 
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         self.forward(batch)?;
-        let (wanted, vocab, drawn) = (wanted(batch), self.info.shape.vocab, &self.drawn);
+        let (wanted, vocab, drawn) = (wanted(batch), self.info.spec.vocab, &self.drawn);
         let mut picks = vec![None; wanted.len()];
         for (wanted, picks) in wanted.chunks(LOGIT_ROWS).zip(picks.chunks_mut(LOGIT_ROWS)) {
             let rows: Vec<u32> = wanted.iter().map(|wanted| wanted.row as u32).collect();

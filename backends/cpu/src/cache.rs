@@ -10,13 +10,13 @@ use terrace_kvcache::store::Memory;
 use terrace_kvcache::{BlockId, Bytes};
 use terrace_model::KvDtype;
 use terrace_model::minifloat::encode_e4m3;
-use terrace_shape::Shape;
+use terrace_spec::ModelSpec;
 
 use crate::simd::LANES;
 
 /// Sizes and offsets, in bytes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct PageLayout {
     pub(crate) dtype: KvDtype,
     pub(crate) block_size: usize,
     /// Pages in a block, for one layer and head. The last has unused slots if the block size is
@@ -29,16 +29,16 @@ pub(crate) struct Layout {
     block: usize,
 }
 
-impl Layout {
-    pub(crate) fn new(shape: &Shape, block_size: usize, dtype: KvDtype) -> Self {
-        let (head_dim, kv_heads) = (shape.head_dim, shape.kv_heads);
+impl PageLayout {
+    pub(crate) fn new(spec: &ModelSpec, block_size: usize, dtype: KvDtype) -> Self {
+        let (head_dim, kv_heads) = (spec.heads().dim, spec.heads().kv);
         let (block_pages, value_panels) = (block_size.div_ceil(LANES), head_dim.div_ceil(LANES));
         let page = LANES * (head_dim + value_panels * LANES) * dtype.bytes();
-        let block = shape.layers * kv_heads * block_pages * page;
+        let block = spec.layers.len() * kv_heads * block_pages * page;
         Self { dtype, block_size, block_pages, value_panels, head_dim, kv_heads, page, block }
     }
 
-    /// Names this layout in block names.
+    /// Names this layout in block hashes.
     pub(crate) fn name(&self) -> &'static str {
         match self.dtype {
             KvDtype::Auto => "f16, cpu pages",
@@ -78,14 +78,14 @@ impl Layout {
 /// Transfers use other blocks of it while a step runs. The scheduler sees to it that none writes a
 /// block of the step's requests, or reads a layer that the step has yet to write.
 pub(crate) struct KvCache {
-    pub(crate) layout: Layout,
+    pub(crate) layout: PageLayout,
     pub(crate) memory: Memory,
     halves: Vec<f16>,
 }
 
 impl KvCache {
     /// Memory becomes resident only as blocks are first written.
-    pub(crate) fn new(layout: Layout, blocks: u32) -> std::io::Result<Self> {
+    pub(crate) fn new(layout: PageLayout, blocks: u32) -> std::io::Result<Self> {
         let memory = Memory::anonymous(layout.block.saturating_mul(blocks as usize))?;
         Ok(Self { layout, memory, halves: vec![f16::ZERO; layout.head_dim] })
     }

@@ -1,4 +1,5 @@
-//! The CPU backend: candle tensors, with our own threaded SIMD ops for products and attention.
+//! The CPU backend: candle tensors, with our own threaded SIMD ops for linear layers, experts and
+//! attention. An operation that has none runs as in [`terrace_model::reference`].
 //!
 //! Every output is summed in one fixed order, whatever else is in the batch. A request therefore
 //! gets the same bits alone, in a batch, in chunks or from the prefix cache, on any thread count.
@@ -8,6 +9,7 @@ mod attention;
 mod backend;
 mod cache;
 mod custom_op;
+mod experts;
 mod linear;
 mod norm;
 mod ops;
@@ -19,3 +21,6 @@ mod tile;
 pub use backend::{CpuBackend, CpuOptions};
 pub use probe::CpuProbe;
 pub use simd::Isa;
+
+#[cfg(test)]
+mod tests;

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use candle_core::Tensor;
 use terrace_kvcache::{BlockId, Size};
 use terrace_model::{
-    BackendError, CALIBRATION_WINDOW, Capacity, KvDtype, Matrix, Ops, Probe, Product, Result,
+    BackendError, CALIBRATION_WINDOW, Capacity, KvDtype, Matrix, Ops, Probe, Projection, Result,
     Weights,
 };
 use terrace_scheduler::{Batch, Chunk, Input, RequestId, TokenId};
 
-use crate::attention::Attention;
+use crate::attention::AttentionBatch;
 use crate::custom_op::update;
-use crate::ops::Step;
+use crate::ops::CpuBatch;
 use crate::{CpuBackend, CpuOptions};
 
 const BLOCK_SIZE: usize = 16;
@@ -53,23 +53,29 @@ impl CpuProbe {
         Ok(batch)
     }
 
-    /// Takes `streams` through `layers` in the transformer's own buffer, and returns their rows.
+    /// Takes `streams` through `layers` in the decoder's own buffer, and returns their rows.
     fn run(
         &mut self,
         layers: Range<usize>,
         streams: &[&[f32]],
-        observe: &mut dyn FnMut(Product, &[f32]),
+        observe: &mut dyn FnMut(Projection, usize, &[f32]),
     ) -> Result<usize> {
-        let hidden = self.0.info.shape.hidden;
+        let hidden = self.0.info.spec.hidden;
         let batch = self.batch(streams.iter().map(|stream| vec![0; stream.len() / hidden]))?;
-        let (CpuBackend { info, ops, transformer, cache, .. }, rows) =
-            (&mut self.0, batch.tokens());
-        with_rows(rows, transformer.residual(), |out| out.copy_from_slice(&streams.concat()))?;
-        let attention = Attention::new(&info.shape, &batch.chunks, false);
-        let step = Step { tokens: vec![0; rows], attention };
+        let (CpuBackend { info, ops, decoder, cache, .. }, rows) = (&mut self.0, batch.tokens());
+        with_rows(rows, decoder.residual(), |out| out.copy_from_slice(&streams.concat()))?;
+        let attention = AttentionBatch::new(&info.spec, &batch.chunks, false);
+        let step = CpuBatch { tokens: vec![0; rows], attention };
         for layer in layers {
-            transformer.run_layer(ops, &step, rows, cache, layer, |product, inputs| {
-                with_rows(rows, inputs, |inputs| observe(product, inputs))
+            decoder.run_layer(ops, &step, rows, cache, layer, |projection, inputs| {
+                if let Some(moe) =
+                    info.spec.moe().filter(|_| projection == Projection::ExpertsGateUp)
+                {
+                    for (expert, inputs) in ops.experts.borrow().down_inputs(moe.intermediate) {
+                        observe(Projection::ExpertsDown, expert, inputs);
+                    }
+                }
+                with_rows(rows, inputs, |inputs| observe(projection, 0, inputs))
             })?;
         }
         Ok(rows)
@@ -83,11 +89,11 @@ fn with_rows(rows: usize, tensor: &Tensor, access: impl FnOnce(&mut [f32])) -> R
 impl Probe for CpuProbe {
     fn embed(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>> {
         let batch = self.batch([tokens.to_vec()].into_iter())?;
-        let CpuBackend { info, ops, transformer, .. } = &self.0;
-        let attention = Attention::new(&info.shape, &batch.chunks, false);
-        transformer.embed(ops, &Step { tokens: tokens.to_vec(), attention })?;
+        let CpuBackend { info, ops, decoder, .. } = &self.0;
+        let attention = AttentionBatch::new(&info.spec, &batch.chunks, false);
+        decoder.embed(ops, &CpuBatch { tokens: tokens.to_vec(), attention })?;
         let mut stream = Vec::new();
-        with_rows(tokens.len(), transformer.residual(), |rows| stream.extend_from_slice(rows))?;
+        with_rows(tokens.len(), decoder.residual(), |rows| stream.extend_from_slice(rows))?;
         Ok(stream)
     }
 
@@ -95,27 +101,27 @@ impl Probe for CpuProbe {
         &mut self,
         layer: usize,
         stream: &mut [f32],
-        observe: &mut dyn FnMut(Product, &[f32]),
+        observe: &mut dyn FnMut(Projection, usize, &[f32]),
     ) -> Result<()> {
         let rows = self.run(layer..layer + 1, &[stream], observe)?;
-        with_rows(rows, self.0.transformer.residual(), |rows| stream.copy_from_slice(rows))
+        with_rows(rows, self.0.decoder.residual(), |rows| stream.copy_from_slice(rows))
     }
 
     fn finish(
         &mut self,
         layer: usize,
-        trial: Option<(Product, &[Matrix])>,
+        trial: Option<(Projection, &[Matrix])>,
         streams: &[Vec<f32>],
     ) -> Result<Vec<f32>> {
         let mut other = None;
-        if let Some((product, matrices)) = trial {
-            let (_, linear) = other.insert((product, self.0.ops.load_linear(matrices)?.0));
-            self.0.transformer.swap(layer, product, linear);
+        if let Some((projection, matrices)) = trial {
+            let (_, linear) = other.insert((projection, self.0.ops.load_linear(matrices)?.0));
+            self.0.decoder.swap(layer, projection, linear);
         }
         let streams: Vec<_> = streams.iter().map(Vec::as_slice).collect();
-        let rows = self.run(layer..self.0.info.shape.layers, &streams, &mut |_, _| {});
-        if let Some((product, own)) = &mut other {
-            self.0.transformer.swap(layer, *product, own);
+        let rows = self.run(layer..self.0.info.spec.layers.len(), &streams, &mut |_, _, _| {});
+        if let Some((projection, own)) = &mut other {
+            self.0.decoder.swap(layer, *projection, own);
         }
         self.0.all_logits(rows?)
     }

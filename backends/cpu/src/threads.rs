@@ -125,6 +125,16 @@ impl Threads {
         Ok(pool)
     }
 
+    /// No pool at all, for work that is itself one task.
+    pub(crate) fn caller_only() -> Self {
+        Self { board: Arc::default(), helpers: Vec::new(), _one_caller: PhantomData }
+    }
+
+    /// The threads that compute, the caller included.
+    pub(crate) fn count(&self) -> usize {
+        self.helpers.len() + 1
+    }
+
     /// Calls `run` once with each number below `tasks`.
     pub(crate) fn run(&self, tasks: usize, run: impl Fn(usize) + Sync) {
         if tasks <= 1 || self.helpers.is_empty() {

@@ -73,7 +73,7 @@ packing!(
 /// Adds the products of some rows with some panels to `out`.
 ///
 /// A panel may lie in several *segments* of `depth` inputs, as the values of a paged cache do.
-pub(crate) struct Product<'a> {
+pub(crate) struct Matmul<'a> {
     pub(crate) x: &'a [f32],
     pub(crate) x_stride: usize,
     pub(crate) rows: usize,
@@ -89,7 +89,7 @@ pub(crate) struct Product<'a> {
 /// A segment's packed values, aligned for their type, and where to prefetch as many bytes.
 pub(crate) type Segment<'w> = (&'w [u8], *const u8);
 
-impl Product<'_> {
+impl Matmul<'_> {
     /// `bytes(panel, segment)` gives a segment.
     pub(crate) fn run<'w, S: Simd, W: Packing>(
         mut self,

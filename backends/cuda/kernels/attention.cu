@@ -65,7 +65,7 @@ struct Rows {
     }
 
     // Takes in KEYS keys from `offset` on, of a tile that starts at position `first`.
-    template <int KEYS> DEVICE void absorb(const uint4* tile, int first, int offset, int window) {
+    template <int KEYS> DEVICE void absorb(const uint4* tile, int first, int offset, int window, float scale) {
         float scores[KEYS / 8][4];
         score_keys<KEYS>(scores, queries, tile, offset);
         first += offset;
@@ -76,7 +76,6 @@ struct Rows {
             }
         }
 
-        const float scale = 1.44269504f / sqrtf((float)HEAD_DIM);
         u32 weights[KEYS / 16][4];
         float shrinks[2];
         UNROLL for (int h = 0; h < 2; h++) {
@@ -98,19 +97,29 @@ struct Rows {
         add_values<KEYS>(sums, weights, tile, offset);
     }
 
-    // Goes through the keys, fetching each tile while the one before is used. The first is under way.
-    // The warp takes KEYS keys of each tile, from `offset` on.
+    // Goes through the keys, fetching each tile while the one before is used if shared memory has
+    // room for two. The first is under way. The warp takes KEYS keys of each tile, from `offset` on.
     template <int THREADS, int KEYS> DEVICE void sweep(const Attention& a, int table, int head, Keys keys, int offset) {
         if constexpr (BY_WARPGROUP<KEYS>) share_queries(queries);
-        for (int first = keys.start, stage = 0; first < keys.end; first += KEY_TILE, stage = TILE_SIZE - stage) {
+        constexpr int LAST_STAGE = (ATTENTION_STAGES - 1) * TILE_SIZE;
+        const float scale = KV_FP8 ? a.scale * a.kv_scales[head] : a.scale;
+        for (int first = keys.start, stage = 0; first < keys.end; first += KEY_TILE, stage = LAST_STAGE - stage) {
             asm volatile("cp.async.wait_all;" ::: "memory");
             if (KV_FP8) widen_tile<THREADS>(shared_pieces + stage);
             if constexpr (BY_WARPGROUP<KEYS>) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
             __syncthreads();
-            if (first + KEY_TILE < keys.end) {
-                fetch_tile<THREADS>(a, table, head, first + KEY_TILE, keys.end, shared_pieces + (TILE_SIZE - stage));
+            if (ATTENTION_STAGES == 1) {
+                absorb<KEYS>(shared_pieces, first, offset, a.window, scale);
+                __syncthreads();
             }
-            absorb<KEYS>(shared_pieces + stage, first, offset, a.window);
+            if (first + KEY_TILE < keys.end) {
+                fetch_tile<THREADS>(a, table, head, first + KEY_TILE, keys.end, shared_pieces + (LAST_STAGE - stage));
+            }
+            if (ATTENTION_STAGES == 2) absorb<KEYS>(shared_pieces + stage, first, offset, a.window, scale);
+        }
+        if (KV_FP8) {
+            const float value_scale = a.kv_scales[KV_HEADS + head];
+            UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) sums[i / 4][i % 4] *= value_scale;
         }
         UNROLL for (int h = 0; h < 2; h++) totals[h] = reduce_lanes<4>(totals[h], Sum());
     }

@@ -4,7 +4,7 @@
 // A thread block takes 128 rows and a part of the columns. Its four warps have 32 rows each and share
 // the inputs, which arrive in shared memory with the weights, some stages ahead of their use.
 
-constexpr int BATCHED_ROWS = 128, BATCHED_COLS = 128, BATCHED_STAGES = 3;
+constexpr int BATCHED_ROWS = 128, BATCHED_COLS = 128;
 
 // Sixteen bytes, or zeros if `valid` is false.
 DEVICE void fetch_piece(uint4* target, const void* source, bool valid) {
@@ -12,14 +12,15 @@ DEVICE void fetch_piece(uint4* target, const void* source, bool valid) {
                  "l"(source), "r"(valid ? 16 : 0) : "memory");
 }
 
-// Grid: groups of tokens, groups of rows, parts of the columns. With several parts, `p.out` has a
-// matrix for each, which `sum_parts` adds up.
-template <class Format, int TOKENS> DEVICE void matmul_batched(const Product& p) {
+// Takes one group of tokens and one of rows. The grid's third dimension is the parts of the columns.
+// With several, `p.out` has a matrix for each, which `sum_parts` adds up.
+template <class Format, int TOKENS> DEVICE void matmul_batched(const Linear& p, int token_group, int row_group) {
     constexpr int OCTETS = Format::SPAN / 8, SPANS = BATCHED_COLS / (4 * Format::SPAN);
     // In pieces of 16 bytes. A token's inputs are padded against bank conflicts.
     constexpr int INPUTS = BATCHED_COLS / 8 + 1, WEIGHTS = SPANS * 4 * 128, STAGE = WEIGHTS + TOKENS * INPUTS;
+    constexpr int BATCHED_STAGES = 3 * 16 * STAGE <= BATCHED_BYTES ? 3 : 2;
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, cols = p.weights.cols;
-    const int first_row = blockIdx.y * BATCHED_ROWS + threadIdx.x / 32 * 32 + g, first_token = blockIdx.x * TOKENS;
+    const int first_row = row_group * BATCHED_ROWS + threadIdx.x / 32 * 32 + g, first_token = token_group * TOKENS;
     const int steps = (cols + BATCHED_COLS - 1) / BATCHED_COLS;
     const int first = blockIdx.z * steps / gridDim.z, end = (blockIdx.z + 1) * steps / gridDim.z;
 
@@ -91,7 +92,7 @@ template <class Format, int TOKENS> DEVICE void matmul_batched(const Product& p)
 }
 
 // Grid: groups of 256 rows, tokens.
-KERNEL(256) sum_parts(Product p, const float* parts, int count) {
+KERNEL(256) sum_parts(Linear p, const float* parts, int count) {
     begin();
     const int row = blockIdx.x * 256 + threadIdx.x;
     if (row >= p.weights.rows) return;
@@ -104,5 +105,5 @@ KERNEL(256) sum_parts(Product p, const float* parts, int count) {
 }
 
 // The host instantiates these for each quantized format that the model has.
-#define BATCHED(name, Format, tokens) KERNEL(128) batched_##name##_##tokens(Product p) { matmul_batched<Format, tokens>(p); }
+#define BATCHED(name, Format, tokens) KERNEL(128) batched_##name##_##tokens(Linear p) { matmul_batched<Format, tokens>(p, blockIdx.x, blockIdx.y); }
 #define BATCHED_KERNELS(name, Format) BATCHED(name, Format, 32) BATCHED(name, Format, 64)

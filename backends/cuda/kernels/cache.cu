@@ -17,7 +17,8 @@ struct Attention {
     const int* tables;
     Cached* cache;
     const float* qkv;
-    const float* frequencies;
+    const float* frequencies;  // zeros in a layer without RoPE
+    const float* kv_scales;    // of each key head, then of each value head; used if KV_FP8 is set
     const float* bias;   // or null
     const float* norms;  // of a query head, then of a key head; or null
     u16* queries;        // [token][head][dimension], rotated
@@ -26,6 +27,7 @@ struct Attention {
     float eps;
     int window;  // the keys that a token sees
     int layer;
+    float scale;  // of scores, in units of log 2
 };
 
 DEVICE Cached* key_at(const Attention& a, int table, int head, u32 position) {
@@ -117,6 +119,12 @@ struct Head {
             pairs[i][1] = {y.x * cos.x + x.x * sin.x, y.y * cos.y + x.y * sin.y};
         });
         if (head < HEADS) return put(query);
+        if (KV_FP8) {
+            const float scale = a.kv_scales[head - HEADS];
+            each_pair([&](int i, int) {
+                for (float2& pair : pairs[i]) pair.x /= scale, pair.y /= scale;
+            });
+        }
         put(key_at(a, token.table, (head - HEADS) % KV_HEADS, token.position) + is_value * VALUES_OFFSET);
     }
 };

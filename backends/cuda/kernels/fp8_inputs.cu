@@ -1,6 +1,6 @@
-// The inputs of a feed-forward block for the FP8 tensor cores: E4M3, with a scale for each token.
+// The inputs of a dense MLP for the FP8 tensor cores: E4M3, with a scale for each token.
 
-#if HOPPER
+#if HOPPER && INTERMEDIATE
 // Rounds a token's row, of which each thread of the block has COUNT runs of eight values.
 template <int COUNT> DEVICE void put_fp8_row(const float (&values)[COUNT][8], int width, uint2* out, float* scales) {
     float peak = 1e-30f;

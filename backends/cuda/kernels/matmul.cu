@@ -6,7 +6,7 @@
 
 constexpr int MATMUL_WARPS = 8, MATMUL_ROWS = 16;
 
-struct Product {
+struct Linear {
     Matrix weights;
     const u16* inputs;
     float* out;
@@ -21,7 +21,7 @@ DEVICE void mma_octet(float (&sums)[4], const u32 (&top)[4], const u32 (&bottom)
     mma_act(sums, top[2], bottom[2], top[3], bottom[3], x.z, x.w);
 }
 
-template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
+template <class Format, int TOKEN_TILES> DEVICE void matmul(const Linear& p) {
     constexpr int STRIDE = MATMUL_WARPS * 4 * Format::SPAN;
     // Spans that a thread has in flight for each row.
     constexpr int DEPTH = Format::SPAN == 32 ? 2 : 4;
@@ -74,7 +74,7 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
 }
 
 #define MATMUL(name, Format, tokens) \
-    KERNEL(32 * MATMUL_WARPS) matmul_##name##_##tokens(Product p) { matmul<Format, tokens / 8>(p); }
+    KERNEL(32 * MATMUL_WARPS) matmul_##name##_##tokens(Linear p) { matmul<Format, tokens / 8>(p); }
 #define MATMULS(name, Format) MATMUL(name, Format, 8) MATMUL(name, Format, 16)
 
 // Writes a matrix out in the precision of the inputs, for cuBLASLt.
@@ -88,14 +88,14 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Product& p) {
         });                                                                                       \
     }
 
-// Looks up each token's row of a table.
+// Looks up each token's row of a table, and multiplies it by `scale`.
 #define EMBED(name, Format)                                                                       \
-    KERNEL(256) embed_##name(Matrix table, const Token* tokens, const Picked* previous, float* out) { \
+    KERNEL(256) embed_##name(Matrix table, const Token* tokens, const Picked* previous, float scale, float* out) { \
         begin();                                                                                  \
         const int id = tokens[blockIdx.x].id, row = id < 0 ? previous[~id].token : id;            \
         for (int col = threadIdx.x * Format::SPAN; col < HIDDEN; col += 256 * Format::SPAN) {     \
             read_span<Format>(table, row, col, [&](int octet, float(&values)[8]) {                \
-                UNROLL for (int i = 0; i < 8; i++) out[(u64)blockIdx.x * HIDDEN + col + 8 * octet + i] = values[i]; \
+                UNROLL for (int i = 0; i < 8; i++) out[(u64)blockIdx.x * HIDDEN + col + 8 * octet + i] = values[i] * scale; \
             });                                                                                   \
         }                                                                                         \
     }

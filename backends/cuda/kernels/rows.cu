@@ -47,14 +47,24 @@ KERNEL(NORM_THREADS) rms_norm(const float4* x, const float4* weights, float eps,
 
 DEVICE float gated(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }
 
-// A row of `sums` holds all gates, then all ups.
-KERNEL(256) silu_gate(const float4* sums, uint2* out) {
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// A row of `sums`, and `bias` unless it is null, holds `quads` fours of gates and then as many of ups.
+// Grid: rows, groups of 256 fours.
+KERNEL(256) silu_gate(const float4* sums, const float4* bias, int quads, uint2* out) {
     begin_between_products();
-    constexpr int QUADS = INTERMEDIATE / 4;
     const int quad = blockIdx.y * 256 + threadIdx.x;
-    if (quad >= QUADS) return;
-    const u64 row = (u64)blockIdx.x * QUADS;
-    const float4 g = sums[2 * row + quad], u = sums[2 * row + QUADS + quad];
+    if (quad >= quads) return;
+    const u64 row = (u64)blockIdx.x * quads;
+    float4 g = sums[2 * row + quad], u = sums[2 * row + quads + quad];
+    if (bias) g = g + bias[quad], u = u + bias[quads + quad];
     out[row + quad] = make_uint2(pack_act(gated(g.x, u.x), gated(g.y, u.y)),
                                  pack_act(gated(g.z, u.z), gated(g.w, u.w)));
+}
+
+// Grid: tokens.
+KERNEL(256) add_bias(const float4* bias, float4* x) {
+    begin_between_products();
+    x += (u64)blockIdx.x * (HIDDEN / 4);
+    for (int i = threadIdx.x; i < HIDDEN / 4; i += 256) x[i] = x[i] + bias[i];
 }

@@ -106,5 +106,5 @@ template <class Format> DEVICE void single(const Single& p) {
 }
 
 // With more blocks, a thread has too few registers for both sets of spans.
-#define SINGLE(name, Format) \
-    extern "C" __global__ void __launch_bounds__(32 * MATMUL_WARPS, SINGLE_BLOCKS) single_##name(Single p) { single<Format>(p); }
+#define SINGLE_KERNEL extern "C" __global__ void __launch_bounds__(32 * MATMUL_WARPS, SINGLE_BLOCKS)
+#define SINGLE(name, Format) SINGLE_KERNEL single_##name(Single p) { single<Format>(p); }

@@ -8,19 +8,19 @@ use cudarc::driver::CudaEvent;
 use terrace_kvcache::store::Device;
 use terrace_kvcache::{BlockId, Bytes};
 use terrace_model::{
-    BackendError, Capacity, Format, Model, ModelInfo, Result, Transformer, Want, Wanted, Weights,
+    BackendError, Capacity, Decoder, Format, Model, ModelInfo, Result, Want, Wanted, Weights,
     assemble, is_reported, wanted,
 };
 use terrace_scheduler::{Backend, Batch, Chunk, ChunkOutput, Input, LayerReport, RequestId};
-use terrace_shape::Shape;
+use terrace_spec::ModelSpec;
 
-use crate::attention::{self, Step, prefill_rows};
+use crate::attention::{self, DeviceBatch, prefill_rows};
 use crate::device::{During, Gpu};
 use crate::graph::Graph;
 use crate::memory::{Buffer, Pinned};
 use crate::ops::CudaOps;
 use crate::sampler::{Choices, Picked};
-use crate::step::{Layout, Packet};
+use crate::step::{BatchSections, Packet};
 use crate::transfer::CudaDevice;
 
 /// Rows of logits held at once.
@@ -52,7 +52,7 @@ pub struct CudaBackend {
     /// The layers of a step that only decodes, by its padded size.
     graphs: HashMap<usize, Graph>,
     ops: CudaOps,
-    transformer: Transformer<CudaOps>,
+    decoder: Decoder<CudaOps>,
     cache: Arc<Buffer>,
     packet: Buffer,
     slots: [Slot; 2],
@@ -65,15 +65,17 @@ pub struct CudaBackend {
 }
 
 impl CudaBackend {
-    /// Whether the kernels can run a model of this shape.
-    pub fn supports(shape: &Shape) -> Result<()> {
-        let widths = [shape.hidden, shape.q_width(), shape.intermediate];
+    /// Whether the kernels can run this model.
+    pub fn supports(spec: &ModelSpec) -> Result<()> {
+        let (widths, heads) = (spec.input_widths(), spec.heads());
         let needs = if widths.iter().any(|width| width % 32 != 0) {
             format!("layer widths that are multiples of 32, not {widths:?}")
-        } else if !shape.head_dim.is_multiple_of(16) || shape.head_dim > 256 {
-            format!("heads whose width is a multiple of 16 up to 256, not {}", shape.head_dim)
-        } else if shape.heads > 16 * shape.kv_heads {
-            format!("at most 16 query heads for a key head, not {}", shape.heads / shape.kv_heads)
+        } else if !heads.dim.is_multiple_of(16) || heads.dim > 256 {
+            format!("heads whose width is a multiple of 16 up to 256, not {}", heads.dim)
+        } else if heads.group() > 16 {
+            format!("at most 16 query heads for a key head, not {}", heads.group())
+        } else if let Some(moe) = spec.moe().filter(|moe| moe.top_k > 32 || moe.experts > 1024) {
+            format!("at most 32 of 1,024 experts for a token, not {} of {}", moe.top_k, moe.experts)
         } else {
             return Ok(());
         };
@@ -82,16 +84,16 @@ impl CudaBackend {
 
     /// Compiles the kernels, loads the weights and allocates the KV pool.
     pub fn load(gpu: Gpu, weights: &Weights, capacity: &Capacity) -> Result<Self> {
-        let shape = weights.shape().clone();
-        Self::supports(&shape)?;
+        let spec = weights.spec().clone();
+        Self::supports(&spec)?;
         gpu.bind()?;
         let empty = gpu.free_memory()?;
         let formats = weights.formats()?;
         if formats.contains(&Format::F32) {
             tracing::warn!("the GPU holds this checkpoint's float32 weights as BF16");
         }
-        let ops = CudaOps::new(&gpu, &shape, &formats, capacity)?;
-        let transformer = Transformer::load(&ops, weights, ops.max_rows, LOGIT_ROWS)?;
+        let ops = CudaOps::new(&gpu, &spec, &formats, capacity)?;
+        let decoder = Decoder::load(&ops, weights, capacity.kv_dtype, ops.max_rows, LOGIT_ROWS)?;
         let slot = || -> Result<Slot> {
             Ok(Slot {
                 packet: Pinned::new(&gpu, PACKET_BYTES)?,
@@ -104,20 +106,20 @@ impl CudaBackend {
         let free = gpu.free_memory()?;
         let (model, tenants) = (empty.saturating_sub(free), gpu.tenants as u64);
         let share = free.saturating_sub((tenants - 1) * model) / tenants;
-        let block_bytes = attention::block_bytes(&shape, capacity);
+        let block_bytes = attention::block_bytes(&spec, capacity);
         let blocks =
             capacity.blocks(block_bytes, Bytes((share as f64 * DEFAULT_KV_SHARE) as u64))?;
         let cache_bytes = Bytes(block_bytes.0.saturating_mul(blocks.into()));
-        if cache_bytes.0 > free {
+        if cache_bytes.0 > share {
             return Err(BackendError(format!(
-                "a KV cache (--kv-device) of {cache_bytes} does not fit: the GPU has {} free beside the model",
-                Bytes(free)
+                "a KV cache (--kv-device) of {cache_bytes} does not fit: beside the model, the GPU has room for {}tok for each worker",
+                share / block_bytes.0 * capacity.block_size as u64
             )));
         }
         let info = ModelInfo {
             device: gpu.name.clone(),
-            shape,
-            weights: transformer.stats(),
+            spec,
+            weights: decoder.stats(),
             kv_format: attention::kv_format(capacity.kv_dtype),
             block_size: capacity.block_size,
             block_bytes,
@@ -130,7 +132,7 @@ impl CudaBackend {
             capacity: *capacity,
             graphs: HashMap::new(),
             ops,
-            transformer,
+            decoder,
             packet,
             slots,
             latest: 0,
@@ -156,18 +158,18 @@ impl CudaBackend {
     }
 
     /// Checks a batch, and starts its packet.
-    fn pack(&self, batch: &Batch) -> Result<(Packet, Layout)> {
+    fn pack(&self, batch: &Batch) -> Result<(Packet, BatchSections)> {
         assert!(self.in_flight.len() < self.slots.len(), "too many steps are in flight");
         self.info.check(batch, &self.capacity)?;
         self.gpu.bind()?;
-        let (shape, mut packet) = (&self.info.shape, Packet::default());
-        let (group, rows) = (shape.heads / shape.kv_heads, prefill_rows(shape, self.gpu.arch));
-        let layout = Layout::pack(&mut packet, batch, group, rows, |id| self.drawn[&id]);
+        let (heads, mut packet) = (self.info.spec.heads(), Packet::default());
+        let (group, rows) = (heads.group(), prefill_rows(heads, self.gpu.target));
+        let layout = BatchSections::pack(&mut packet, batch, group, rows, |id| self.drawn[&id]);
         Ok((packet, layout))
     }
 
     /// Copies the packet to the device and runs the layers.
-    fn forward(&mut self, packet: &Packet, layout: Layout) -> Result<()> {
+    fn forward(&mut self, packet: &Packet, layout: BatchSections) -> Result<()> {
         self.latest ^= 1;
         let (slot, bytes) = (&mut self.slots[self.latest], size_of_val(&packet.words[..]));
         if bytes > slot.packet.bytes() {
@@ -179,9 +181,9 @@ impl CudaBackend {
         }
         slot.packet.upload(&self.ops.kernels, &packet.words, &self.packet)?;
 
-        let (step, rows) = (Step { layout, base: self.packet.address }, layout.tokens.len);
+        let (step, rows) = (DeviceBatch { layout, base: self.packet.address }, layout.tokens.len);
         let (marked, layers) =
-            (self.report.is_some() && layout.prefills.len > 0, self.info.shape.layers);
+            (self.report.is_some() && layout.prefills.len > 0, self.info.spec.layers.len());
         let mark = |written| {
             if marked && is_reported(written, layers) {
                 let event = self.gpu.stream.record_event(None).during("recording an event")?;
@@ -189,7 +191,7 @@ impl CudaBackend {
             }
             Ok(())
         };
-        let launch = || self.transformer.forward(&self.ops, &step, rows, &mut self.cache, mark);
+        let launch = || self.decoder.forward(&self.ops, &step, rows, &mut self.cache, mark);
         if layout.prefills.len > 0 {
             return launch();
         }
@@ -216,7 +218,7 @@ impl Backend for CudaBackend {
         let (mut packet, layout) = self.pack(batch)?;
         let wanted = wanted(batch);
         let rows = packet.push(&wanted.iter().map(|wanted| wanted.row as u32).collect::<Vec<_>>());
-        let choices = Choices::pack(&mut packet, &wanted, self.info.shape.vocab, |wanted| {
+        let choices = Choices::pack(&mut packet, &wanted, self.info.spec.vocab, |wanted| {
             let chunk = &batch.chunks[wanted.chunk];
             let penalized = chunk.draw.as_ref().is_some_and(|draw| draw.history.is_some());
             if chunk.input != Input::Drawn || !penalized {
@@ -231,11 +233,8 @@ impl Backend for CudaBackend {
         let (base, ops) = (self.packet.address, &self.ops);
         for first in (0..wanted.len()).step_by(LOGIT_ROWS) {
             let count = LOGIT_ROWS.min(wanted.len() - first);
-            let logits = self.transformer.logits(
-                ops,
-                (rows.address(base).at::<u32>(first), count),
-                count,
-            )?;
+            let logits =
+                self.decoder.logits(ops, (rows.address(base).at::<u32>(first), count), count)?;
             // SAFETY: the batch was checked, and has at most one result for each row.
             unsafe {
                 choices.sample(&ops.kernels, base, first..first + count, logits, &ops.results)?
@@ -271,7 +270,7 @@ impl Backend for CudaBackend {
         let picks = results
             .iter()
             .zip(&wanted)
-            .map(|(result, wanted)| result.pick(wanted, self.info.shape.vocab));
+            .map(|(result, wanted)| result.pick(wanted, self.info.spec.vocab));
         Ok(assemble(chunks, &wanted, picks))
     }
 }
@@ -295,8 +294,8 @@ impl Model for CudaBackend {
                 LOGIT_ROWS.min(rows.len - first),
                 rows.address(self.packet.address).at::<u32>(first),
             );
-            let logits = self.transformer.logits(&self.ops, (start, count), count)?;
-            all.extend(logits.read::<f32>(count * self.info.shape.vocab)?);
+            let logits = self.decoder.logits(&self.ops, (start, count), count)?;
+            all.extend(logits.read::<f32>(count * self.info.spec.vocab)?);
         }
         Ok(all)
     }

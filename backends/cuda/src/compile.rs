@@ -4,21 +4,23 @@ use std::ffi::{CStr, CString};
 
 use cudarc::nvrtc::{result, sys};
 use terrace_model::{BackendError, Format, KvDtype, Result};
-use terrace_shape::Shape;
+use terrace_spec::ModelSpec;
 
-use crate::attention::prefill_rows;
+use crate::attention::{attention_stages, prefill_rows};
 use crate::code_cache;
-use crate::device::During;
+use crate::device::{During, Gpu, Target};
+use crate::linear::batched_budget;
 use crate::sampler::MAX_TOP;
 use crate::single::SINGLE_BLOCKS;
 
-const SOURCES: [(&str, &str); 11] = [
+const SOURCES: [(&str, &str); 12] = [
     ("common.cu", include_str!("../kernels/common.cu")),
     ("formats.cu", include_str!("../kernels/formats.cu")),
     ("matmul.cu", include_str!("../kernels/matmul.cu")),
     ("batched.cu", include_str!("../kernels/batched.cu")),
     ("rows.cu", include_str!("../kernels/rows.cu")),
     ("single.cu", include_str!("../kernels/single.cu")),
+    ("experts.cu", include_str!("../kernels/experts.cu")),
     ("fp8_inputs.cu", include_str!("../kernels/fp8_inputs.cu")),
     ("cache.cu", include_str!("../kernels/cache.cu")),
     ("tile_products.cu", include_str!("../kernels/tile_products.cu")),
@@ -27,8 +29,8 @@ const SOURCES: [(&str, &str); 11] = [
 ];
 
 /// What the kernels are specialized for.
-pub(crate) struct Spec<'a> {
-    pub(crate) shape: &'a Shape,
+pub(crate) struct KernelConfig<'a> {
+    pub(crate) spec: &'a ModelSpec,
     pub(crate) block_size: usize,
     pub(crate) kv_dtype: KvDtype,
     /// The precision of a product's inputs and of unquantized weights: BF16 or F16.
@@ -38,31 +40,36 @@ pub(crate) struct Spec<'a> {
 }
 
 /// The threads that take one row of a norm.
-pub(crate) fn norm_threads(shape: &Shape) -> usize {
-    (shape.hidden / 16).next_multiple_of(32).min(1024)
+pub(crate) fn norm_threads(spec: &ModelSpec) -> usize {
+    (spec.hidden / 16).next_multiple_of(32).min(1024)
 }
 
 /// The threads that take one row of gates and round it to E4M3.
-pub(crate) fn gate_threads(shape: &Shape) -> usize {
-    (shape.intermediate / 32).next_multiple_of(32).min(1024)
+pub(crate) fn gate_threads(spec: &ModelSpec) -> usize {
+    (spec.dense_width() / 32).next_multiple_of(32).min(1024)
 }
 
-impl Spec<'_> {
-    fn source(&self, arch: i32) -> String {
-        let shape = self.shape;
+impl KernelConfig<'_> {
+    fn source(&self, target: Target) -> String {
+        let (spec, heads, moe) = (self.spec, self.spec.heads(), self.spec.moe());
         let constants = [
-            ("LAYERS", shape.layers),
-            ("HIDDEN", shape.hidden),
-            ("INTERMEDIATE", shape.intermediate),
-            ("HEADS", shape.heads),
-            ("KV_HEADS", shape.kv_heads),
-            ("HEAD_DIM", shape.head_dim),
-            ("VOCAB", shape.vocab),
+            ("LAYERS", spec.layers.len()),
+            ("HIDDEN", spec.hidden),
+            ("INTERMEDIATE", spec.dense_width()),
+            ("HEADS", heads.query),
+            ("KV_HEADS", heads.kv),
+            ("HEAD_DIM", heads.dim),
+            ("VOCAB", spec.vocab),
             ("BLOCK_SIZE", self.block_size),
             ("KV_FP8", usize::from(self.kv_dtype == KvDtype::Fp8)),
-            ("NORM_THREADS", norm_threads(shape)),
-            ("GATE_THREADS", gate_threads(shape)),
-            ("PREFILL_ROWS", prefill_rows(shape, arch)),
+            ("NORM_THREADS", norm_threads(spec)),
+            ("GATE_THREADS", gate_threads(spec)),
+            ("PREFILL_ROWS", prefill_rows(heads, target)),
+            ("ATTENTION_STAGES", attention_stages(heads, target)),
+            ("BATCHED_BYTES", batched_budget(target)),
+            ("EXPERTS", moe.map_or(0, |moe| moe.experts)),
+            ("TOP_K", moe.map_or(0, |moe| moe.top_k)),
+            ("RENORMALIZE", moe.map_or(0, |moe| moe.renormalize.into())),
             ("SINGLE_BLOCKS", SINGLE_BLOCKS),
             ("MAX_TOP", MAX_TOP),
             ("ACT_F16", usize::from(self.dense == Format::F16)),
@@ -76,25 +83,30 @@ impl Spec<'_> {
                 format.name()
             )
         }));
+        if moe.is_some() {
+            lines.push(format!("EXPERT_KERNELS({}, Dense)", self.dense.name()));
+            // Only a head is held in INT8.
+            let formats = self.quantized.iter().filter(|format| **format != Format::Int8);
+            lines.extend(
+                formats.map(|format| format!("EXPERT_KERNELS({}, {format:?})", format.name())),
+            );
+        }
         lines.join("\n")
     }
 
     /// What [`compile`](Self::compile) gives, or gave at an earlier start.
-    pub(crate) fn code(&self, arch: i32) -> Result<Vec<u8>> {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: it writes one number to each.
-        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().during("starting NVRTC")?;
-        let inputs = format!("{major}.{minor} {arch} {}", self.source(arch));
-        code_cache::cached(code_cache::folder().as_deref(), &inputs, || self.compile(arch))
+    pub(crate) fn code(&self, gpu: &Gpu) -> Result<Vec<u8>> {
+        let inputs =
+            format!("{} {:?} {}", gpu.libraries.nvrtc, gpu.target, self.source(gpu.target));
+        code_cache::cached(code_cache::folder().as_deref(), &inputs, || self.compile(gpu.target))
     }
 
-    /// Machine code for compute capability `arch / 10`. Unlike PTX, it loads on a driver that is
-    /// older than NVRTC.
-    fn compile(&self, arch: i32) -> Result<Vec<u8>> {
-        let source = CString::new(self.source(arch)).expect("the kernels are text");
+    /// Machine code. Unlike PTX, it loads on a driver that is older than NVRTC.
+    fn compile(&self, target: Target) -> Result<Vec<u8>> {
+        let source = CString::new(self.source(target)).expect("the kernels are text");
         let program = Program(result::create_program(&source, None).during("starting NVRTC")?);
         // The suffix allows Hopper's warpgroup instructions.
-        let suffix = if arch == 90 { "a" } else { "" };
+        let (arch, suffix) = (target.arch, if target.hopper { "a" } else { "" });
         let options = [format!("--gpu-architecture=sm_{arch}{suffix}"), "--std=c++17".into()];
         // SAFETY: the program is live, and each buffer has the size that NVRTC reports for it.
         unsafe {
@@ -125,7 +137,11 @@ impl Drop for Program {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+    use crate::device::LEAST_SHARED_BYTES;
+    use crate::tests::spec_with;
 
     /// Needs NVRTC but no GPU.
     #[test]
@@ -138,16 +154,21 @@ mod tests {
                 "no NVRTC",
             );
         }
-        let config = r#"{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
-            "vocab_size": 128256, "num_hidden_layers": 32, "num_attention_heads": 32,
-            "num_key_value_heads": 8}"#;
-        let shape = &Shape::from_json(config).unwrap();
+        let shared = spec_with(json!({
+            "model_type": "granitemoeshared", "hidden_size": 4096, "num_attention_heads": 32,
+            "num_key_value_heads": 8, "shared_intermediate_size": 14336,
+        }));
+        let wide = spec_with(json!({"head_dim": 256}));
         let quantized =
             vec![Format::Fp8, Format::Fp8Blocks, Format::Int8, Format::Nvfp4, Format::Mxfp4];
-        let hopper = (90, Format::Bf16, quantized, KvDtype::Auto);
-        for (arch, dense, quantized, kv_dtype) in [hopper, (80, Format::F16, vec![], KvDtype::Fp8)]
-        {
-            let code = Spec { shape, block_size: 16, kv_dtype, dense, quantized }.compile(arch);
+        let hopper = Target { arch: 90, hopper: true, shared_bytes: 227 << 10 };
+        let ampere = Target { arch: 86, hopper: false, shared_bytes: LEAST_SHARED_BYTES };
+        for (target, spec, dense, quantized, kv_dtype) in [
+            (hopper, &shared, Format::Bf16, quantized, KvDtype::Auto),
+            (ampere, &wide, Format::F16, vec![], KvDtype::Fp8),
+        ] {
+            let code =
+                KernelConfig { spec, block_size: 16, kv_dtype, dense, quantized }.compile(target);
             assert!(code.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
         }
     }

@@ -2,19 +2,27 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+};
 use cudarc::driver::{CudaContext, CudaStream};
 use terrace_model::{BackendError, Result};
 
-/// Why there is no GPU to use.
-#[derive(Debug, thiserror::Error)]
-pub enum Unavailable {
-    /// The machine has no NVIDIA driver or device.
-    #[error("no NVIDIA GPU was found: {0}")]
-    NoGpu(String),
-    /// It has one that this backend cannot use.
-    #[error("the GPU cannot be used: {0}")]
-    Unusable(String),
+use crate::libraries::{Libraries, Unavailable, Version, start_driver};
+
+/// The shared memory for a thread block on the GPUs since Ampere that have least. Every kernel has a
+/// version that fits in it.
+pub(crate) const LEAST_SHARED_BYTES: usize = 99 << 10;
+
+/// What kernels are compiled for and sized from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    /// Ten times the compute capability.
+    pub(crate) arch: i32,
+    /// Whether to use the instructions that only Hopper has.
+    pub(crate) hopper: bool,
+    /// The most shared memory for a thread block.
+    pub(crate) shared_bytes: usize,
 }
 
 /// One GPU. All work goes to one stream, in order.
@@ -22,9 +30,9 @@ pub enum Unavailable {
 pub struct Gpu {
     pub(crate) stream: Arc<CudaStream>,
     pub(crate) name: String,
-    /// Ten times its compute capability.
-    pub(crate) arch: i32,
+    pub(crate) target: Target,
     pub(crate) multiprocessors: usize,
+    pub(crate) libraries: Libraries,
     /// The backends that have yet to be loaded onto it, the next included.
     pub(crate) tenants: usize,
 }
@@ -32,42 +40,35 @@ pub struct Gpu {
 impl Gpu {
     /// Opens the GPU with this index among the visible ones.
     pub fn open(ordinal: usize) -> std::result::Result<Self, Unavailable> {
-        // SAFETY: this loads NVIDIA's library by its usual names, and runs its initializers.
-        if !unsafe { cudarc::driver::sys::is_culib_present() } {
-            return Err(Unavailable::NoGpu("libcuda is not installed".into()));
+        let driver = start_driver()?;
+        if CudaContext::device_count().is_ok_and(|count| ordinal >= count as usize) {
+            return Err(Unavailable::NoGpu(format!("there is no device {ordinal}")));
         }
-        let missing = |error| Unavailable::NoGpu(format!("device {ordinal}: {error}"));
-        let context = CudaContext::new(ordinal).map_err(missing)?;
-        let gpu =
-            Self::describe(&context).map_err(|error| Unavailable::Unusable(error.to_string()))?;
-        // SAFETY: as above.
-        let libraries = unsafe {
-            [
-                ("libnvrtc", cudarc::nvrtc::sys::is_culib_present()),
-                ("libcublasLt", cudarc::cublaslt::sys::is_culib_present()),
-            ]
-        };
-        if let Some((name, _)) = libraries.iter().find(|(_, present)| !present) {
-            let cause = format!("{name} of CUDA 13 is not on the library path (LD_LIBRARY_PATH)");
-            return Err(Unavailable::Unusable(cause));
-        }
-        if gpu.arch < 80 {
-            return Err(Unavailable::Unusable(format!("{} is older than Ampere", gpu.name)));
-        }
-        Ok(gpu)
+        Self::describe(ordinal, driver).map_err(|cause| Unavailable::Unusable(cause.to_string()))
     }
 
     fn describe(
-        context: &Arc<CudaContext>,
-    ) -> std::result::Result<Self, cudarc::driver::DriverError> {
+        ordinal: usize,
+        driver: Version,
+    ) -> std::result::Result<Self, Box<dyn std::error::Error>> {
+        let context = CudaContext::new(ordinal)?;
         // SAFETY: it tracks only cudarc's own buffers, of which there are none. With it, the first
         // stream would wait for the whole device, and so spoil a graph that is being recorded.
         unsafe { context.disable_event_tracking() };
-        let (major, minor) = context.compute_capability()?;
+        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
+        let arch = 10 * major + minor;
+        let shared_bytes =
+            context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
+        if arch < 80 {
+            return Err(format!("{name} is older than Ampere").into());
+        } else if shared_bytes < LEAST_SHARED_BYTES {
+            return Err(format!("{name} has {shared_bytes} bytes of shared memory for a thread block, and {LEAST_SHARED_BYTES} are needed").into());
+        }
         Ok(Self {
+            libraries: Libraries::load(driver, arch)?,
             stream: context.new_stream()?,
-            name: context.name()?,
-            arch: 10 * major + minor,
+            name,
+            target: Target { arch, hopper: arch == 90, shared_bytes },
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             tenants: 1,
         })

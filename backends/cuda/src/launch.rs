@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUfunction_attribute, CUlaunchAttributeID};
 use cudarc::driver::{CudaFunction, CudaModule};
 use cudarc::nvrtc::Ptx;
-use terrace_model::Result;
+use terrace_model::{BackendError, Result};
 
 use crate::device::{During, Gpu};
 
@@ -65,7 +65,7 @@ impl Kernels {
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: self.gpu.stream.cu_stream(),
             attrs: &mut overlap,
-            numAttrs: u32::from(self.gpu.arch >= 90),
+            numAttrs: u32::from(self.gpu.target.arch >= 90),
         };
         let mut pointers: Vec<_> =
             arguments.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
@@ -84,9 +84,18 @@ impl Kernels {
             return Ok(function.cu_function());
         }
         let function = self.module.load_function(name).during(name)?;
+        let needed = shared_bytes + function.shared_size_bytes().during(name)? as usize;
+        if needed > self.gpu.target.shared_bytes {
+            return Err(BackendError(format!(
+                "the kernel {name} needs {needed} bytes of shared memory, and {} has {}",
+                self.gpu.name, self.gpu.target.shared_bytes
+            )));
+        }
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         function.set_attribute(attribute, shared_bytes as i32).during(name)?;
-        if name.starts_with("single_") || name == "merge_splits" {
+        if name.starts_with("single_")
+            || ["merge_splits", "route_tokens", "add_experts", "add_bias"].contains(&name)
+        {
             let attribute =
                 CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
             function.set_attribute(attribute, CHAIN_SHARED_PERCENT).during(name)?;

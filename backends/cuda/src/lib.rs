@@ -9,9 +9,11 @@ mod blas;
 mod code_cache;
 mod compile;
 mod device;
-mod fp8_block;
+mod experts;
+mod fp8_mlp;
 mod graph;
 mod launch;
+mod libraries;
 mod linear;
 mod memory;
 mod ops;
@@ -22,7 +24,8 @@ mod step;
 mod transfer;
 
 pub use backend::CudaBackend;
-pub use device::{Gpu, Unavailable};
+pub use device::Gpu;
+pub use libraries::Unavailable;
 
 #[cfg(test)]
 mod tests;

@@ -1,10 +1,10 @@
-//! The choice of kernel for a product with several tokens.
+//! The choice of kernel for a linear operation with several tokens.
 
 use bytemuck::{Pod, Zeroable};
 use terrace_model::{Format, Result};
 
 use crate::blas::{Blas, Dimensions, Operands, Precision};
-use crate::device::Gpu;
+use crate::device::{Gpu, Target};
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
 use crate::stack::{MatrixArgument, Stack, is_quantized};
@@ -14,14 +14,14 @@ const STREAMED_TOKENS: usize = 16;
 /// Up to this many, reading quantized weights directly beats unpacking them for cuBLASLt.
 const BATCHED_TOKENS: usize = 256;
 /// The rows and columns of a step of `batched.cu`.
-const BATCHED_TILE: usize = 128;
+pub(crate) const BATCHED_TILE: usize = 128;
 /// The most parts into which it divides the columns.
 const MAX_PARTS: usize = 8;
 
-/// `Product` in `matmul.cu`.
+/// `Linear` in `matmul.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct ProductArgument {
+pub(crate) struct LinearArgument {
     weights: MatrixArgument,
     inputs: Address,
     out: Address,
@@ -31,7 +31,52 @@ struct ProductArgument {
     padding: i32,
 }
 
-/// Runs products.
+impl LinearArgument {
+    pub(crate) fn new(
+        weights: MatrixArgument,
+        inputs: Address,
+        tokens: usize,
+        out: Address,
+        out_stride: usize,
+        add: bool,
+    ) -> Self {
+        let (tokens, out_stride, add) = (tokens as i32, out_stride as i32, add.into());
+        Self { weights, inputs, out, tokens, out_stride, add, padding: 0 }
+    }
+}
+
+/// The shared memory within which `batched.cu` takes a third stage. With more, a Hopper
+/// multiprocessor would hold only one of its blocks.
+pub(crate) fn batched_budget(target: Target) -> usize {
+    target.shared_bytes.min(113 << 10)
+}
+
+/// What its stages take, each with a tile of weights and the padded inputs of `tokens`.
+pub(crate) fn batched_shared_bytes(gpu: &Gpu, format: Format, tokens: usize) -> usize {
+    let stage = BATCHED_TILE * format.bytes(BATCHED_TILE) + tokens * (2 * BATCHED_TILE + 16);
+    stage * if 3 * stage <= batched_budget(gpu.target) { 3 } else { 2 }
+}
+
+/// Gates the ups in each row of `both`, which holds `width` gates and then as many ups.
+///
+/// # Safety
+/// The buffers must have those sizes.
+pub(crate) unsafe fn silu_gate(
+    kernels: &Kernels,
+    (rows, width): (usize, usize),
+    both: &Buffer,
+    bias: Option<&Buffer>,
+    out: &Buffer,
+) -> Result<()> {
+    let (quads, bias) = (width / 4, bias.map_or(Address(0), |bias| bias.address));
+    let grid = Grid::new(rows, quads.div_ceil(256), 256);
+    // SAFETY: by the contract above.
+    unsafe {
+        kernels.launch("silu_gate", grid, arguments![both.address, bias, quads as i32, out.address])
+    }
+}
+
+/// Runs linear operations.
 pub(crate) struct Multiplier {
     pub(crate) blas: Blas,
     /// Holds one quantized stack at a time in 16 bits, for a large batch.
@@ -86,19 +131,15 @@ impl Multiplier {
                         add,
                     )?,
                     None => {
-                        let (tokens, out_stride, add) =
-                            (tokens as i32, out_stride as i32, add.into());
-                        let weights = stack.argument();
-                        let product = ProductArgument {
-                            weights,
+                        let linear = LinearArgument::new(
+                            stack.argument(),
                             inputs,
-                            out,
                             tokens,
+                            out,
                             out_stride,
                             add,
-                            padding: 0,
-                        };
-                        self.multiply_directly(kernels, stack, product)?;
+                        );
+                        self.multiply_directly(kernels, stack, linear)?;
                     }
                 }
             }
@@ -120,44 +161,42 @@ impl Multiplier {
     }
 
     /// # Safety
-    /// The product's inputs and sums must be live matrices of its size.
+    /// Its inputs and sums must be live matrices of its size.
     unsafe fn multiply_directly(
         &self,
         kernels: &Kernels,
         stack: &Stack,
-        product: ProductArgument,
+        linear: LinearArgument,
     ) -> Result<()> {
-        let (tokens, format) = (product.tokens as usize, stack.format.name());
+        let (tokens, format) = (linear.tokens as usize, stack.format.name());
         let tile = tokens.next_power_of_two().clamp(8, 64);
         if tokens <= STREAMED_TOKENS {
             let grid = Grid::new(stack.rows.div_ceil(16), 1, 256);
-            // SAFETY: by the contract above; the kernel keeps within the product's dimensions.
+            // SAFETY: by the contract above; the kernel keeps within its dimensions.
             return unsafe {
-                kernels.launch(&format!("matmul_{format}_{tile}"), grid, arguments![product])
+                kernels.launch(&format!("matmul_{format}_{tile}"), grid, arguments![linear])
             };
         }
         let [groups, rows] = [tokens.div_ceil(tile), stack.rows.div_ceil(BATCHED_TILE)];
         let parts = (self.resident / (groups * rows))
             .clamp(1, MAX_PARTS.min(stack.cols.div_ceil(BATCHED_TILE)));
-        // Three stages, each of a tile of weights and of padded inputs.
-        let shared_bytes =
-            3 * (BATCHED_TILE * stack.format.bytes(BATCHED_TILE) + tile * (2 * BATCHED_TILE + 16));
+        let shared_bytes = batched_shared_bytes(&kernels.gpu, stack.format, tile);
         let grid = Grid { blocks: [groups, rows, parts], threads: 128, shared_bytes };
         let name = format!("batched_{format}_{tile}");
-        let partial = ProductArgument {
+        let partial = LinearArgument {
             out: self.parts.address,
             out_stride: stack.rows as i32,
             add: 0,
-            ..product
+            ..linear
         };
         // SAFETY: as above; and with several parts there are no more blocks than `parts` has room for.
         unsafe {
             if parts == 1 {
-                return kernels.launch(&name, grid, arguments![product]);
+                return kernels.launch(&name, grid, arguments![linear]);
             }
             kernels.launch(&name, grid, arguments![partial])?;
             let grid = Grid::new(stack.rows.div_ceil(256), tokens, 256);
-            kernels.launch("sum_parts", grid, arguments![product, self.parts.address, parts as i32])
+            kernels.launch("sum_parts", grid, arguments![linear, self.parts.address, parts as i32])
         }
     }
 }

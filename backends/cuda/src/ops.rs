@@ -1,19 +1,23 @@
-//! The transformer's operations as kernel launches.
+//! The decoder's operations as kernel launches.
 //!
 //! The launches here are sound because [`CudaBackend`](crate::CudaBackend) checks each batch against
 //! the sizes that the buffers were made for.
 
 use std::sync::Arc;
 
-use terrace_model::{Capacity, FP8_INPUT_TOKENS, FeedForward, Format, Heads, Matrix, Ops, Result};
-use terrace_shape::Shape;
+use terrace_model::{
+    AttentionParams, Capacity, FP8_INPUT_TOKENS, Format, Matrix, MlpBuffers, MlpWeights,
+    MoeWeights, Norm, Ops, Result,
+};
+use terrace_spec::ModelSpec;
 
-use crate::attention::{Attention, DeviceHeads, Step};
-use crate::compile::{Spec, norm_threads};
+use crate::attention::{DeviceAttention, DeviceBatch, PagedAttention};
+use crate::compile::{KernelConfig, norm_threads};
 use crate::device::Gpu;
-use crate::fp8_block::feed_forward_fp8;
+use crate::experts::Experts;
+use crate::fp8_mlp::Fp8Mlp;
 use crate::launch::{Grid, Kernels, arguments};
-use crate::linear::Multiplier;
+use crate::linear::{Multiplier, silu_gate};
 use crate::memory::{Address, Buffer};
 use crate::sampler::Picked;
 use crate::single::{Finish, fits_single, multiply_single};
@@ -26,99 +30,98 @@ pub(crate) struct CudaOps {
     pub(crate) results: Buffer,
     /// The most rows in a step, with padding.
     pub(crate) max_rows: usize,
-    pub(crate) shape: Shape,
-    pub(crate) multiplier: Multiplier,
-    pub(crate) gates_and_ups: Buffer,
-    /// The scale of each row of a product's inputs in E4M3.
-    pub(crate) token_scales: Buffer,
+    spec: ModelSpec,
+    /// Whether `single.cu` takes a step of one row.
+    fits_single: bool,
+    multiplier: Multiplier,
+    gates_and_ups: Buffer,
+    /// The scale of each row of an MLP's inputs in E4M3.
+    token_scales: Buffer,
     dense: Format,
-    attention: Attention,
+    attention: PagedAttention,
+    experts: Option<Experts>,
 }
 
 impl CudaOps {
     /// `formats` are those of the model's matrices.
     pub(crate) fn new(
         gpu: &Gpu,
-        shape: &Shape,
+        spec: &ModelSpec,
         formats: &[Format],
         capacity: &Capacity,
     ) -> Result<Self> {
         let dense = if formats == [Format::F16] { Format::F16 } else { Format::Bf16 };
         let quantized: Vec<_> = formats.iter().copied().filter(|f| is_quantized(*f)).collect();
         let widest =
-            if quantized.is_empty() { 0 } else { shape.qkv_width().max(2 * shape.intermediate) };
+            spec.heads().qkv_width().max(2 * spec.dense_width()).max(spec.experts().unwrap_or(0));
+        let unpacked = if quantized.is_empty() { 0 } else { widest * spec.hidden };
         let Capacity { block_size, kv_dtype, .. } = *capacity;
-        let code = Spec { shape, block_size, kv_dtype, dense, quantized }.code(gpu.arch)?;
+        let code = KernelConfig { spec, block_size, kv_dtype, dense, quantized }.code(gpu)?;
         let max_decodes = padded(capacity.max_seqs.min(capacity.max_tokens));
         let max_rows = capacity.max_tokens.max(max_decodes);
         Ok(Self {
             kernels: Kernels::load(gpu, code)?,
             results: Buffer::zeroed(gpu, max_rows * size_of::<Picked>())?,
             max_rows,
-            shape: shape.clone(),
+            spec: spec.clone(),
+            fits_single: fits_single(spec),
             dense,
-            multiplier: Multiplier::new(gpu, dense, widest * shape.hidden)?,
-            attention: Attention::new(gpu, shape, max_rows)?,
+            multiplier: Multiplier::new(gpu, dense, unpacked)?,
+            attention: PagedAttention::new(gpu, spec, max_rows)?,
+            experts: spec
+                .moe()
+                .map(|moe| Experts::new(gpu, moe, spec.hidden, max_rows))
+                .transpose()?,
             token_scales: Buffer::zeroed(gpu, 4 * max_rows)?,
-            gates_and_ups: Buffer::zeroed(gpu, 4 * max_rows * 2 * shape.intermediate)?,
+            gates_and_ups: Buffer::zeroed(gpu, 4 * max_rows * 2 * spec.dense_width())?,
         })
     }
 
-    /// Whether `single.cu` takes a step of this many rows.
     fn is_single(&self, rows: usize) -> bool {
-        rows == 1 && fits_single(&self.shape)
+        rows == 1 && self.fits_single
+    }
+
+    fn experts(&self) -> &Experts {
+        self.experts.as_ref().expect("the spec has experts")
     }
 
     fn single(
         &self,
         x: &Buffer,
-        norm: Option<&Buffer>,
+        norm: Option<&Norm<Self>>,
         w: &[Stack],
         finish: Finish,
         out: &Buffer,
     ) -> Result<()> {
-        let norm = norm.map(|weights| (weights, self.shape.norm_eps));
+        let norm = norm.map(|norm| (&norm.weights, norm.eps));
         // SAFETY: see the top of this file.
         unsafe { multiply_single(&self.kernels, x, norm, w, finish, out) }
     }
 
-    fn norm(&self, rows: usize, x: &Buffer, w: &Buffer, out: &Buffer) -> Result<()> {
-        let (grid, eps) = (Grid::new(rows, 1, norm_threads(&self.shape)), self.shape.norm_eps);
+    fn norm(&self, rows: usize, x: &Buffer, norm: &Norm<Self>, out: &Buffer) -> Result<()> {
+        let (grid, weights) = (Grid::new(rows, 1, norm_threads(&self.spec)), norm.weights.address);
         // SAFETY: see the top of this file.
         unsafe {
             self.kernels.launch(
                 "rms_norm",
                 grid,
-                arguments![x.address, w.address, eps, out.address],
+                arguments![x.address, weights, norm.eps, out.address],
             )
         }
     }
 
-    pub(crate) fn project(&self, rows: usize, x: &Buffer, w: &[Stack], out: &Buffer) -> Result<()> {
+    pub(crate) fn linear(&self, rows: usize, x: &Buffer, w: &[Stack], out: &Buffer) -> Result<()> {
         self.multiplier.multiply(&self.kernels, rows, x, w, out, false)
-    }
-
-    fn project_gated(&self, rows: usize, x: &Buffer, w: &[Stack], out: &Buffer) -> Result<()> {
-        self.project(rows, x, w, &self.gates_and_ups)?;
-        let grid = Grid::new(rows, (self.shape.intermediate / 4).div_ceil(256), 256);
-        // SAFETY: see the top of this file.
-        unsafe {
-            self.kernels.launch(
-                "silu_gate",
-                grid,
-                arguments![self.gates_and_ups.address, out.address],
-            )
-        }
     }
 }
 
 impl Ops for CudaOps {
     type Linear = Vec<Stack>;
-    type Norm = Buffer;
-    type Heads = DeviceHeads;
-    type Sums = Buffer;
-    type Inputs = Buffer;
-    type Step<'a> = Step;
+    type Vector = Buffer;
+    type Attention = DeviceAttention;
+    type Activations = Buffer;
+    type LinearInput = Buffer;
+    type Batch<'a> = DeviceBatch;
     /// The address and length of an array of row numbers.
     type Rows<'a> = (Address, usize);
     type Cache = Arc<Buffer>;
@@ -129,31 +132,37 @@ impl Ops for CudaOps {
         Ok((stacks, bytes))
     }
 
-    fn load_norm(&self, weights: Vec<f32>) -> Result<Buffer> {
-        Buffer::holding(&self.kernels.gpu, &[&weights])
+    fn load_vector(&self, values: Vec<f32>) -> Result<Buffer> {
+        Buffer::holding(&self.kernels.gpu, &[&values])
     }
 
-    fn load_heads(&self, heads: Heads) -> Result<DeviceHeads> {
-        DeviceHeads::upload(&self.kernels.gpu, heads)
+    fn load_attention(&self, params: AttentionParams) -> Result<DeviceAttention> {
+        DeviceAttention::upload(&self.kernels.gpu, params)
     }
 
-    fn new_sums(&self, rows: usize, width: usize) -> Result<Buffer> {
+    fn new_activations(&self, rows: usize, width: usize) -> Result<Buffer> {
         Buffer::zeroed(&self.kernels.gpu, 4 * rows * width)
     }
 
-    fn new_inputs(&self, rows: usize, width: usize) -> Result<Buffer> {
+    fn new_linear_input(&self, rows: usize, width: usize) -> Result<Buffer> {
         Buffer::zeroed(&self.kernels.gpu, 2 * rows * width)
     }
 
-    fn embed(&self, step: &Step, table: &Vec<Stack>, out: &Buffer) -> Result<()> {
-        let (name, tokens) = (format!("embed_{}", table[0].format.name()), step.layout.tokens);
-        let (table, ids) = (table[0].argument(), tokens.address(step.base));
+    fn embed(
+        &self,
+        batch: &DeviceBatch,
+        table: &Vec<Stack>,
+        scale: f32,
+        out: &Buffer,
+    ) -> Result<()> {
+        let (name, tokens) = (format!("embed_{}", table[0].format.name()), batch.layout.tokens);
+        let (table, ids) = (table[0].argument(), tokens.address(batch.base));
         // SAFETY: see the top of this file.
         unsafe {
             self.kernels.launch(
                 &name,
                 Grid::new(tokens.len, 1, 256),
-                arguments![table, ids, self.results.address, out.address],
+                arguments![table, ids, self.results.address, scale, out.address],
             )
         }
     }
@@ -169,11 +178,11 @@ impl Ops for CudaOps {
         }
     }
 
-    fn project_normed(
+    fn norm_linear(
         &self,
         rows: usize,
         x: &Buffer,
-        norm: &Buffer,
+        norm: &Norm<Self>,
         normed: &Buffer,
         w: &Vec<Stack>,
         out: &Buffer,
@@ -182,47 +191,95 @@ impl Ops for CudaOps {
             return self.single(x, Some(norm), w, Finish::Store, out);
         }
         self.norm(rows, x, norm, normed)?;
-        self.project(rows, normed, w, out)
+        self.linear(rows, normed, w, out)
     }
 
-    fn project_add(&self, rows: usize, x: &Buffer, w: &Vec<Stack>, out: &Buffer) -> Result<()> {
+    fn linear_add(&self, rows: usize, x: &Buffer, w: &Vec<Stack>, out: &Buffer) -> Result<()> {
         if self.is_single(rows) {
             return self.single(x, None, w, Finish::Add, out);
         }
         self.multiplier.multiply(&self.kernels, rows, x, w, out, true)
     }
 
-    fn feed_forward(&self, rows: usize, x: &Buffer, block: FeedForward<Self>) -> Result<()> {
-        match (&block.gate_up[..], &block.down[..]) {
-            ([gate_up], [down])
+    fn add_bias(&self, rows: usize, bias: &Buffer, x: &Buffer) -> Result<()> {
+        let grid = Grid::new(rows, 1, 256);
+        // SAFETY: see the top of this file.
+        unsafe { self.kernels.launch("add_bias", grid, arguments![bias.address, x.address]) }
+    }
+
+    fn mlp(
+        &self,
+        rows: usize,
+        x: &Buffer,
+        norm: &Norm<Self>,
+        MlpWeights { gate_up, gate_up_bias, down }: &MlpWeights<Self>,
+        MlpBuffers { normed, gated }: &MlpBuffers<Self>,
+    ) -> Result<()> {
+        let Self { kernels, spec, gates_and_ups, token_scales, .. } = self;
+        match (&gate_up[..], gate_up_bias, &down[..]) {
+            ([gate_up], None, [down])
                 if rows >= FP8_INPUT_TOKENS
-                    && self.kernels.gpu.arch == 90
+                    && kernels.gpu.target.hopper
+                    && kernels.gpu.libraries.has_fp8_row_scales()
                     && [gate_up.format, down.format] == [Format::Fp8; 2] =>
             {
+                let blas = &self.multiplier.blas;
+                let mlp =
+                    Fp8Mlp { kernels, blas, spec, normed, gates_and_ups, gated, token_scales };
                 // SAFETY: see the top of this file.
-                return unsafe { feed_forward_fp8(self, rows, x, &block, [gate_up, down]) };
+                return unsafe { mlp.run(rows, x, (&norm.weights, norm.eps), [gate_up, down]) };
             }
-            ([_], _) if self.is_single(rows) => {
-                self.single(x, Some(block.norm), block.gate_up, Finish::Gate, block.gated)?;
+            ([_], None, _) if self.is_single(rows) => {
+                self.single(x, Some(norm), gate_up, Finish::Gate, gated)?;
             }
-            _ => {
-                self.norm(rows, x, block.norm, block.normed)?;
-                self.project_gated(rows, block.normed, block.gate_up, block.gated)?;
+            (_, bias, _) => {
+                self.norm_linear(rows, x, norm, normed, gate_up, gates_and_ups)?;
+                let size = (rows, down[0].cols);
+                // SAFETY: see the top of this file.
+                unsafe { silu_gate(kernels, size, gates_and_ups, bias.as_ref(), gated)? };
             }
         }
-        self.project_add(rows, block.gated, block.down, x)
+        self.linear_add(rows, gated, down, x)
+    }
+
+    fn run_experts(
+        &self,
+        batch: &DeviceBatch,
+        x: &Buffer,
+        norm: &Norm<Self>,
+        MoeWeights { router, gate_up, down, .. }: &MoeWeights<Self>,
+        MlpBuffers { normed, .. }: &MlpBuffers<Self>,
+    ) -> Result<()> {
+        let (tokens, rows) = (batch.layout.tokens.address(batch.base), batch.layout.tokens.len);
+        let ([gate_up], [down]) = (&gate_up[..], &down[..]) else {
+            unreachable!("the experts of a layer have one format")
+        };
+        let (experts, kernels, stacks) = (self.experts(), &self.kernels, [gate_up, down]);
+        self.norm_linear(rows, x, norm, normed, router, &experts.logits)?;
+        // SAFETY: see the top of this file.
+        unsafe {
+            match self.is_single(rows) {
+                true => experts.run_single(kernels, tokens, x, (&norm.weights, norm.eps), stacks),
+                false => experts.run_grouped(kernels, (tokens, rows), normed, stacks),
+            }
+        }
+    }
+
+    fn add_experts(&self, rows: usize, x: &Buffer) -> Result<()> {
+        // SAFETY: see the top of this file.
+        unsafe { self.experts().add_to(&self.kernels, rows, x) }
     }
 
     fn attend(
         &self,
-        step: &Step,
+        batch: &DeviceBatch,
         cache: &mut Arc<Buffer>,
         layer: usize,
-        heads: &DeviceHeads,
+        params: &DeviceAttention,
         qkv: &Buffer,
         out: &Buffer,
     ) -> Result<()> {
         // SAFETY: see the top of this file.
-        unsafe { self.attention.run(&self.kernels, *step, cache, (layer, heads), qkv, out) }
+        unsafe { self.attention.run(&self.kernels, *batch, cache, (layer, params), qkv, out) }
     }
 }

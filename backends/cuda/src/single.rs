@@ -2,8 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use terrace_model::Result;
-use terrace_shape::Shape;
+use terrace_spec::ModelSpec;
 
+use crate::device::Gpu;
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
 use crate::stack::{MatrixArgument, Stack};
@@ -12,8 +13,8 @@ use crate::stack::{MatrixArgument, Stack};
 pub(crate) const SINGLE_BLOCKS: usize = 3;
 
 /// Whether any GPU has the shared memory for the inputs of a model, with the weights of a norm.
-pub(crate) fn fits_single(shape: &Shape) -> bool {
-    (6 * shape.hidden).max(2 * shape.q_width()).max(2 * shape.intermediate) <= 1 << 16
+pub(crate) fn fits_single(spec: &ModelSpec) -> bool {
+    6 * spec.hidden <= 1 << 16 && spec.input_widths().iter().all(|width| 2 * width <= 1 << 16)
 }
 
 /// `Finish` in `single.cu`.
@@ -28,7 +29,7 @@ pub(crate) enum Finish {
 /// `Single` in `single.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Argument {
+pub(crate) struct SingleArgument {
     weights: MatrixArgument,
     input: Address,
     norm: Address,
@@ -37,8 +38,31 @@ struct Argument {
     finish: i32,
 }
 
-/// With the weights and the epsilon of a `norm`, `input` is the residual stream.
-///
+impl SingleArgument {
+    /// With the weights and the epsilon of a `norm`, `input` is the residual stream.
+    pub(crate) fn new(
+        weights: MatrixArgument,
+        input: Address,
+        norm: Option<(&Buffer, f32)>,
+        finish: Finish,
+        out: Address,
+    ) -> Self {
+        let (norm, eps) = norm.map_or((Address(0), 0.0), |(weights, eps)| (weights.address, eps));
+        Self { weights, input, norm, out, eps, finish: finish as i32 }
+    }
+}
+
+/// The grid for this many matrices like that of `argument`: as many blocks as fill the GPU, or fewer
+/// if they then have equal shares.
+pub(crate) fn single_grid(gpu: &Gpu, argument: &SingleArgument, matrices: usize) -> Grid {
+    let tiles = (argument.weights.rows as usize).div_ceil(16);
+    let turns = tiles.div_ceil((SINGLE_BLOCKS * gpu.multiprocessors / matrices).max(1));
+    Grid {
+        shared_bytes: if argument.norm.0 == 0 { 2 } else { 6 } * argument.weights.cols as usize,
+        ..Grid::new(tiles.div_ceil(turns), matrices, 256)
+    }
+}
+
 /// # Safety
 /// Each buffer must hold a row of the width that the stacks give it.
 pub(crate) unsafe fn multiply_single(
@@ -49,17 +73,10 @@ pub(crate) unsafe fn multiply_single(
     finish: Finish,
     out: &Buffer,
 ) -> Result<()> {
-    let (norm, eps) = norm.map_or((Address(0), 0.0), |(weights, eps)| (weights.address, eps));
-    let (input, finish, mut out) = (input.address, finish as i32, out.address);
+    let mut out = out.address;
     for stack in stacks {
-        // As many blocks as fill the GPU, or fewer if they then have equal shares.
-        let tiles = stack.rows.div_ceil(16);
-        let turns = tiles.div_ceil(SINGLE_BLOCKS * kernels.gpu.multiprocessors);
-        let grid = Grid {
-            shared_bytes: if norm.0 == 0 { 2 } else { 6 } * stack.cols,
-            ..Grid::new(tiles.div_ceil(turns), 1, 256)
-        };
-        let argument = Argument { weights: stack.argument(), input, norm, out, eps, finish };
+        let argument = SingleArgument::new(stack.argument(), input.address, norm, finish, out);
+        let grid = single_grid(&kernels.gpu, &argument, 1);
         let name = format!("single_{}", stack.format.name());
         // SAFETY: by the contract above.
         unsafe { kernels.launch(&name, grid, arguments![argument])? };

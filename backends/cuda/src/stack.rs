@@ -17,8 +17,8 @@ pub(crate) struct MatrixArgument {
     pub(crate) codes: Address,
     block_scales: Address,
     pub(crate) row_scales: Address,
-    rows: i32,
-    cols: i32,
+    pub(crate) rows: i32,
+    pub(crate) cols: i32,
 }
 
 /// Consecutive matrices of one format, stacked. Each row keeps its own scale.
@@ -70,6 +70,13 @@ impl Stack {
 
     pub(crate) fn bytes(&self) -> usize {
         self.codes.bytes + self.block_scales.bytes + self.row_scales.bytes
+    }
+
+    /// The first of its matrices, which are `count` and of one size, and the bytes of block scales
+    /// that each has.
+    pub(crate) fn first_of(&self, count: usize) -> (MatrixArgument, u64) {
+        let first = MatrixArgument { rows: (self.rows / count) as i32, ..self.argument() };
+        (first, (self.block_scales.bytes / count) as u64)
     }
 
     pub(crate) fn argument(&self) -> MatrixArgument {

@@ -65,14 +65,14 @@ pub(crate) fn padded(requests: usize) -> usize {
 
 /// The sections that the layers read.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct BatchSections {
     pub(crate) tokens: Section,
     pub(crate) decodes: Section,
     pub(crate) prefills: Section,
     pub(crate) tables: Section,
 }
 
-impl Layout {
+impl BatchSections {
     /// `group` is the query heads for each key head, and `tile_rows` the most rows in a tile. `drawn`
     /// finds a request among the results of the step before.
     pub(crate) fn pack(

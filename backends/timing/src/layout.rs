@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use terrace_shape::Architecture;
+use terrace_spec::ModelSpec;
 
 use crate::TimingError;
 
@@ -24,7 +24,7 @@ impl Layout {
     /// Checks a layout against a model. Without `ep`, experts are split like any other matrix in a
     /// worker of one rank, and spread over all devices in a worker of several.
     pub fn new(
-        model: &Architecture,
+        model: &ModelSpec,
         tp: usize,
         dp: usize,
         ep: Option<usize>,
@@ -36,7 +36,7 @@ impl Layout {
                 "tp {tp} times dp {dp} must be from 1 to {MAX_DEVICES} devices"
             ));
         }
-        let mut heads = model.mixers.iter().map(|(mixer, _)| mixer.heads());
+        let mut heads = model.layers.iter().map(|layer| layer.mixer.heads());
         if let Some(heads) = heads.find(|heads| heads % tp != 0) {
             return refuse(format!("tp {tp} does not divide the model's {heads} attention heads"));
         }

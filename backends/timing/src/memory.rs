@@ -1,7 +1,7 @@
 //! What a model takes of each device's memory, and what is left for the KV cache.
 
 use terrace_kvcache::Bytes;
-use terrace_shape::{Architecture, FeedForward, Formats, Mixer};
+use terrace_spec::{Attention, Formats, Mixer, Mlp, ModelSpec, Moe};
 
 use crate::profile::Precision;
 use crate::{Layout, Profile, TimingError};
@@ -48,23 +48,23 @@ pub struct Footprint {
 
 impl Footprint {
     /// The footprint of `model` on each device of a worker.
-    pub fn new(model: &Architecture, formats: Formats, kv: KvFormat, layout: Layout) -> Self {
+    pub fn new(model: &ModelSpec, formats: Formats, kv: KvFormat, layout: Layout) -> Self {
         let (hidden, tp) = (model.hidden as f64, layout.tp);
         let tables = if model.tied_embeddings { 1.0 } else { 2.0 };
         let mut weights = tables * 2.0 * hidden * model.vocab.div_ceil(tp) as f64;
         let (mut widest, mut kv_per_token, mut state_per_request) = (0.0_f64, 0.0, 0.0);
         // A model whose every layer slides has nothing else to put in its blocks.
-        let all_slide =
-            model.mixers.iter().all(|(m, _)| matches!(m, Mixer::Grouped { window: Some(_), .. }));
-        for &(mixer, layers) in &model.mixers {
+        let all_slide = model.layers.iter().all(|layer| layer.mixer.window().is_some());
+        for (mixer, layers) in model.mixers() {
             let layers = layers as f64;
             for (n, k) in mixer.matrices(model.hidden, tp) {
                 weights += layers * n as f64 * k as f64 * formats.attention.bytes();
                 widest = widest.max(n as f64);
             }
             match mixer {
-                Mixer::Grouped { kv_heads, head_dim, window, .. } => {
-                    let bytes = layers * (2 * kv_heads.div_ceil(tp) * head_dim) as f64 * kv.bytes();
+                Mixer::Attention(Attention { heads, window, .. }) => {
+                    let bytes =
+                        layers * (2 * heads.kv.div_ceil(tp) * heads.dim) as f64 * kv.bytes();
                     match window.filter(|_| !all_slide) {
                         Some(window) => state_per_request += bytes * window as f64,
                         None => kv_per_token += bytes,
@@ -79,13 +79,17 @@ impl Footprint {
                 }
             }
         }
-        for &(block, layers) in &model.feed_forwards {
-            let (stored, used, router) = match block {
-                FeedForward::Dense { inner } => (inner.div_ceil(tp), inner.div_ceil(tp), 0),
-                FeedForward::Experts { experts, active, inner, shared_inner } => {
-                    let shared = shared_inner.div_ceil(tp);
+        for (mlp, layers) in model.mlps() {
+            let (stored, used, router) = match mlp {
+                Mlp::Dense { intermediate: inner, .. } => {
+                    (inner.div_ceil(tp), inner.div_ceil(tp), 0)
+                }
+                Mlp::Moe(Moe {
+                    experts, top_k, intermediate: inner, shared_intermediate, ..
+                }) => {
+                    let shared = shared_intermediate.div_ceil(tp);
                     let routed = experts.div_ceil(layout.ep) * inner.div_ceil(layout.expert_tp());
-                    (routed + shared, active * (inner + model.hidden) / tp + shared, experts)
+                    (routed + shared, top_k * (inner + model.hidden) / tp + shared, experts)
                 }
             };
             let row = 3.0 * stored as f64 * formats.feed_forward.bytes() + 2.0 * router as f64;

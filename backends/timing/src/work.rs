@@ -3,7 +3,7 @@
 //! The fit of a kernel table and the time of a step both start here, so they cannot disagree on
 //! what a shape means.
 
-use terrace_shape::WeightFormat;
+use terrace_spec::WeightFormat;
 
 use crate::links::shape_of;
 use crate::profile::Precision;
@@ -62,7 +62,7 @@ impl Attended {
 
 /// The heads of grouped-query attention on one device.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "as in `Mixer::Grouped`")]
+#[allow(missing_docs, reason = "as in `terrace_spec::Heads`")]
 pub struct GroupedHeads {
     pub heads: f64,
     pub kv_heads: f64,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use terrace_loadgen::load::Workload;
-use terrace_shape::Architecture;
+use terrace_spec::ModelSpec;
 use terrace_timing::profile::{Adjustment, Traits};
 use terrace_timing::{Deployment, Options, Part, Profile};
 
@@ -30,7 +30,7 @@ pub struct Scenario {
     /// The machine.
     pub profile: Arc<Profile>,
     /// The model.
-    pub model: Arc<Architecture>,
+    pub model: Arc<ModelSpec>,
     /// How it is deployed.
     pub options: Options,
     /// The work that the simulation may spare.

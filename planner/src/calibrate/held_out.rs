@@ -30,7 +30,7 @@ pub(super) type Predicted<'a> = Vec<(&'a Row, Figures)>;
 impl LeftOut {
     fn group(self, run: &Run) -> String {
         let (setup, model) = (&run.rows[0].setup, run.case.deployment.model);
-        let shape = format!("{:?} {:?}", model.mixers, model.feed_forwards);
+        let shape = format!("{} {}", model.family(), model.parameters());
         match self {
             Self::Sweep => format!(
                 "{:?}",

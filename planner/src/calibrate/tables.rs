@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use terrace_shape::WeightFormat;
+use terrace_spec::WeightFormat;
 use terrace_timing::profile::{Op, Precision};
 use terrace_timing::work::{Attended, Device, ExpertLayer, GroupedHeads, LatentHeads, Work};
 use terrace_timing::{KvFormat, Profile};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use rayon::prelude::*;
-use terrace_shape::WeightFormat;
+use terrace_spec::WeightFormat;
 use terrace_timing::{Layout, Profile};
 
 use super::estimate::{Demand, Estimate, MANY_SEQS};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use terrace_scheduler::{Routing, Strategy};
-use terrace_shape::{Architecture, WeightFormat};
+use terrace_spec::{ModelSpec, WeightFormat};
 use terrace_timing::{
     Deployment, KvFormat, Options, PoolOptions, Pools, Profile, Stack, TimingError,
 };
@@ -44,7 +44,7 @@ pub struct Library {
     /// How much of each run to simulate.
     pub effort: Effort,
     /// By name and precision.
-    models: BTreeMap<(String, String), Result<Architecture, String>>,
+    models: BTreeMap<(String, String), Result<ModelSpec, String>>,
 }
 
 impl Library {
@@ -65,7 +65,7 @@ impl Library {
                 .filter(|path| path.is_dir())
             {
                 Some(path) => precision::checkpoint(&path, precision),
-                None => Architecture::built_in(name).ok_or_else(|| {
+                None => ModelSpec::built_in(name).ok_or_else(|| {
                     format!("model `{name}` is neither built in nor a folder under --models")
                 }),
             }
@@ -79,7 +79,7 @@ impl Library {
     }
 
     /// The model of a set-up, in its precision.
-    pub fn model(&self, setup: &Setup) -> Result<&Architecture, String> {
+    pub fn model(&self, setup: &Setup) -> Result<&ModelSpec, String> {
         self.models[&(setup.model.clone(), setup.precision.clone())].as_ref().map_err(String::clone)
     }
 
@@ -163,7 +163,7 @@ impl<'a> Case<'a> {
 /// no more than its cache holds to their end, at `tokens` each.
 fn seated<'a>(
     profile: &'a Profile,
-    model: &'a Architecture,
+    model: &'a ModelSpec,
     mut options: Options,
     tokens: f64,
     wanted: usize,
@@ -188,7 +188,7 @@ fn pools_of(pools: &mut Pools) -> Vec<&mut PoolOptions> {
 fn options(
     setup: &Setup,
     profile: &Profile,
-    model: &Architecture,
+    model: &ModelSpec,
     (isl, osl): (usize, usize),
 ) -> Result<Options, String> {
     let fp8_kv = setup.stated.fp8_kv.unwrap_or(model.stored.feed_forward != WeightFormat::Bf16);

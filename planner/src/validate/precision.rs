@@ -3,28 +3,28 @@
 use std::path::Path;
 
 use serde_json::Value;
-use terrace_shape::{Architecture, Formats, WeightFormat};
+use terrace_spec::{Formats, ModelSpec, Purpose, WeightFormat};
 
 /// The checkpoint in `folder`. Where a row states a precision, one that is quantized in a way that
 /// is not modelled will do too, since only its layers count.
-pub(super) fn checkpoint(folder: &Path, precision: &str) -> Result<Architecture, String> {
-    Architecture::from_folder(folder).or_else(|error| {
+pub(super) fn checkpoint(folder: &Path, precision: &str) -> Result<ModelSpec, String> {
+    ModelSpec::from_folder(folder, Purpose::Simulate).or_else(|error| {
         let layers = (!precision.is_empty()).then(|| unquantized(folder)).flatten();
         layers.ok_or_else(|| error.to_string())
     })
 }
 
-fn unquantized(folder: &Path) -> Option<Architecture> {
+fn unquantized(folder: &Path) -> Option<ModelSpec> {
     let json = std::fs::read(folder.join("config.json")).ok()?;
     let mut config: Value = serde_json::from_slice(&json).ok()?;
     for place in ["/quantization_config", "/text_config/quantization_config"] {
         config.pointer_mut(place).map(Value::take);
     }
-    Architecture::from_json(&config.to_string()).ok()
+    ModelSpec::from_json(&config.to_string(), Purpose::Simulate).ok()
 }
 
 /// `model` in `precision`, a label in lower case. An empty one leaves it as it is stored.
-pub(super) fn stated(mut model: Architecture, precision: &str) -> Result<Architecture, String> {
+pub(super) fn stated(mut model: ModelSpec, precision: &str) -> Result<ModelSpec, String> {
     let stored = model.stored.feed_forward;
     let format = match precision {
         "" => stored,

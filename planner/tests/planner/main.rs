@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use terrace_loadgen::load::{Load, Workload};
 use terrace_planner::sim::{Observer, Settings, Simulation, simulate};
-use terrace_shape::{Architecture, WeightFormat};
+use terrace_spec::{ModelSpec, WeightFormat};
 use terrace_timing::{Deployment, Options, PoolOptions, Pools, Profile};
 use terrace_traces::Trace;
 use terrace_traces::read::{ReadOptions, Source, read};
@@ -17,7 +17,7 @@ use terrace_traces::read::{ReadOptions, Source, read};
 #[derive(Clone)]
 struct Rig {
     profile: Profile,
-    model: Architecture,
+    model: ModelSpec,
     options: Options,
     settings: Settings,
 }
@@ -26,7 +26,7 @@ impl Rig {
     fn new(hardware: &str, model: &str, pools: Pools) -> Self {
         Self {
             profile: Profile::built_in(hardware).unwrap(),
-            model: Architecture::built_in(model).unwrap(),
+            model: ModelSpec::built_in(model).unwrap(),
             options: Options {
                 pools,
                 quant: Some(WeightFormat::Fp8),

@@ -1,6 +1,7 @@
 //! Puts together what a server runs on: its workers' backends, their tiers, and its peers.
 
 mod disk;
+mod gpus;
 mod memory;
 mod models;
 mod options;
@@ -115,7 +116,7 @@ impl Engine {
         if on_cpu && options.max_num_batched_tokens.is_none() {
             strategy.max_step.get_or_insert(CPU_MAX_STEP);
         }
-        let config = Config { ranks, layers: info.shape.layers, strategy };
+        let config = Config { ranks, layers: info.spec.layers.len(), strategy };
         let limits = config.limits();
         if limits.cache_tokens() < limits.max_model_len {
             tracing::warn!(
@@ -126,7 +127,8 @@ impl Engine {
         }
 
         let block_bytes = info.block_bytes.0 as usize;
-        let storage = Arc::new(Storage { block_bytes, layers: info.shape.layers, ranks: stores });
+        let storage =
+            Arc::new(Storage { block_bytes, layers: info.spec.layers.len(), ranks: stores });
         let network = Network::new(&cluster.peers, Identity::of(&info), storage.clone(), for_peers);
         let network = Arc::new(network.map_err(BackendError::new)?);
         let backends = models.into_iter().map(|(model, _)| model as Box<dyn Backend + Send>);
@@ -135,8 +137,8 @@ impl Engine {
             block_bytes: info.block_bytes,
             network: Some(network),
             on_disk,
-            eos_tokens: info.shape.eos_tokens.clone(),
-            ..Self::new(backends.collect(), config, info.namespace(), info.shape.vocab)
+            eos_tokens: info.spec.eos_tokens.clone(),
+            ..Self::new(backends.collect(), config, info.namespace(), info.spec.vocab)
         })
     }
 }

@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use terrace_cpu::{CpuBackend, CpuOptions};
-use terrace_cuda::{CudaBackend, Gpu, Unavailable};
+use terrace_cuda::CudaBackend;
 use terrace_kvcache::Bytes;
-use terrace_model::{BackendError, Capacity, Format, Model, Result, Weights};
+use terrace_model::{BackendError, Capacity, Model, Result, Weights};
 use terrace_scheduler::{CPU_BATCHED_TOKENS, Limits};
-use terrace_shape::Shape;
+use terrace_spec::ModelSpec;
 
+use super::gpus::choose_gpus;
 use super::memory::{self, Demand, DevicePool};
-use super::{BackendKind, ClusterOptions, EngineOptions};
+use super::{ClusterOptions, EngineOptions};
 
 /// The default token budget and batch size on a CPU, where a long step stalls every stream.
 const CPU_BATCH: (usize, usize) = (CPU_BATCHED_TOKENS, 64);
@@ -40,15 +41,15 @@ pub(super) fn load_models(
 ) -> Result<Loaded> {
     let (workers, devices) = (cluster.workers.len(), &cluster.devices);
     let weights = Weights::open(folder, options.load_format, options.quant)?;
-    let context = weights.shape().max_context;
+    let context = weights.spec().max_context;
     let max_model_len = options.max_model_len.unwrap_or(context);
     if max_model_len > context {
         return Err(BackendError(format!(
             "--max-model-len is {max_model_len}, but the model's context is {context} tokens"
         )));
     }
-    let gpus = choose_gpus(options.backend, weights.shape(), workers, devices)?;
-    let (on_cpu, shape, block_size) = (gpus.is_empty(), weights.shape(), options.block_size);
+    let gpus = choose_gpus(options.backend, weights.spec(), workers, devices)?;
+    let (on_cpu, spec, block_size) = (gpus.is_empty(), weights.spec(), options.block_size);
     let (max_tokens, max_seqs) = if on_cpu { CPU_BATCH } else { GPU_BATCH };
     let max_tokens = options.max_num_batched_tokens.unwrap_or(max_tokens);
 
@@ -59,7 +60,7 @@ pub(super) fn load_models(
         let (model, device) = match options.kv_device {
             _ if !on_cpu => (0, DevicePool::OnGpu),
             size => (
-                weights.0.saturating_add(step_bytes(shape, max_tokens)),
+                weights.0.saturating_add(step_bytes(spec, max_tokens)),
                 size.map_or(DevicePool::Default { least_blocks }, DevicePool::Asked),
             ),
         };
@@ -68,8 +69,8 @@ pub(super) fn load_models(
     };
     // Estimates refuse what does not fit before the time of a load is spent on it, or the load itself
     // gets the process killed. The backend's own figures are checked afterwards.
-    let token_bytes = 2 * shape.layers * shape.kv_width() * options.kv_dtype.bytes();
-    let estimate = fit(weight_bytes(&weights)?, Bytes((token_bytes * block_size) as u64))?;
+    let token_bytes = 2 * spec.layers.len() * spec.heads().kv_width() * options.kv_dtype.bytes();
+    let estimate = fit(weights.code_bytes()?, Bytes((token_bytes * block_size) as u64))?;
     let capacity = Capacity {
         block_size,
         kv_device: estimate.device.or(options.kv_device),
@@ -115,60 +116,9 @@ pub(super) fn load_models(
     Ok(Loaded { models, on_cpu, memory_left })
 }
 
-/// About what the weights take once loaded, without their scales.
-fn weight_bytes(weights: &Weights) -> Result<Bytes> {
-    let (shape, formats) = (weights.shape(), weights.formats()?);
-    let tables = (shape.vocab * shape.hidden * if shape.tied_embeddings { 1 } else { 2 }) as u128;
-    // The layers' format comes first. With more than two, the smallest keeps the estimate low.
-    let pair = |format: &Format| format.bytes(2) as u128;
-    let smallest = |formats: &[Format]| formats.iter().map(pair).min();
-    let in_layers = smallest(&formats).unwrap_or(0);
-    let in_tables = formats.get(1..).and_then(smallest).unwrap_or(in_layers);
-    let bytes = ((shape.parameters() - tables) * in_layers + tables * in_tables) / 2;
-    Ok(Bytes(bytes.try_into().unwrap_or(u64::MAX)))
-}
-
 /// About what the activations and logits of a step take on a CPU.
-fn step_bytes(shape: &Shape, tokens: usize) -> u64 {
-    let widths = 2 * shape.hidden + shape.qkv_width() + shape.q_width() + shape.intermediate;
-    (size_of::<f32>() * (tokens * widths + CPU_BATCH.1 * shape.vocab)) as u64
-}
-
-/// The GPUs for the workers, or none if they are to use the CPU.
-fn choose_gpus(
-    kind: BackendKind,
-    shape: &Shape,
-    workers: usize,
-    devices: &[usize],
-) -> Result<Vec<Gpu>> {
-    let required = kind == BackendKind::Cuda || !devices.is_empty();
-    let opened: std::result::Result<Vec<_>, _> = match (kind, devices) {
-        (BackendKind::Timing, _) => {
-            return Err(BackendError::new(
-                "the timing backend computes nothing; use it with serve, or use simulate",
-            ));
-        }
-        (BackendKind::Cpu, []) => return Ok(Vec::new()),
-        (BackendKind::Cpu, _) => {
-            return Err(BackendError::new("--devices names GPUs, but the backend is the CPU"));
-        }
-        (_, []) => Gpu::open(0).map(|first| {
-            [first].into_iter().chain((1..workers).map_while(|next| Gpu::open(next).ok())).collect()
-        }),
-        _ => devices.iter().take(workers).map(|&device| Gpu::open(device)).collect(),
-    };
-    let problem = match (opened, CudaBackend::supports(shape)) {
-        (Err(Unavailable::NoGpu(_)), _) if !required => return Ok(Vec::new()),
-        (Err(error), _) => BackendError::new(error),
-        (Ok(_), Err(error)) => error,
-        (Ok(gpus), Ok(())) => {
-            gpus.iter().for_each(|gpu| gpus.iter().for_each(|other| gpu.link_to(other)));
-            return Ok(gpus);
-        }
-    };
-    if required {
-        return Err(problem);
-    }
-    tracing::warn!("{problem}; using the CPU");
-    Ok(Vec::new())
+fn step_bytes(spec: &ModelSpec, tokens: usize) -> u64 {
+    let experts = spec.moe().map_or(0, |moe| moe.top_k * (moe.intermediate + spec.hidden));
+    let widths = spec.input_widths().iter().sum::<usize>() + spec.hidden + spec.heads().qkv_width();
+    (size_of::<f32>() * (tokens * (widths + experts) + CPU_BATCH.1 * spec.vocab)) as u64
 }

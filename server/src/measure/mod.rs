@@ -7,7 +7,7 @@ mod steps;
 use std::path::Path;
 
 use terrace_model::{BackendError, KvDtype, Result};
-use terrace_shape::{Architecture, WeightFormat};
+use terrace_spec::{ModelSpec, Purpose, WeightFormat};
 use terrace_timing::profile::{Measured, Rates, Subject};
 use terrace_timing::{KvFormat, Profile};
 
@@ -29,7 +29,8 @@ pub async fn measure(
     names: MeasureNames<'_>,
     progress: &(dyn Fn() + Sync),
 ) -> Result<Profile> {
-    let architecture = Architecture::from_folder(folder).map_err(BackendError::new)?;
+    let architecture =
+        ModelSpec::from_folder(folder, Purpose::Simulate).map_err(BackendError::new)?;
     let (mut model, limits) = load_model(folder, options)?;
     let info = model.info().clone();
     let (decode, prefill) = steps::Timer::new(&mut *model, limits)?.tables(progress)?;

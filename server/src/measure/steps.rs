@@ -85,7 +85,7 @@ impl<'a> Timer<'a> {
     /// `len` tokens of each sequence, after `context`. Sequences share no block.
     fn batch(&self, sequences: usize, context: usize, len: usize) -> Batch {
         let (blocks, vocab) =
-            ((context + len).div_ceil(self.limits.block_size), self.model.info().shape.vocab);
+            ((context + len).div_ceil(self.limits.block_size), self.model.info().spec.vocab);
         // What a request gets if it sets nothing.
         let sampling = Arc::new(Sampling { temperature: 1.0, ..Sampling::default() });
         let chunk = |index: usize| Chunk {

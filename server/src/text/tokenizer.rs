@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 use terrace_scheduler::TokenId;
-use terrace_shape::Shape;
+use terrace_spec::{ModelSpec, Purpose};
 
 use super::pieces::{Piece, pieces_of};
 use super::synthetic;
@@ -39,8 +39,8 @@ impl Tokenizer {
         if folder.join(FILE).exists() {
             return Self::from_folder(folder);
         }
-        let shape =
-            Shape::from_folder(folder).map_err(|error| TokenizerError(error.to_string()))?;
+        let shape = ModelSpec::from_folder(folder, Purpose::Serve)
+            .map_err(|error| TokenizerError(error.to_string()))?;
         tracing::info!("the model has no {FILE}; using the synthetic tokenizer");
         Ok(Self::synthetic(shape.vocab))
     }

@@ -8,15 +8,15 @@ use std::ops::Range;
 
 use half::f16;
 use terrace_model::sampler::{maximum, total};
-use terrace_model::{Heads, KvDtype, exp};
+use terrace_model::{AttentionParams, KvDtype, exp};
 use terrace_scheduler::Chunk;
-use terrace_shape::Shape;
+use terrace_spec::{Heads, ModelSpec};
 
 use crate::cache::KvCache;
 use crate::norm::rms_norm;
 use crate::simd::{FP8_DIVISOR, LANES, Line, Simd};
 use crate::threads::{Disjoint, Threads};
-use crate::tile::{F16, Fp8, Packing, Product, TILE_ROWS};
+use crate::tile::{F16, Fp8, Matmul, Packing, TILE_ROWS};
 
 /// Query rows in one task.
 const TASK_ROWS: usize = 2 * TILE_ROWS;
@@ -45,16 +45,16 @@ struct Task<'a> {
 
 /// The keys and values that a layer attends to.
 #[derive(Clone, Copy)]
-pub(crate) struct Layer<'a> {
+pub(crate) struct CachedLayer<'a> {
     pub(crate) cache: &'a KvCache,
     pub(crate) index: usize,
-    /// A token sees this many keys at most, its own included.
-    pub(crate) window: Option<usize>,
+    pub(crate) params: &'a AttentionParams,
 }
 
 /// What all layers of a step share.
-pub(crate) struct Attention<'a> {
-    shape: &'a Shape,
+pub(crate) struct AttentionBatch<'a> {
+    heads: Heads,
+    norm_eps: f32,
     chunks: &'a [Chunk],
     /// For each token, the sine and cosine of each pair of dimensions.
     angles: Vec<(f32, f32)>,
@@ -63,53 +63,59 @@ pub(crate) struct Attention<'a> {
     round_like_cuda: bool,
 }
 
-impl<'a> Attention<'a> {
-    pub(crate) fn new(shape: &'a Shape, chunks: &'a [Chunk], round_like_cuda: bool) -> Self {
-        let frequencies = shape.rope.frequencies(shape.head_dim);
+impl<'a> AttentionBatch<'a> {
+    pub(crate) fn new(spec: &ModelSpec, chunks: &'a [Chunk], round_like_cuda: bool) -> Self {
+        let heads = spec.heads();
+        let frequencies = spec.rope().map(|rope| rope.frequencies(heads.dim)).unwrap_or_default();
         let (mut angles, mut tasks, mut first_token) = (Vec::new(), Vec::new(), 0);
         for chunk in chunks {
             for position in chunk.start..chunk.start + chunk.len {
                 angles.extend(frequencies.iter().map(|f| (position as f32 * f).sin_cos()));
             }
-            let rows = chunk.len * shape.heads / shape.kv_heads;
+            let rows = chunk.len * heads.group();
             // Later rows see more keys. They go first, so that threads finish together.
             for first in (0..rows).step_by(TASK_ROWS).rev() {
                 tasks.push(Task { chunk, first_token, rows: first..rows.min(first + TASK_ROWS) });
             }
             first_token += chunk.len;
         }
-        Self { shape, chunks, angles, tasks, round_like_cuda }
+        Self { heads, norm_eps: spec.norm_eps, chunks, angles, tasks, round_like_cuda }
     }
 
     /// Adds the bias to `qkv`, norms and rotates its queries and keys, and stores its keys and values.
-    pub(crate) fn store(&self, cache: &mut KvCache, layer: usize, heads: &Heads, qkv: &mut [f32]) {
-        let shape = self.shape;
-        let mut tokens =
-            qkv.chunks_mut(shape.qkv_width()).zip(self.angles.chunks(shape.head_dim / 2));
+    pub(crate) fn store(
+        &self,
+        cache: &mut KvCache,
+        layer: usize,
+        params: &AttentionParams,
+        qkv: &mut [f32],
+    ) {
+        let (heads, pairs) = (self.heads, self.heads.dim / 2);
+        let mut tokens = qkv.chunks_mut(heads.qkv_width()).enumerate();
         for chunk in self.chunks {
-            for (position, (row, angles)) in (chunk.start..chunk.start + chunk.len).zip(&mut tokens)
+            for (position, (token, row)) in (chunk.start..chunk.start + chunk.len).zip(&mut tokens)
             {
-                if let Some(bias) = &heads.bias {
+                if let Some(bias) = &params.bias {
                     row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
                 }
-                let (rotated, values) = row.split_at_mut(shape.q_width() + shape.kv_width());
-                for (index, head) in rotated.chunks_mut(shape.head_dim).enumerate() {
-                    if let Some([queries, keys]) = &heads.norms {
-                        let weights = if index < shape.heads { queries } else { keys };
-                        rms_norm(head, weights, shape.norm_eps);
+                for (index, head) in
+                    row.chunks_mut(heads.dim).take(heads.query + heads.kv).enumerate()
+                {
+                    if let Some([queries, keys]) = &params.norms {
+                        let weights = if index < heads.query { queries } else { keys };
+                        rms_norm(head, weights, self.norm_eps);
                     }
-                    let (low, high) = head.split_at_mut(angles.len());
-                    for ((x, y), (sin, cos)) in low.iter_mut().zip(high).zip(angles) {
-                        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+                    if params.spec.rope.is_some() {
+                        rotate(head, &self.angles[token * pairs..][..pairs]);
                     }
                 }
-                cache.write(
-                    &chunk.blocks,
-                    layer,
-                    position,
-                    &mut rotated[shape.q_width()..],
-                    values,
-                );
+                let cached = &mut row[heads.q_width()..];
+                let scaled = cached.chunks_mut(heads.dim).zip(&params.kv_scales);
+                for (head, scale) in scaled.filter(|(_, scale)| **scale != 1.0) {
+                    head.iter_mut().for_each(|x| *x /= scale);
+                }
+                let (keys, values) = cached.split_at_mut(heads.kv_width());
+                cache.write(&chunk.blocks, layer, position, keys, values);
             }
         }
     }
@@ -119,14 +125,14 @@ impl<'a> Attention<'a> {
         &self,
         simd: S,
         threads: &Threads,
-        layer: Layer,
+        layer: CachedLayer,
         qkv: &[f32],
         out: &mut [f32],
     ) {
         let out = Disjoint::new(out);
-        threads.run(self.shape.kv_heads * self.tasks.len(), |index| {
+        threads.run(self.heads.kv * self.tasks.len(), |index| {
             let (head, task) = (index / self.tasks.len(), &self.tasks[index % self.tasks.len()]);
-            let work = Work { attention: self, task, layer, head };
+            let work = HeadTask { attention: self, task, layer, head };
             SCRATCH.with_borrow_mut(|scratch| match layer.cache.layout.dtype {
                 KvDtype::Auto => work.run::<S, F16>(simd, qkv, scratch, &out),
                 KvDtype::Fp8 => work.run::<S, Fp8>(simd, qkv, scratch, &out),
@@ -136,14 +142,14 @@ impl<'a> Attention<'a> {
 }
 
 /// One task for one key head of one layer.
-struct Work<'a> {
-    attention: &'a Attention<'a>,
+struct HeadTask<'a> {
+    attention: &'a AttentionBatch<'a>,
     task: &'a Task<'a>,
-    layer: Layer<'a>,
+    layer: CachedLayer<'a>,
     head: usize,
 }
 
-impl Work<'_> {
+impl HeadTask<'_> {
     fn run<S: Simd, W: Packing>(
         &self,
         simd: S,
@@ -151,10 +157,10 @@ impl Work<'_> {
         scratch: &mut Scratch,
         out: &Disjoint<f32>,
     ) {
-        let Self { task, layer: Layer { cache, index: layer, .. }, .. } = *self;
+        let Self { task, layer: CachedLayer { cache, index: layer, .. }, .. } = *self;
         let Scratch { pages, queries, scores, sums } = scratch;
-        let (shape, layout) = (self.attention.shape, &cache.layout);
-        let (rows, dim) = (task.rows.len(), shape.head_dim);
+        let (heads, layout) = (self.attention.heads, &cache.layout);
+        let (rows, dim) = (task.rows.len(), heads.dim);
 
         // Blocks that lie wholly before the window are not read.
         let first_block = self.earliest(task.rows.start) / layout.block_size;
@@ -167,12 +173,12 @@ impl Work<'_> {
         let pages = &pages[..];
         queries.clear();
         for row in task.rows.clone() {
-            queries.extend(&qkv[self.offset(row, shape.qkv_width())..][..dim]);
+            queries.extend(&qkv[self.offset(row, heads.qkv_width())..][..dim]);
         }
         self.round(queries);
 
         zeroed(scores, rows * page_count);
-        let product = Product {
+        let product = Matmul {
             x: queries,
             x_stride: dim,
             rows,
@@ -195,20 +201,21 @@ impl Work<'_> {
 
         let weights: &mut [f32] = bytemuck::cast_slice_mut(scores);
         let mut totals = [0.0; TASK_ROWS];
+        let scale = self.layer.params.spec.score_scale() * self.shortfall(self.head);
         simd.enable(
             #[inline(always)]
             || {
                 for (index, scores) in weights.chunks_exact_mut(page_count * LANES).enumerate() {
                     let row = task.rows.start + index;
                     let (first, last) = (self.earliest(row), self.position(row));
-                    totals[index] = self.soften(scores, first - skipped, last - skipped);
+                    totals[index] = self.soften(scores, scale, first - skipped, last - skipped);
                 }
             },
         );
         self.round(weights);
 
         zeroed(sums, rows * layout.value_panels);
-        let product = Product {
+        let product = Matmul {
             x: weights,
             x_stride: page_count * LANES,
             rows,
@@ -224,21 +231,22 @@ impl Work<'_> {
             (&cache.page(pages[page])[offset..], later(page, offset))
         });
 
+        let shortfall = self.shortfall(heads.kv + self.head);
         for ((row, sums), total) in
             task.rows.clone().zip(sums.chunks(layout.value_panels)).zip(totals)
         {
-            let start = self.offset(row, shape.q_width());
+            let start = self.offset(row, heads.q_width());
             // SAFETY: only this task has this head of this token.
             let out = unsafe { out.slice(start..start + dim) };
             let sums: &[f32] = bytemuck::cast_slice(sums);
-            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total * self.shortfall());
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total * shortfall);
         }
     }
 
     /// Turns scores into weights that are zero but for the tokens `first` to `last`, and returns
     /// their total.
     #[inline(always)]
-    fn soften(&self, scores: &mut [f32], first: usize, last: usize) -> f32 {
+    fn soften(&self, scores: &mut [f32], scale: f32, first: usize, last: usize) -> f32 {
         let layout = &self.layer.cache.layout;
         scores[..layout.slot(first)].fill(f32::NEG_INFINITY);
         scores[layout.slot(last) + 1..].fill(f32::NEG_INFINITY);
@@ -247,10 +255,7 @@ impl Work<'_> {
                 block[layout.block_size..].fill(f32::NEG_INFINITY);
             }
         }
-        let (best, scale) = (
-            maximum(scores),
-            (self.attention.shape.head_dim as f32).sqrt().recip() * self.shortfall(),
-        );
+        let best = maximum(scores);
         for score in scores.iter_mut() {
             // A weight this small adds nothing, and its subnormal products are slow on some cores.
             let exponent = (*score - best) * scale;
@@ -259,10 +264,10 @@ impl Work<'_> {
         total(scores)
     }
 
-    /// What a product with cached values comes out short by.
-    #[inline(always)]
-    fn shortfall(&self) -> f32 {
-        if self.layer.cache.layout.dtype == KvDtype::Fp8 { FP8_DIVISOR } else { 1.0 }
+    /// What a product with a cached head comes out short by. Value heads count after key heads.
+    fn shortfall(&self, head: usize) -> f32 {
+        let is_fp8 = self.layer.cache.layout.dtype == KvDtype::Fp8;
+        self.layer.params.kv_scales[head] * if is_fp8 { FP8_DIVISOR } else { 1.0 }
     }
 
     fn round(&self, values: &mut [f32]) {
@@ -273,7 +278,7 @@ impl Work<'_> {
 
     #[inline(always)]
     fn group(&self) -> usize {
-        self.attention.shape.heads / self.attention.shape.kv_heads
+        self.attention.heads.group()
     }
 
     #[inline(always)]
@@ -284,13 +289,24 @@ impl Work<'_> {
     /// The first position that a row sees.
     #[inline(always)]
     fn earliest(&self, row: usize) -> usize {
-        self.layer.window.map_or(0, |window| (self.position(row) + 1).saturating_sub(window))
+        self.layer
+            .params
+            .spec
+            .window
+            .map_or(0, |window| (self.position(row) + 1).saturating_sub(window))
     }
 
     /// Where a row's head lies in a buffer whose tokens are `width` apart.
     fn offset(&self, row: usize, width: usize) -> usize {
         let (token, head) = (row / self.group(), self.head * self.group() + row % self.group());
-        (self.task.first_token + token) * width + head * self.attention.shape.head_dim
+        (self.task.first_token + token) * width + head * self.attention.heads.dim
+    }
+}
+
+fn rotate(head: &mut [f32], angles: &[(f32, f32)]) {
+    let (low, high) = head.split_at_mut(angles.len());
+    for ((x, y), (sin, cos)) in low.iter_mut().zip(high).zip(angles) {
+        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
     }
 }
 

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use terrace_model::FP8_BLOCK;
 
-use super::{Inputs, Packed, TASK_PANELS};
+use super::{Activations, Packed, TASK_PANELS};
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{F32, Packing, Product, Segment, TILE_ROWS};
+use crate::tile::{F32, Matmul, Packing, Segment, TILE_ROWS};
 
 /// Up to this many rows, each tile unpacks the weights in registers. With more it pays to unpack a
 /// slab of them once, into the core's cache.
@@ -25,7 +25,7 @@ thread_local! {
 
 pub(super) fn multiply<S: Simd, W: Packing>(
     simd: S,
-    inputs: &Inputs,
+    inputs: &Activations,
     part: &Packed,
     panels: Range<usize>,
     sums: &mut [Line],
@@ -64,7 +64,7 @@ pub(super) fn multiply_blocks<S: Simd>(
 
 pub(super) fn add_columns<S: Simd, W: Packing>(
     simd: S,
-    inputs: &Inputs,
+    inputs: &Activations,
     part: &Packed,
     panels: Range<usize>,
     columns: Range<usize>,
@@ -98,13 +98,13 @@ fn streamed(panel: &[u8]) -> Segment<'_> {
 }
 
 fn product<'a>(
-    inputs: &Inputs<'a>,
+    inputs: &Activations<'a>,
     part: &Packed,
     panels: usize,
     columns: Range<usize>,
     out: &'a mut [Line],
-) -> Product<'a> {
-    Product {
+) -> Matmul<'a> {
+    Matmul {
         x: &inputs.floats[columns.start..],
         x_stride: part.cols,
         rows: inputs.rows,

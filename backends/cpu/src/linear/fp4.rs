@@ -9,7 +9,7 @@ use std::ops::Range;
 use terrace_model::NVFP4_BLOCK;
 
 use super::packed::{FP4_CODE_BYTES, NVFP4_BYTES};
-use super::{Inputs, Packed, TASK_PANELS};
+use super::{Activations, Packed, TASK_PANELS};
 use crate::simd::{ByteBlock, FP4_OFFSET, Line, Simd};
 use crate::threads::Threads;
 
@@ -64,7 +64,7 @@ fn round<S: Simd>(simd: S, block: &[f32; NVFP4_BLOCK]) -> ByteBlock {
 /// `BYTES` is the size of a panel's block, which tells the two formats apart.
 pub(super) fn multiply<S: Simd, const BYTES: usize>(
     simd: S,
-    inputs: &Inputs,
+    inputs: &Activations,
     part: &Packed,
     panels: Range<usize>,
     sums: &mut [Line],
@@ -81,7 +81,7 @@ pub(super) fn multiply<S: Simd, const BYTES: usize>(
 #[allow(clippy::needless_range_loop, reason = "the indices are unrolled into register names")]
 fn strip<S: Simd, const P: usize, const BYTES: usize>(
     simd: S,
-    inputs: &Inputs,
+    inputs: &Activations,
     part: &Packed,
     first: usize,
     sums: &mut [Line],

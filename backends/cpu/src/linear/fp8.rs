@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Inputs, Packed, float};
+use super::{Activations, Packed, float};
 use crate::simd::{FP8_BITS_DIVISOR, FP8_DIVISOR, LANES, Line, Simd};
 use crate::tile::{Fp8, Fp8Bits};
 
@@ -32,7 +32,7 @@ pub(super) fn lift_inputs<S: Simd>(simd: S, x: &[f32], rows: usize, lifted: &mut
 /// Leaves the products of some columns in `sums`, which must start as zeros.
 pub(super) fn sum_columns<S: Simd>(
     simd: S,
-    inputs: &Inputs,
+    inputs: &Activations,
     part: &Packed,
     panels: Range<usize>,
     columns: Range<usize>,
@@ -41,7 +41,7 @@ pub(super) fn sum_columns<S: Simd>(
     if inputs.lifted.is_empty() {
         return float::add_columns::<S, Fp8>(simd, inputs, part, panels, columns, sums);
     }
-    let inputs = Inputs { floats: inputs.lifted, ..*inputs };
+    let inputs = Activations { floats: inputs.lifted, ..*inputs };
     float::add_columns::<S, Fp8Bits>(simd, &inputs, part, panels, columns, sums);
     for Line(sums) in sums {
         *sums = std::array::from_fn(|lane| sums[lane % 2 * (LANES / 2) + lane / 2]);

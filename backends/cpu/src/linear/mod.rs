@@ -51,7 +51,7 @@ pub(crate) enum Finish {
 }
 
 /// The rows that one task multiplies.
-struct Inputs<'a> {
+struct Activations<'a> {
     rows: usize,
     floats: &'a [f32],
     /// By block, then by row. Empty unless a matrix is FP4.
@@ -96,7 +96,7 @@ pub(crate) fn project<S: Simd>(
     threads.run(rows.div_ceil(task_rows) * groups, |task| {
         let first_row = task / groups * task_rows;
         let rows = task_rows.min(rows - first_row);
-        let inputs = Inputs {
+        let inputs = Activations {
             rows,
             floats: &x[first_row * cols..][..rows * cols],
             rounded: fp4::rows_of(&rounded, cols, first_row..first_row + rows),
@@ -163,7 +163,7 @@ fn locate(parts: &[Packed], mut group: usize) -> (&Packed, usize, Range<usize>) 
 /// Leaves the unscaled sums in `sums`, by panel and then by row.
 fn multiply<S: Simd>(
     simd: S,
-    inputs: &Inputs,
+    inputs: &Activations,
     part: &Packed,
     panels: Range<usize>,
     sums: &mut Vec<Line>,

@@ -107,10 +107,10 @@ pub(crate) trait Simd: Copy + Sync {
 
 /// The instruction set that the kernels use.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Choice);
+pub struct Isa(pub(crate) IsaKind);
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Choice {
+pub(crate) enum IsaKind {
     Portable(Portable),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
@@ -122,7 +122,7 @@ pub(crate) enum Choice {
 
 impl Isa {
     /// Plain Rust, which the compiler vectorizes for whatever every such machine has.
-    pub const PORTABLE: Self = Self(Choice::Portable(Portable));
+    pub const PORTABLE: Self = Self(IsaKind::Portable(Portable));
 
     /// The best that this machine supports.
     pub fn detect() -> Self {
@@ -132,13 +132,13 @@ impl Isa {
     /// All that this machine supports, the best last.
     pub fn supported() -> impl Iterator<Item = Self> {
         let choices = [
-            Some(Choice::Portable(Portable)),
+            Some(IsaKind::Portable(Portable)),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Choice::Avx2),
+            Avx2::detect().map(IsaKind::Avx2),
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Choice::Avx512),
+            Avx512::detect().map(IsaKind::Avx512),
             #[cfg(target_arch = "x86_64")]
-            Amx::detect().map(Choice::Amx),
+            Amx::detect().map(IsaKind::Amx),
         ];
         choices.into_iter().flatten().map(Self)
     }
@@ -146,20 +146,20 @@ impl Isa {
     /// Its name.
     pub fn name(self) -> &'static str {
         match self.0 {
-            Choice::Portable(_) => "portable",
+            IsaKind::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
-            Choice::Avx2(_) => "AVX2",
+            IsaKind::Avx2(_) => "AVX2",
             #[cfg(target_arch = "x86_64")]
-            Choice::Avx512(_) => "AVX-512",
+            IsaKind::Avx512(_) => "AVX-512",
             #[cfg(target_arch = "x86_64")]
-            Choice::Amx(_) => "AMX",
+            IsaKind::Amx(_) => "AMX",
         }
     }
 
     pub(crate) fn amx(self) -> Option<Amx> {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Choice::Amx(amx) => Some(amx),
+            IsaKind::Amx(amx) => Some(amx),
             _ => None,
         }
     }
@@ -169,12 +169,12 @@ impl Isa {
 macro_rules! dispatch {
     ($isa:expr, $simd:ident => $body:expr) => {
         match $isa.0 {
-            $crate::simd::Choice::Portable($simd) => $body,
+            $crate::simd::IsaKind::Portable($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Choice::Avx2($simd) => $body,
+            $crate::simd::IsaKind::Avx2($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Choice::Avx512($simd)
-            | $crate::simd::Choice::Amx($crate::simd::Amx($simd)) => $body,
+            $crate::simd::IsaKind::Avx512($simd)
+            | $crate::simd::IsaKind::Amx($crate::simd::Amx($simd)) => $body,
         }
     };
 }

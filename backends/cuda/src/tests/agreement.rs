@@ -1,20 +1,22 @@
 //! The whole backend against the CPU, on the same dummy weights and under the real scheduler.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 use terrace_cpu::{CpuBackend, CpuOptions};
-use terrace_kvcache::Size;
-use terrace_model::{Capacity, KvDtype, Model, ModelInfo, Quant, Result, Weights};
+use terrace_kvcache::{BlockId, Size};
+use terrace_model::{Capacity, KvDtype, Model, ModelInfo, Quant, Result, Weights, reference};
 use terrace_scheduler::{
-    Backend, Batch, ChunkOutput, Content, Event, Limits, Pick, Request, RequestId, Sampling,
-    Scheduler, Stopping, TokenId, turn,
+    Backend, Batch, Chunk, ChunkOutput, Content, Event, Input, Limits, Pick, Request, RequestId,
+    Sampling, Scheduler, Stopping, TokenId, turn,
 };
-use terrace_shape::Shape;
+use terrace_spec::ModelSpec;
 
-use super::{gpu, shape_with};
+use super::{gpu, spec_with};
+use crate::device::{LEAST_SHARED_BYTES, Target};
 use crate::{CudaBackend, Gpu};
 
 const TOLERANCE: f32 = 0.05;
@@ -149,10 +151,10 @@ fn mean_difference(
     means.sum::<f32>() / found.len() as f32
 }
 
-fn assert_agreement(shape: &Shape, block_size: usize, lengths: &[usize]) {
+fn assert_agreement(spec: &ModelSpec, block_size: usize, lengths: &[usize]) {
     let Some(gpu) = gpu() else { return };
     for quant in [Quant::Bf16, Quant::Fp8, Quant::Nvfp4, Quant::Mxfp4] {
-        let weights = Weights::dummy(shape.clone(), Some(quant)).unwrap();
+        let weights = Weights::dummy(spec.clone(), Some(quant)).unwrap();
         let difference = mean_difference(&gpu, &weights, capacity(block_size), lengths, false);
         println!("{quant:?}: mean logprob difference {difference:.4}");
         assert!(difference <= TOLERANCE, "{quant:?}: {difference}");
@@ -162,7 +164,7 @@ fn assert_agreement(shape: &Shape, block_size: usize, lengths: &[usize]) {
 #[test]
 fn every_format_agrees_with_the_cpu() {
     assert_agreement(
-        &shape_with(json!({})),
+        &spec_with(json!({})),
         16,
         &[1100, 64, 1, 17, 333, 2, 5, 40, 9, 30, 3, 12, 7, 21, 4, 6, 8],
     );
@@ -170,11 +172,11 @@ fn every_format_agrees_with_the_cpu() {
 
 #[test]
 fn wide_heads_an_untied_head_and_odd_blocks_agree_with_the_cpu() {
-    let shape = shape_with(json!({
+    let spec = spec_with(json!({
         "num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 128, "num_hidden_layers": 3,
         "tie_word_embeddings": false,
     }));
-    assert_agreement(&shape, 7, &[2200, 70, 1]);
+    assert_agreement(&spec, 7, &[2200, 70, 1]);
 }
 
 #[test]
@@ -184,13 +186,88 @@ fn biases_head_norms_and_windows_agree_with_the_cpu() {
         json!({"model_type": "qwen2", "head_dim": 80, "num_attention_heads": 6}),
         json!({"model_type": "qwen3", "head_dim": 256, "num_attention_heads": 3}),
         json!({"model_type": "mistral", "sliding_window": 150}),
+        json!({"model_type": "smollm3", "no_rope_layers": [0, 1], "attention_bias": true, "mlp_bias": true}),
     ];
     for mut family in families {
         family["num_hidden_layers"] = 2.into();
-        let weights = Weights::dummy(shape_with(family.clone()), None).unwrap();
+        let weights = Weights::dummy(spec_with(family.clone()), None).unwrap();
         let difference = mean_difference(&gpu, &weights, capacity(16), &[500, 140, 1], false);
         println!("{family}: mean logprob difference {difference:.4}");
         assert!(difference <= TOLERANCE, "{family}: {difference}");
+    }
+}
+
+fn mixtures() -> [ModelSpec; 3] {
+    [
+        json!({"model_type": "qwen3_moe", "num_experts": 70, "moe_intermediate_size": 160, "mlp_only_layers": [1]}),
+        json!({"model_type": "mixtral", "intermediate_size": 416, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
+        json!({"model_type": "granitemoeshared", "intermediate_size": 96, "shared_intermediate_size": 256, "attention_multiplier": 0.125}),
+    ]
+    .map(|mut config| {
+        config["num_hidden_layers"] = 3.into();
+        spec_with(config)
+    })
+}
+
+#[test]
+fn experts_agree_with_the_cpu_in_every_format() {
+    for spec in mixtures() {
+        assert_agreement(&spec, 16, &[700, 64, 1, 17, 2, 5, 40, 9, 30, 3, 12]);
+    }
+}
+
+/// The sizes of steps lie on both sides of each change of kernel, and the last is padded for a graph.
+#[test]
+fn steps_of_every_size_agree_with_the_reference() {
+    let Some(gpu) = gpu() else { return };
+    let dense =
+        spec_with(json!({"num_hidden_layers": 2, "attention_bias": true, "mlp_bias": true}));
+    for spec in mixtures().into_iter().chain([dense]) {
+        for quant in [None, Some(Quant::Fp8), Some(Quant::Nvfp4)] {
+            let weights = Weights::dummy(spec.clone(), quant).unwrap();
+            let mut cuda = CudaBackend::load(gpu.clone(), &weights, &capacity(16)).unwrap();
+            let tokens = prompts(&[480]).remove(0);
+            let expected = reference::logits(&weights, &tokens).unwrap().to_vec2::<f32>().unwrap();
+            let mut run = |chunks: &[Range<usize>]| {
+                let chunk = |range: &Range<usize>| Chunk {
+                    request: RequestId(0),
+                    start: range.start,
+                    len: range.len(),
+                    input: Input::Tokens(tokens[range.clone()].into()),
+                    blocks: Arc::new((0..30).map(BlockId).collect()),
+                    score: None,
+                    draw: None,
+                };
+                let found =
+                    cuda.logits(&Batch { chunks: chunks.iter().map(chunk).collect() }).unwrap();
+                let expected = chunks.iter().flat_map(|range| expected[range.clone()].concat());
+                let errors = found.iter().zip(expected).map(|(a, b)| (a - b).abs());
+                errors.sum::<f32>() / found.len() as f32
+            };
+            let steps = [0..300, 300..420, 420..450, 450..466, 466..469];
+            let mut errors = steps.map(|step| run(&[step])).to_vec();
+            errors.push((469..480).map(|at| run(&[at..at + 1])).sum::<f32>() / 11.0);
+            errors.push(run(&[100..101, 200..201, 300..301, 350..351, 400..401]));
+            println!("{:?} {quant:?}: mean logit differences {errors:.4?}", spec.moe());
+            assert!(errors.iter().all(|&error| error <= 2.0 * TOLERANCE), "{errors:?}");
+        }
+    }
+}
+
+/// As on an RTX 3090 or 4090: 99 KiB of shared memory, and none of Hopper's own instructions.
+#[test]
+fn the_kernels_for_the_smallest_gpus_agree_with_the_cpu() {
+    let Some(mut gpu) = gpu() else { return };
+    gpu.target = Target { hopper: false, shared_bytes: LEAST_SHARED_BYTES, ..gpu.target };
+    for (head_dim, quant) in [(256, Quant::Bf16), (192, Quant::Fp8), (128, Quant::Nvfp4)] {
+        let spec = spec_with(json!({
+            "model_type": "mixtral", "head_dim": head_dim, "num_attention_heads": 16,
+            "num_key_value_heads": 1, "num_hidden_layers": 2, "intermediate_size": 256,
+        }));
+        let weights = Weights::dummy(spec, Some(quant)).unwrap();
+        let difference = mean_difference(&gpu, &weights, capacity(16), &[800, 140, 1], false);
+        println!("small GPU, heads of {head_dim}: mean logprob difference {difference:.4}");
+        assert!(difference <= TOLERANCE, "{head_dim}: {difference}");
     }
 }
 
@@ -198,8 +275,8 @@ fn biases_head_norms_and_windows_agree_with_the_cpu() {
 #[test]
 fn our_kernels_alone_agree_with_the_cpu() {
     let Some(gpu) = gpu() else { return };
-    let shape = json!({"num_hidden_layers": 1, "num_key_value_heads": 9, "intermediate_size": 256});
-    let weights = Weights::dummy(shape_with(shape), Some(Quant::Nvfp4)).unwrap();
+    let spec = json!({"num_hidden_layers": 1, "num_key_value_heads": 9, "intermediate_size": 256});
+    let weights = Weights::dummy(spec_with(spec), Some(Quant::Nvfp4)).unwrap();
     let capacity = Capacity { max_tokens: 250, ..capacity(16) };
     let difference = mean_difference(&gpu, &weights, capacity, &[600, 40, 3], false);
     println!("our kernels alone: mean logprob difference {difference:.4}");
@@ -210,8 +287,8 @@ fn our_kernels_alone_agree_with_the_cpu() {
 #[test]
 fn a_full_batch_agrees_with_the_cpu() {
     let Some(gpu) = gpu() else { return };
-    let shape = shape_with(json!({"num_key_value_heads": 9, "num_hidden_layers": 2}));
-    let weights = Weights::dummy(shape, Some(Quant::Fp8)).unwrap();
+    let spec = spec_with(json!({"num_key_value_heads": 9, "num_hidden_layers": 2}));
+    let weights = Weights::dummy(spec, Some(Quant::Fp8)).unwrap();
     let capacity = Capacity { max_seqs: 48, max_tokens: 1000, ..capacity(16) };
     let difference = mean_difference(&gpu, &weights, capacity, &[70; 40], false);
     println!("a full batch: mean logprob difference {difference:.4}");
@@ -223,8 +300,8 @@ fn a_full_batch_agrees_with_the_cpu() {
 fn an_fp8_cache_agrees_with_the_cpu() {
     let Some(gpu) = gpu() else { return };
     for (head_dim, block_size) in [(64, 16), (128, 7), (16, 16)] {
-        let shape = json!({"num_hidden_layers": 1, "num_attention_heads": 6, "head_dim": head_dim});
-        let weights = Weights::dummy(shape_with(shape), None).unwrap();
+        let spec = json!({"num_hidden_layers": 1, "num_attention_heads": 6, "head_dim": head_dim});
+        let weights = Weights::dummy(spec_with(spec), None).unwrap();
         let capacity = Capacity { kv_dtype: KvDtype::Fp8, ..capacity(block_size) };
         let difference = mean_difference(&gpu, &weights, capacity, &[700, 64, 1, 17], false);
         println!("FP8 cache: mean logprob difference {difference:.4}");
@@ -235,7 +312,7 @@ fn an_fp8_cache_agrees_with_the_cpu() {
 #[test]
 fn swapping_two_kv_blocks_fails_the_comparison() {
     let Some(gpu) = gpu() else { return };
-    let weights = Weights::dummy(shape_with(json!({})), None).unwrap();
+    let weights = Weights::dummy(spec_with(json!({})), None).unwrap();
     let [intact, swapped] =
         [false, true].map(|swap| mean_difference(&gpu, &weights, capacity(16), &[100, 100], swap));
     println!("mean logprob difference {intact:.4} intact, {swapped:.4} swapped");
@@ -245,7 +322,7 @@ fn swapping_two_kv_blocks_fails_the_comparison() {
 #[test]
 fn a_penalty_sees_the_token_that_is_still_being_drawn() {
     let Some(gpu) = gpu() else { return };
-    let weights = Weights::dummy(shape_with(json!({})), None).unwrap();
+    let weights = Weights::dummy(spec_with(json!({})), None).unwrap();
     let mut cuda = CudaBackend::load(gpu, &weights, &capacity(16)).unwrap();
     // Each token leads until it has been drawn once.
     let logit_bias: Vec<_> = (0..4).map(|token| (token, 400.0 - 50.0 * token as f32)).collect();

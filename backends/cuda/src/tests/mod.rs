@@ -2,13 +2,13 @@
 //! `TERRACE_REQUIRE_GPU` is set.
 
 mod agreement;
-mod products;
+mod linear;
 mod sampling;
 
 use std::io::Write;
 
 use serde_json::{Value, json};
-use terrace_shape::Shape;
+use terrace_spec::{ModelSpec, Purpose};
 
 use crate::Gpu;
 
@@ -26,12 +26,12 @@ fn gpu() -> Option<Gpu> {
 }
 
 /// A small model with none of its widths a power of two.
-fn shape_with(changes: Value) -> Shape {
+pub(crate) fn spec_with(changes: Value) -> ModelSpec {
     let mut config = json!({
         "model_type": "llama", "hidden_size": 576, "intermediate_size": 1184, "vocab_size": 5003,
         "num_hidden_layers": 6, "num_attention_heads": 9, "num_key_value_heads": 3,
         "max_position_embeddings": 4096, "tie_word_embeddings": true,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    Shape::from_json(&config.to_string()).unwrap()
+    ModelSpec::from_json(&config.to_string(), Purpose::Serve).unwrap()
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use terrace_model::{Capacity, Format, KvDtype, Want, Wanted, sampler};
 use terrace_scheduler::{Draw, Sampling, TokenMask};
 
-use super::{gpu, shape_with};
+use super::{gpu, spec_with};
 use crate::memory::Buffer;
 use crate::ops::CudaOps;
 use crate::sampler::{Choices, Picked};
@@ -43,7 +43,7 @@ fn settings(row: usize) -> Sampling {
 #[test]
 fn the_device_draws_the_tokens_that_the_host_draws() {
     let Some(gpu) = gpu() else { return };
-    let shape = shape_with(json!({}));
+    let spec = spec_with(json!({}));
     let capacity = Capacity {
         block_size: 16,
         kv_device: None,
@@ -51,9 +51,9 @@ fn the_device_draws_the_tokens_that_the_host_draws() {
         max_tokens: ROWS,
         max_seqs: 1,
     };
-    let ops = CudaOps::new(&gpu, &shape, &[Format::Bf16], &capacity).unwrap();
+    let ops = CudaOps::new(&gpu, &spec, &[Format::Bf16], &capacity).unwrap();
     let mut rng = StdRng::seed_from_u64(0);
-    let logits: Vec<f32> = (0..ROWS * shape.vocab)
+    let logits: Vec<f32> = (0..ROWS * spec.vocab)
         .map(|_| 1.5 * rng.random_range(1e-9..1_f32).ln().abs() - 3.0)
         .collect();
     let want = |row: usize| match row % 11 {
@@ -73,7 +73,7 @@ fn the_device_draws_the_tokens_that_the_host_draws() {
         (0..ROWS).map(|row| Wanted { chunk: 0, row, position: row, want: want(row) }).collect();
 
     let mut packet = Packet::default();
-    let choices = Choices::pack(&mut packet, &wanted, shape.vocab, |_| Ok(None)).unwrap();
+    let choices = Choices::pack(&mut packet, &wanted, spec.vocab, |_| Ok(None)).unwrap();
     let packet = Buffer::holding(&gpu, &[&packet.words]).unwrap();
     let on_device = Buffer::holding(&gpu, &[&logits]).unwrap();
     // SAFETY: the packet is uploaded, and both buffers have a row for each choice.
@@ -81,9 +81,9 @@ fn the_device_draws_the_tokens_that_the_host_draws() {
         .unwrap();
 
     let results = ops.results.read::<Picked>(ROWS).unwrap();
-    for ((wanted, result), logits) in wanted.iter().zip(results).zip(logits.chunks(shape.vocab)) {
+    for ((wanted, result), logits) in wanted.iter().zip(results).zip(logits.chunks(spec.vocab)) {
         let (found, expected) =
-            (result.pick(wanted, shape.vocab), sampler::pick(logits, wanted, None));
+            (result.pick(wanted, spec.vocab), sampler::pick(logits, wanted, None));
         assert_eq!(found.token, expected.token, "row {}", wanted.row);
         let (found, expected) = (found.logprobs.unwrap(), expected.logprobs.unwrap());
         assert!((found.logprob - expected.logprob).abs() < 1e-4);

@@ -5,7 +5,7 @@ mod tiers;
 
 use terrace_kvcache::{Bytes, PerTier, Size};
 use terrace_scheduler::Role;
-use terrace_shape::{Architecture, Formats};
+use terrace_spec::{Formats, ModelSpec};
 
 pub use options::{Options, PoolOptions, Pools, Stack};
 
@@ -72,7 +72,7 @@ pub struct Deployment<'a> {
     /// The machine.
     pub profile: &'a Profile,
     /// The model.
-    pub model: &'a Architecture,
+    pub model: &'a ModelSpec,
     /// What was asked for.
     pub options: Options,
     /// The formats of the weights.
@@ -91,7 +91,7 @@ impl<'a> Deployment<'a> {
     /// Sizes and places the workers, or says why they cannot run.
     pub fn new(
         profile: &'a Profile,
-        model: &'a Architecture,
+        model: &'a ModelSpec,
         options: Options,
     ) -> Result<Self, TimingError> {
         let default = || Stack { name: profile.default_stack.clone(), month: None };

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use terrace_kvcache::Size;
 use terrace_scheduler::Strategy;
-use terrace_shape::WeightFormat;
+use terrace_spec::WeightFormat;
 
 use crate::links::Wiring;
 use crate::{KvFormat, Speculation};

@@ -91,7 +91,7 @@ impl Deployment<'_> {
         if self.has_cpu_defaults() {
             strategy.max_step.get_or_insert(CPU_MAX_STEP);
         }
-        Ok(Config { ranks, layers: self.model.layers(), strategy })
+        Ok(Config { ranks, layers: self.model.layers.len(), strategy })
     }
 
     /// Whether it describes a server on a CPU that was given no token budget. Of the real backends,

@@ -1,7 +1,7 @@
 //! Whole steps of one model, as they were timed on a machine that Terrace ran on.
 
 use serde::{Deserialize, Serialize};
-use terrace_shape::{Architecture, Formats};
+use terrace_spec::{Formats, ModelSpec};
 
 use super::{Basis, Chip, Fabric, Figure, Host, Network, Profile, Transfers, VERSION};
 use crate::{Footprint, KvFormat, Layout};
@@ -21,10 +21,10 @@ pub struct Subject {
 
 impl Subject {
     /// Describes `model` in these formats.
-    pub fn new(model: &Architecture, formats: Formats, kv: KvFormat) -> Self {
+    pub fn new(model: &ModelSpec, formats: Formats, kv: KvFormat) -> Self {
         let whole = Layout::new(model, 1, 1, None).expect("one device takes any model");
         Self {
-            layers: model.layers(),
+            layers: model.layers.len(),
             hidden: model.hidden,
             vocab: model.vocab,
             million_parameters: (model.parameters() / 1e6) as u64,

@@ -13,7 +13,7 @@ use crate::{Part, Parts};
 pub struct Traits {
     /// The serving stack.
     pub stack: Option<String>,
-    /// The model's [`family`](terrace_shape::Architecture::family).
+    /// The model's [`family`](terrace_spec::ModelSpec::family).
     pub family: Option<String>,
     /// The format of the feed-forward weights.
     pub weights: Option<String>,

@@ -1,6 +1,6 @@
 //! The operations of a model's layers under a layout, and what each costs.
 
-use terrace_shape::{Architecture, FeedForward, Formats, Mixer, WeightFormat};
+use terrace_spec::{Attention, Formats, Mixer, Mlp, Moe, WeightFormat};
 
 use super::collectives::Collectives;
 use super::{Load, Setup};
@@ -40,7 +40,11 @@ impl Bill {
 
 #[derive(Clone, Debug)]
 pub(super) struct Layers {
-    model: Architecture,
+    hidden: usize,
+    vocab: usize,
+    /// Each kind, and how many layers have it.
+    mixers: Vec<(Mixer, usize)>,
+    mlps: Vec<(Mlp, usize)>,
     formats: Formats,
     kv: KvFormat,
     layout: Layout,
@@ -59,7 +63,8 @@ impl Layers {
         let Setup { profile, model, formats, kv, layout, .. } = *setup;
         let device = Device::of(profile);
         let product = |precision| profile.needed(Op::Product, precision, false);
-        let is_latent = model.mixers.iter().any(|(mixer, _)| matches!(mixer, Mixer::Latent { .. }));
+        let is_latent =
+            model.layers.iter().any(|layer| matches!(layer.mixer, Mixer::Latent { .. }));
         let attention = |latent, grouped| {
             let own = profile.choice(latent, kv.precision(), false).filter(|_| is_latent);
             own.map_or_else(|| profile.needed(grouped, kv.precision(), false), Ok)
@@ -79,7 +84,10 @@ impl Layers {
             experts: model.experts().map(experts).transpose()?,
             skew: profile.expert_skew.value,
             collectives: Collectives::new(profile, setup.wiring)?,
-            model: model.clone(),
+            hidden: model.hidden,
+            vocab: model.vocab,
+            mixers: model.mixers(),
+            mlps: model.mlps(),
             formats,
             kv,
             layout,
@@ -89,27 +97,24 @@ impl Layers {
 
     /// Everything that a rank does with `tokens`, but for attention and the routed experts.
     pub(super) fn per_token(&self, tokens: f64) -> Bill {
-        let (hidden, tp) = (self.model.hidden, self.layout.tp);
+        let (hidden, tp) = (self.hidden, self.layout.tp);
         let mut bill = Bill::default();
-        for &(mixer, layers) in &self.model.mixers {
+        for &(mixer, layers) in &self.mixers {
             for matrix in mixer.matrices(hidden, tp) {
                 self.product(&mut bill, tokens, matrix, self.formats.attention, layers);
             }
         }
-        for &(block, layers) in &self.model.feed_forwards {
-            let inner = match block {
-                FeedForward::Dense { inner } => inner,
-                FeedForward::Experts { experts, shared_inner, .. } => {
-                    self.product(&mut bill, tokens, (experts, hidden), WeightFormat::Bf16, layers);
-                    shared_inner
-                }
-            };
-            let inner = inner.div_ceil(tp);
+        for &(mlp, layers) in &self.mlps {
+            if let Some(Moe { experts, .. }) = mlp.moe() {
+                self.product(&mut bill, tokens, (experts, hidden), WeightFormat::Bf16, layers);
+            }
+            let inner = mlp.dense_width().div_ceil(tp);
             for matrix in [(2 * inner, hidden), (hidden, inner)].into_iter().filter(|_| inner > 0) {
                 self.product(&mut bill, tokens, matrix, self.formats.feed_forward, layers);
             }
         }
-        let (layers, stream) = (self.model.layers() as f64, tokens * hidden as f64);
+        let layers = self.mlps.iter().map(|(_, layers)| layers).sum::<usize>() as f64;
+        let stream = tokens * hidden as f64;
         bill.parts[Part::Launch] += layers * SMALL_KERNELS * SMALL_KERNEL_S;
         bill.parts[Part::Pointwise] += layers * self.device.stream(POINTWISE_BYTES * stream).memory;
         bill.parts += self.collectives.all_reduce(tp, 2.0 * stream) * (2.0 * layers);
@@ -118,7 +123,7 @@ impl Layers {
 
     /// The logits of `rows` tokens.
     pub(super) fn head(&self, rows: f64) -> Bill {
-        let (Architecture { vocab, hidden, .. }, tp) = (&self.model, self.layout.tp);
+        let (Self { vocab, hidden, .. }, tp) = (self, self.layout.tp);
         let mut bill = Bill::default();
         self.product(&mut bill, rows, (vocab.div_ceil(tp), *hidden), WeightFormat::Bf16, 1);
         bill.parts += self.collectives.all_gather(tp, 2.0 * rows * *vocab as f64);
@@ -136,12 +141,12 @@ impl Layers {
                 true => (&self.decode, Part::DecodeAttention),
                 false => (&self.prefill, Part::PrefillAttention),
             };
-            for &(mixer, layers) in &self.model.mixers {
+            for &(mixer, layers) in &self.mixers {
                 let heads = (mixer.heads() / tp) as f64;
                 let (kernel, work) = match mixer {
-                    Mixer::Grouped { kv_heads, head_dim, window, .. } => {
-                        let kv_heads = kv_heads.div_ceil(tp) as f64;
-                        let heads = GroupedHeads { heads, kv_heads, head_dim: head_dim as f64 };
+                    Mixer::Attention(Attention { heads: sizes, window, .. }) => {
+                        let kv_heads = sizes.kv.div_ceil(tp) as f64;
+                        let heads = GroupedHeads { heads, kv_heads, head_dim: sizes.dim as f64 };
                         let seen = if window.is_some() { &phase.windowed } else { &phase.all };
                         let op = if decodes {
                             Device::decode_attention
@@ -174,13 +179,13 @@ impl Layers {
         let mut bill = Bill::default();
         let Some(kernel) = &self.experts else { return bill };
         let Layout { tp, dp, ep } = self.layout;
-        for &(block, layers) in &self.model.feed_forwards {
-            let FeedForward::Experts { experts, active, inner, .. } = block else { continue };
+        for &(mlp, layers) in &self.mlps {
+            let Some(Moe { experts, top_k, intermediate: inner, .. }) = mlp.moe() else { continue };
             let layer = ExpertLayer {
-                hidden: self.model.hidden as f64,
+                hidden: self.hidden as f64,
                 inner: inner.div_ceil(self.layout.expert_tp()) as f64,
                 experts: experts as f64,
-                active: active as f64,
+                active: top_k as f64,
                 ep: ep as f64,
                 format: self.formats.feed_forward,
             };

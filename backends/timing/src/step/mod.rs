@@ -6,7 +6,7 @@ mod measured;
 mod operations;
 mod parts;
 
-use terrace_shape::{Architecture, Formats, Mixer};
+use terrace_spec::{Formats, ModelSpec};
 
 use operations::Operations;
 pub use parts::{Part, Parts};
@@ -38,7 +38,7 @@ pub struct Setup<'a> {
     /// How it is wired.
     pub wiring: Wiring,
     /// The model.
-    pub model: &'a Architecture,
+    pub model: &'a ModelSpec,
     /// The formats of its weights.
     pub formats: Formats,
     /// The format of its cache.
@@ -112,10 +112,7 @@ pub struct StepModel {
 impl StepModel {
     /// Fails if the profile lacks a kernel or a network that the setup needs.
     pub fn new(setup: &Setup) -> Result<Self, TimingError> {
-        let window = setup.model.mixers.iter().find_map(|(mixer, _)| match *mixer {
-            Mixer::Grouped { window, .. } => window,
-            _ => None,
-        });
+        let window = setup.model.layers.iter().find_map(|layer| layer.mixer.window());
         let drafts = setup.speculation.map_or(0.0, |s| s.draft_tokens as f64);
         let source = match &setup.profile.measured {
             Some(measured) => Source::Measured(Box::new(measured.clone())),

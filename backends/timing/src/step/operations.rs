@@ -33,7 +33,7 @@ impl Operations {
         let padding = setup.profile.padding.as_ref();
         Ok(Self {
             layers: Layers::new(setup)?,
-            depth: setup.model.layers() as f64,
+            depth: setup.model.layers.len() as f64,
             drafts,
             buckets: padding.map(|p| (p.smallest_bucket.count(), p.bucket_step.count())),
             per_token: FxHashMap::default(),

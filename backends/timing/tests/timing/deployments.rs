@@ -1,7 +1,7 @@
 //! What fits, and where it is put.
 
 use terrace_kvcache::Tier;
-use terrace_shape::WeightFormat;
+use terrace_spec::WeightFormat;
 use terrace_timing::{Deployment, KvFormat, Options};
 
 use crate::{assert_near, machine, model, workers};

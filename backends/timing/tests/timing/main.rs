@@ -6,15 +6,15 @@ mod measured;
 mod profiles;
 mod steps;
 
-use terrace_shape::Architecture;
+use terrace_spec::ModelSpec;
 use terrace_timing::{Options, PoolOptions, Pools, Profile};
 
 fn machine(name: &str) -> Profile {
     Profile::built_in(name).unwrap()
 }
 
-fn model(name: &str) -> Architecture {
-    Architecture::built_in(name).unwrap()
+fn model(name: &str) -> ModelSpec {
+    ModelSpec::built_in(name).unwrap()
 }
 
 fn workers(workers: usize, tp: usize, dp: usize) -> Options {

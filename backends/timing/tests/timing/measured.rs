@@ -6,7 +6,7 @@ use std::time::Duration;
 use terrace_scheduler::{
     CPU_BATCHED_TOKENS, CPU_MAX_STEP, Content, Event, Request, RequestId, Scheduler, Stopping,
 };
-use terrace_shape::WeightFormat;
+use terrace_spec::WeightFormat;
 use terrace_timing::cluster::{Cluster, Shortcuts};
 use terrace_timing::profile::{Measured, Rates, Series, Subject};
 use terrace_timing::{Deployment, KvFormat, Load, Options, PoolOptions, Pools, Profile};

@@ -1,7 +1,7 @@
 //! The time of a step.
 
 use proptest::prelude::*;
-use terrace_shape::{Architecture, FeedForward, WeightFormat};
+use terrace_spec::{Mlp, ModelSpec, WeightFormat};
 use terrace_timing::links::Wiring;
 use terrace_timing::work::ExpertLayer;
 use terrace_timing::{KvFormat, Layout, Load, Part, Parts, Profile, Setup, StepModel};
@@ -10,7 +10,7 @@ use crate::{assert_near, machine, model};
 
 fn setup<'a>(
     profile: &'a Profile,
-    model: &'a Architecture,
+    model: &'a ModelSpec,
     quant: WeightFormat,
     tp: usize,
 ) -> Setup<'a> {
@@ -81,12 +81,12 @@ fn a_cached_prefix_costs_attention_and_nothing_else() {
 #[test]
 fn windows_and_linear_layers_do_not_read_the_whole_context() {
     let gb300 = machine("gb300");
-    let attention = |model: &Architecture| {
+    let attention = |model: &ModelSpec| {
         step(&setup(&gb300, model, WeightFormat::Fp8, 1), (100_000, 0), 64).1[Part::DecodeAttention]
     };
     for (name, share) in [("gpt-oss-120b", 0.5), ("Qwen3.5-397B-A17B", 0.25)] {
         let (mixed, mut full) = (model(name), model(name));
-        full.mixers = vec![(mixed.mixers[1].0, mixed.layers())];
+        full.layers.iter_mut().for_each(|layer| layer.mixer = mixed.mixers()[1].0);
         assert_near(attention(&mixed) / attention(&full), share, 0.15);
     }
 }
@@ -111,7 +111,8 @@ fn uneven_routing_touches_fewer_experts_and_overloads_one_group() {
 #[test]
 fn the_ranks_of_a_worker_wait_for_the_slowest() {
     let (gb300, mut deepseek) = (machine("gb300"), model("DeepSeek-R1"));
-    deepseek.feed_forwards = vec![(FeedForward::Dense { inner: 2048 }, 61)];
+    let dense = Mlp::Dense { intermediate: 2048, bias: false };
+    deepseek.layers.iter_mut().for_each(|layer| layer.mlp = dense);
     let layout = Layout::new(&deepseek, 1, 2, None).unwrap();
     let mut model =
         StepModel::new(&Setup { layout, ..setup(&gb300, &deepseek, WeightFormat::Fp8, 1) })

@@ -1,0 +1,240 @@
+//! The keys of a `config.json` over its family's defaults, and the parts that most families build
+//! from them.
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::{Attention, Formats, Heads, LayerSpec, Mixer, Mlp, ModelSpec, Moe, Rope, WeightFormat};
+
+/// No real dimension is near this, and products of a few of them cannot overflow.
+const MAX_DIMENSION: usize = 1 << 20;
+const MAX_LAYERS: usize = 4096;
+const MAX_EXPERTS: usize = 4096;
+/// Keys for which `null` is a value of its own. For any other it stands for the default.
+const NULLABLE: [&str; 2] = ["sliding_window", "num_key_value_heads"];
+
+/// Why a model is read. The simulator takes more models than the server, as it computes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// To compute it. Whatever changes its arithmetic is honoured, or refused by name.
+    Serve,
+    /// To predict its time and memory.
+    Simulate,
+}
+
+/// A dimension.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "usize")]
+pub(crate) struct Size(pub(crate) usize);
+
+impl TryFrom<usize> for Size {
+    type Error = String;
+
+    fn try_from(size: usize) -> Result<Self, String> {
+        match size {
+            1..=MAX_DIMENSION => Ok(Self(size)),
+            _ => Err(format!("{size} is not from 1 to {MAX_DIMENSION}")),
+        }
+    }
+}
+
+/// A dimension or a count that may be zero.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(try_from = "usize")]
+pub(crate) struct Count(pub(crate) usize);
+
+impl TryFrom<usize> for Count {
+    type Error = String;
+
+    fn try_from(count: usize) -> Result<Self, String> {
+        if count == 0 { Ok(Self(0)) } else { Size::try_from(count).map(|size| Self(size.0)) }
+    }
+}
+
+/// An entry of `layer_types`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub(crate) enum LayerType {
+    #[serde(rename = "full_attention")]
+    Full,
+    #[serde(rename = "sliding_attention")]
+    Sliding,
+    #[serde(rename = "linear_attention")]
+    Linear,
+}
+
+/// The keys that all families spell alike.
+#[derive(Deserialize)]
+struct Common {
+    hidden_size: Size,
+    vocab_size: Size,
+    num_hidden_layers: Size,
+    num_attention_heads: Size,
+    num_key_value_heads: Option<Size>,
+    head_dim: Option<Count>,
+    intermediate_size: Option<Count>,
+    max_position_embeddings: u32,
+    rms_norm_eps: f32,
+    tie_word_embeddings: bool,
+    layer_types: Option<Vec<LayerType>>,
+}
+
+#[derive(Deserialize)]
+struct Window {
+    sliding_window: Size,
+}
+
+/// Families have three names for the number of experts.
+#[derive(Deserialize)]
+struct Experts {
+    n_routed_experts: Option<Size>,
+    num_experts: Option<Size>,
+    num_local_experts: Option<Size>,
+    num_experts_per_tok: Size,
+    moe_intermediate_size: Option<Size>,
+}
+
+pub(crate) struct Config {
+    pub(crate) keys: Value,
+    common: Common,
+    rope: Option<Rope>,
+}
+
+impl Config {
+    /// `defaults` are the family's, where they are not Llama's.
+    pub(crate) fn new(given: &Value, defaults: Value, purpose: Purpose) -> Result<Self, String> {
+        let llama = json!({
+            "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 10_000,
+            "tie_word_embeddings": false, "attention_bias": false, "mlp_bias": false,
+        });
+        let all = [&llama, &defaults, given].into_iter().filter_map(Value::as_object).flatten();
+        let stated = all.filter(|(key, value)| !value.is_null() || NULLABLE.contains(&&***key));
+        let keys: Map<_, _> = stated.map(|(key, value)| (key.clone(), value.clone())).collect();
+        let keys = Value::Object(keys);
+        let common: Common = deserialize(&keys)?;
+        let layers = common.num_hidden_layers.0;
+        if layers > MAX_LAYERS {
+            return Err(format!("`num_hidden_layers` is {layers}; the limit is {MAX_LAYERS}"));
+        }
+        if let Some(types) = common.layer_types.as_ref().filter(|types| types.len() < layers) {
+            return Err(format!("`layer_types` has no name for layer {}", types.len()));
+        }
+        let rope = match Rope::from_config(&keys) {
+            Err(cause) if purpose == Purpose::Serve => return Err(cause),
+            rope => rope.ok(),
+        };
+        Ok(Self { keys, common, rope })
+    }
+
+    /// The keys that only some families have.
+    pub(crate) fn read<T: DeserializeOwned>(&self) -> Result<T, String> {
+        deserialize(&self.keys)
+    }
+
+    pub(crate) fn query_heads(&self) -> usize {
+        self.common.num_attention_heads.0
+    }
+
+    /// Llama's attention, in this model's sizes.
+    pub(crate) fn attention(&self) -> Result<Attention, String> {
+        let query = self.query_heads();
+        let kv = self.common.num_key_value_heads.map_or(query, |size| size.0);
+        if !query.is_multiple_of(kv) {
+            return Err(format!("{query} attention heads cannot share {kv} key-value heads"));
+        }
+        let stated = self.common.head_dim.map(|dim| dim.0).filter(|&dim| dim > 0);
+        match stated.unwrap_or(self.common.hidden_size.0 / query) {
+            0 => Err(format!("`hidden_size` is too small for {query} attention heads")),
+            dim => Ok(Attention::new(Heads { query, kv, dim }, self.rope)),
+        }
+    }
+
+    /// The same, with a bias on all four projections if `attention_bias` is set.
+    pub(crate) fn biased_attention(&self) -> Result<Attention, String> {
+        let bias = self.flag("attention_bias")?;
+        Ok(Attention { qkv_bias: bias, output_bias: bias, ..self.attention()? })
+    }
+
+    /// An MLP of `intermediate_size`, with no bias.
+    pub(crate) fn mlp(&self) -> Result<Mlp, String> {
+        Ok(Mlp::Dense { intermediate: self.intermediate()?, bias: false })
+    }
+
+    /// The same, with a bias on its projections if `mlp_bias` is set.
+    pub(crate) fn biased_mlp(&self) -> Result<Mlp, String> {
+        Ok(Mlp::Dense { intermediate: self.intermediate()?, bias: self.flag("mlp_bias")? })
+    }
+
+    /// Routed experts whose weights sum to 1, and no shared ones.
+    pub(crate) fn moe(&self) -> Result<Moe, String> {
+        let keys: Experts = self.read()?;
+        let experts = keys.n_routed_experts.or(keys.num_experts).or(keys.num_local_experts);
+        let experts = experts.ok_or("neither `num_experts` nor `num_local_experts` is given")?.0;
+        if experts > MAX_EXPERTS {
+            return Err(format!("a layer has {experts} experts; the limit is {MAX_EXPERTS}"));
+        }
+        let top_k = keys.num_experts_per_tok.0;
+        if top_k > experts {
+            return Err(format!("a token cannot go to {top_k} of {experts} experts"));
+        }
+        let intermediate = keys.moe_intermediate_size.map_or(self.intermediate(), |s| Ok(s.0))?;
+        Ok(Moe { experts, top_k, intermediate, shared_intermediate: 0, renormalize: true })
+    }
+
+    fn intermediate(&self) -> Result<usize, String> {
+        let size = self.common.intermediate_size.map(|size| size.0).filter(|&size| size > 0);
+        size.ok_or_else(|| "`intermediate_size` is missing or zero".into())
+    }
+
+    fn flag(&self, key: &str) -> Result<bool, String> {
+        self.keys[key].as_bool().ok_or_else(|| format!("`{key}` must be true or false"))
+    }
+
+    /// What `layer_types` says of a layer, if it is given.
+    pub(crate) fn layer_type(&self, layer: usize) -> Option<LayerType> {
+        self.common.layer_types.as_ref().map(|types| types[layer])
+    }
+
+    /// The window of a layer. Without `layer_types`, it has one if it `slides` and `sliding_window`
+    /// is not null.
+    pub(crate) fn window(&self, layer: usize, slides: bool) -> Result<Option<usize>, String> {
+        let slides = match self.layer_type(layer) {
+            Some(kind) => kind == LayerType::Sliding,
+            None => slides && !self.keys["sliding_window"].is_null(),
+        };
+        slides.then(|| self.read().map(|keys: Window| keys.sliding_window.0)).transpose()
+    }
+
+    /// An unquantized model with no multipliers, whose layers are given by their index.
+    pub(crate) fn spec(
+        &self,
+        layer: impl Fn(usize) -> Result<(Mixer, Mlp), String>,
+    ) -> Result<ModelSpec, String> {
+        let common = &self.common;
+        let layers = (0..common.num_hidden_layers.0).map(layer);
+        let layers = layers.map(|halves| halves.map(|(mixer, mlp)| LayerSpec { mixer, mlp }));
+        let stretched = self.rope.map_or(0, |rope| rope.context());
+        Ok(ModelSpec {
+            hidden: common.hidden_size.0,
+            vocab: common.vocab_size.0,
+            max_context: common.max_position_embeddings.max(stretched) as usize,
+            layers: layers.collect::<Result<_, _>>()?,
+            norm_eps: common.rms_norm_eps,
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
+            tied_embeddings: common.tie_word_embeddings,
+            stored: Formats::all(WeightFormat::Bf16),
+            quantized: None,
+            eos_tokens: Vec::new(),
+            tensors: None,
+        })
+    }
+}
+
+fn deserialize<T: DeserializeOwned>(keys: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(keys).map_err(|error| match error.path().iter().len() {
+        0 => error.inner().to_string(),
+        _ => format!("`{}`: {}", error.path(), error.inner()),
+    })
+}

@@ -1,0 +1,46 @@
+//! Granite with experts in stacked tensors, and its variant with a shared expert.
+
+use serde::Deserialize;
+
+use super::family::Family;
+use super::granite::{GRANITE, spec_with};
+use crate::config::{Config, Count};
+use crate::{Mlp, MlpNames, ModelSpec, Moe, TensorNames};
+
+pub(super) const GRANITEMOE: Family = Family {
+    model_type: "granitemoe",
+    classes: &["GraniteMoeForCausalLM"],
+    defaults: || {
+        let mut defaults = (GRANITE.defaults)();
+        (defaults["num_local_experts"], defaults["num_experts_per_tok"]) = (8.into(), 2.into());
+        defaults
+    },
+    spec: |config| spec_with(config, Mlp::Moe(config.moe()?)),
+    tensors: Some(&TensorNames {
+        mlp: MlpNames { gate_up: &["shared_mlp.input_linear"], down: "shared_mlp.output_linear" },
+        router: "block_sparse_moe.router.layer",
+        experts: MlpNames {
+            gate_up: &["block_sparse_moe.input_linear"],
+            down: "block_sparse_moe.output_linear",
+        },
+        ..TensorNames::LLAMA
+    }),
+};
+
+pub(super) const GRANITEMOE_SHARED: Family = Family {
+    model_type: "granitemoeshared",
+    classes: &["GraniteMoeSharedForCausalLM"],
+    spec: with_shared_expert,
+    ..GRANITEMOE
+};
+
+#[derive(Deserialize)]
+struct Keys {
+    #[serde(default)]
+    shared_intermediate_size: Count,
+}
+
+fn with_shared_expert(config: &Config) -> Result<ModelSpec, String> {
+    let shared_intermediate = config.read::<Keys>()?.shared_intermediate_size.0;
+    spec_with(config, Mlp::Moe(Moe { shared_intermediate, ..config.moe()? }))
+}

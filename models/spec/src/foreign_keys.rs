@@ -1,0 +1,131 @@
+//! Refuses the keys that ask a family for something that it does not do.
+//!
+//! Published configurations are full of keys that only their trainers read, so an unknown key is
+//! ignored. Those here change the arithmetic in some family of `transformers` or vLLM. Each may be
+//! present only with a value that changes nothing, or that the spec has taken up.
+
+use serde_json::json;
+
+use crate::config::{Config, LayerType};
+use crate::{Mixer, ModelSpec};
+
+/// Keys that change nothing only if they are false, zero or empty.
+const SWITCHES: &[&str] = &[
+    "add_bias_linear",
+    "alibi",
+    "apply_residual_connection_post_layernorm",
+    "attention_chunk_size",
+    "attention_k_eq_v",
+    "attention_sinks",
+    "attn_logit_softcapping",
+    "attn_output_gate",
+    "attn_temperature_tuning",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "enable_moe_block",
+    "final_logit_softcapping",
+    "first_k_dense_replace",
+    "hidden_size_per_layer_input",
+    "interleaved_sliding_window",
+    "kv_lora_rank",
+    "llama_4_scaling",
+    "lm_head_bias",
+    "n_shared_experts",
+    "num_kv_shared_layers",
+    "parallel_attn",
+    "per_layer_config",
+    "q_lora_rank",
+    "rope_interleave",
+    "rope_interleaved",
+    "rope_local_base_freq",
+    "scale_depth",
+    "shared_expert_intermediate_size",
+    "sliding_window_pattern",
+    "swiglu_limit",
+    "use_bidirectional_attention",
+    "use_mrope",
+    "use_parallel_residual",
+    "use_routing_bias",
+];
+
+/// Keys that change nothing only if they are one.
+const FACTORS: &[&str] = &[
+    "logit_scale",
+    "n_group",
+    "partial_rotary_factor",
+    "rope_ratio",
+    "rotary_pct",
+    "routed_scaling_factor",
+    "scale_emb",
+    "topk_group",
+];
+
+const EXPERT_COUNTS: [&str; 3] = ["num_experts", "num_local_experts", "n_routed_experts"];
+
+/// Refuses what would make even the time of the model wrong.
+pub(crate) fn check_layers(config: &Config, spec: &ModelSpec) -> Result<(), String> {
+    let keys = &config.keys;
+    if keys.get("index_topk").is_some() {
+        return Err("sparse attention (`index_topk`) is not modelled".into());
+    }
+    let has_experts = |key: &&str| keys[key].as_u64().is_some_and(|count| count > 1);
+    if let Some(key) = EXPERT_COUNTS.into_iter().find(has_experts).filter(|_| spec.moe().is_none())
+    {
+        return Err(format!("`{key}` is {}, but no layer of this model has experts", keys[key]));
+    }
+    for (index, layer) in spec.layers.iter().enumerate() {
+        let built = match layer.mixer {
+            Mixer::Linear { .. } => LayerType::Linear,
+            mixer if mixer.window().is_some() => LayerType::Sliding,
+            _ => LayerType::Full,
+        };
+        if config.layer_type(index).is_some_and(|stated| stated != built) {
+            let stated = &keys["layer_types"][index];
+            return Err(format!("`layer_types` has {stated}, which this family does not support"));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses what would make the output of a served model wrong.
+pub(crate) fn check_arithmetic(config: &Config, spec: &ModelSpec) -> Result<(), String> {
+    let (attention, moe) = (spec.attention(0), spec.moe());
+    let dim = attention.heads.dim;
+    if !dim.is_multiple_of(2) {
+        return Err(format!("`head_dim` is {dim}; RoPE needs an even number"));
+    }
+    let rotates = |layer| u8::from(spec.attention(layer).rope.is_some());
+    for (key, value) in config.keys.as_object().into_iter().flatten() {
+        let is =
+            |number: f32| value.as_f64().is_some_and(|v| (v as f32 / number - 1.0).abs() < 1e-6);
+        let is_off = [json!(false), json!(0), json!(0.0), json!({}), json!([])].contains(value);
+        let is_honoured = match key.as_str() {
+            key if SWITCHES.contains(&key) => is_off,
+            key if FACTORS.contains(&key) => is(1.0),
+            "hidden_act" | "hidden_activation" => value == "silu" || value == "swish",
+            "position_embedding_type" => value == "rope",
+            "scoring_func" => value == "softmax",
+            "is_causal" => value == true,
+            "attention_bias" | "qkv_bias" | "bias" | "use_bias" => is_off || attention.qkv_bias,
+            "attention_out_bias" => is_off || attention.output_bias,
+            "mlp_bias" => is_off || spec.layers[0].mlp.has_bias(),
+            "use_qk_norm" | "qk_layernorm" | "qk_norm" => is_off || attention.qk_norm,
+            "rotary_dim" | "v_head_dim" => is(dim as f32),
+            "query_pre_attn_scalar" => is(attention.scale.powi(-2)),
+            "attention_multiplier" => is(attention.scale),
+            "embedding_multiplier" => is(spec.embedding_scale),
+            "residual_multiplier" => is(spec.residual_scale),
+            "logits_scaling" => is(spec.logit_scale.recip()),
+            "no_rope_layers" => (0..spec.layers.len()).all(|layer| value[layer] == rotates(layer)),
+            "norm_topk_prob" => moe.is_none_or(|moe| *value == moe.renormalize),
+            "shared_intermediate_size" => {
+                is(moe.map_or(0, |m| m.shared_intermediate) as f32) || is_off
+            }
+            _ => true,
+        };
+        if !is_honoured {
+            return Err(format!("`{key}: {value}` is not supported for this family"));
+        }
+    }
+    Ok(())
+}

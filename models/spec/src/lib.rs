@@ -1,0 +1,23 @@
+//! One description of a model, read from its `config.json`, for kernels, cache and simulator.
+
+mod catalog;
+mod config;
+mod families;
+mod files;
+mod foreign_keys;
+mod layer;
+mod quantization;
+mod read;
+mod rope;
+mod spec;
+mod tensors;
+mod weight_format;
+
+pub use config::Purpose;
+pub use files::{SINGLE_WEIGHTS, SpecError, WEIGHTS_INDEX, raw_config, weight_files};
+pub use layer::{Attention, Heads, LayerSpec, Mixer, Mlp, Moe};
+pub use quantization::{MODELOPT_CONFIG, Scheme};
+pub use rope::Rope;
+pub use spec::ModelSpec;
+pub use tensors::{MlpNames, TensorNames};
+pub use weight_format::{Formats, WeightFormat};

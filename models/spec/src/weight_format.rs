@@ -1,0 +1,73 @@
+//! The precision of a model's matrices, as far as it decides time and memory.
+
+use std::fmt;
+
+/// How a matrix is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WeightFormat {
+    /// 16 bits.
+    Bf16,
+    /// 8 bits.
+    Fp8,
+    /// 4 bits and an 8-bit scale for each 16.
+    Nvfp4,
+    /// 4 bits and an 8-bit scale for each 32.
+    Mxfp4,
+    /// 4 bits and a 16-bit scale for each 32.
+    Int4,
+}
+
+impl WeightFormat {
+    /// The bytes of one weight, with its share of the scales.
+    pub fn bytes(self) -> f64 {
+        match self {
+            Self::Bf16 => 2.0,
+            Self::Fp8 => 1.0,
+            Self::Nvfp4 | Self::Int4 => 0.5625,
+            Self::Mxfp4 => 0.53125,
+        }
+    }
+
+    /// Its name, as `--quant` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::Fp8 => "fp8",
+            Self::Nvfp4 => "nvfp4",
+            Self::Mxfp4 => "mxfp4",
+            Self::Int4 => "int4",
+        }
+    }
+
+    /// The format with this [`name`](Self::name).
+    pub fn named(name: &str) -> Option<Self> {
+        let all = [Self::Bf16, Self::Fp8, Self::Nvfp4, Self::Mxfp4, Self::Int4];
+        all.into_iter().find(|format| format.name() == name)
+    }
+}
+
+/// The formats of a model's matrices. Embeddings, the head and routers always have 16 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Formats {
+    /// The projections around attention.
+    pub attention: WeightFormat,
+    /// Feed-forward blocks and experts.
+    pub feed_forward: WeightFormat,
+}
+
+impl Formats {
+    /// One format throughout.
+    pub fn all(format: WeightFormat) -> Self {
+        Self { attention: format, feed_forward: format }
+    }
+}
+
+impl fmt::Display for Formats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.feed_forward.name())?;
+        if self.attention != self.feed_forward {
+            write!(f, " with {} attention", self.attention.name())?;
+        }
+        Ok(())
+    }
+}

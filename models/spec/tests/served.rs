@@ -1,0 +1,128 @@
+//! What is read from the configurations of the models that can be served.
+
+use serde_json::{Value, json};
+use terrace_spec::{Heads, ModelSpec, Purpose};
+
+fn with(changes: Value) -> Result<ModelSpec, String> {
+    let mut config = json!({
+        "model_type": "llama", "hidden_size": 128, "intermediate_size": 96, "vocab_size": 100,
+        "num_attention_heads": 8, "num_hidden_layers": 4,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    ModelSpec::from_json(&config.to_string(), Purpose::Serve)
+}
+
+#[test]
+fn absent_keys_take_the_defaults_of_transformers() {
+    let llama = with(json!({"head_dim": null, "eos_token_id": [7, 2, 128_001]})).unwrap();
+    assert_eq!((llama.heads(), llama.max_context), (Heads { query: 8, kv: 8, dim: 16 }, 2048));
+    assert_eq!(llama.eos_tokens, [2, 7]);
+    assert_eq!(llama.parameters(), f64::from(4 * (4 * 128 * 128 + 3 * 128 * 96) + 2 * 100 * 128));
+
+    let of = |model_type: &str| with(json!({"model_type": model_type})).unwrap();
+    assert_eq!(of("qwen3").heads().dim, 128);
+    assert_eq!(of("granite").attention(0).scale, 1.0);
+    let smollm3 = of("smollm3");
+    assert!(smollm3.tied_embeddings && smollm3.heads().kv == 4);
+    assert_eq!([0, 2, 3].map(|layer| smollm3.attention(layer).rope.is_some()), [true, true, false]);
+    let [qwen, mixtral] = ["qwen3_moe", "mixtral"].map(|name| of(name).moe().unwrap());
+    assert_eq!(
+        (qwen.experts, qwen.top_k, qwen.intermediate, qwen.renormalize),
+        (128, 8, 768, false)
+    );
+    assert_eq!((mixtral.experts, mixtral.top_k, mixtral.renormalize), (8, 2, true));
+    assert_eq!(of("mixtral").norm_eps, 1e-5);
+}
+
+#[test]
+fn each_family_has_its_own_windows() {
+    let windows = |model_type: &str, mut changes: Value| {
+        changes["model_type"] = model_type.into();
+        let spec = with(changes).unwrap();
+        [0, 1, 2, 3].map(|layer| spec.attention(layer).window.unwrap_or(0))
+    };
+    assert_eq!(windows("llama", json!({"sliding_window": 8})), [0; 4]);
+    assert_eq!(windows("mistral", json!({})), [4096; 4]);
+    assert_eq!(windows("mistral", json!({"sliding_window": null})), [0; 4]);
+    assert_eq!(windows("mixtral", json!({})), [0; 4]);
+    let mut later = json!({"sliding_window": 8, "max_window_layers": 2});
+    assert_eq!(windows("qwen2", later.clone()), [0; 4]);
+    later["use_sliding_window"] = true.into();
+    assert_eq!(windows("qwen2", later.clone()), [0, 0, 8, 8]);
+    assert_eq!(windows("qwen3_moe", later.clone()), [8; 4]);
+    assert_eq!(windows("smollm3", later), [0, 0, 0, 8]);
+}
+
+#[test]
+fn both_spellings_of_the_rope_settings_agree() {
+    let old = json!({"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}});
+    let new = json!({
+        "rope_scaling": {},
+        "rope_parameters": {"rope_type": "linear", "factor": 4, "rope_theta": 5e5},
+    });
+    let rope = with(old).unwrap().rope();
+    assert_eq!(rope, with(new).unwrap().rope());
+    assert_eq!(rope.unwrap().frequencies(16)[0], 0.25);
+}
+
+#[test]
+fn yarn_as_qwen_documents_it_stretches_the_context() {
+    let yarn =
+        json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768});
+    let spec = with(json!({"model_type": "qwen3", "rope_scaling": yarn})).unwrap();
+    assert_eq!(spec.max_context, 131_072);
+    assert!((spec.rope().unwrap().attention_factor() - 1.138_629).abs() < 1e-6);
+}
+
+#[test]
+fn what_cannot_run_is_refused_by_name() {
+    let cases = [
+        (json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
+        (json!({"model_type": "gpt_oss"}), "`gpt_oss`) is not supported; these types are: llama,"),
+        (json!({"rope_scaling": {"rope_type": "longrope", "long_factor": []}}), "longrope"),
+        (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8}}), "low_freq_factor"),
+        (json!({"rope_parameters": {"mrope_section": [2, 3, 3]}}), "mrope_section"),
+        (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
+        (json!({"rope_parameters": {"full_attention": {"rope_theta": 9}}}), "full_attention"),
+        (json!({"quantization_config": {"quant_method": "awq", "bits": 4}}), "awq"),
+        (json!({"model_type": "mistral", "sliding_window": 0}), "sliding_window"),
+        (json!({"model_type": "qwen3", "layer_types": ["chunked_attention"]}), "chunked"),
+        (json!({"model_type": "granite", "logits_scaling": 0}), "logits_scaling"),
+        (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "no_rope_layers"),
+        (json!({"num_attention_heads": 0}), "num_attention_heads"),
+        (json!({"num_key_value_heads": 3}), "3 key-value heads"),
+        (json!({"hidden_size": "wide"}), "hidden_size"),
+        (json!({"vocab_size": null}), "vocab_size"),
+    ];
+    for (changes, name) in cases {
+        let error = with(changes).unwrap_err();
+        assert!(error.contains(name), "{error}");
+    }
+}
+
+#[test]
+fn a_key_that_the_family_would_ignore_is_refused_unless_it_changes_nothing() {
+    let full = json!(vec!["full_attention"; 4]);
+    let cases = [
+        ("dual_chunk_attention_config", json!({"chunk_size": 8}), json!(null)),
+        ("partial_rotary_factor", json!(0.5), json!(1.0)),
+        ("final_logit_softcapping", json!(30.0), json!(0)),
+        ("hidden_act", json!("gelu"), json!("silu")),
+        ("is_causal", json!(false), json!(true)),
+        ("mlp_bias", json!(true), json!(false)),
+        ("logits_scaling", json!(8), json!(1)),
+        ("attention_multiplier", json!(1), json!(0.25)),
+        ("no_rope_layers", json!([1, 1, 1, 0]), json!([1, 1, 1, 1])),
+        ("num_local_experts", json!(8), json!(1)),
+        ("layer_types", json!(vec!["linear_attention"; 4]), full),
+    ];
+    let plain = with(json!({"model_type": "qwen2"}));
+    for (key, changing, neutral) in cases {
+        let error = with(json!({"model_type": "qwen2", key: changing})).unwrap_err();
+        assert!(error.contains(key), "{error}");
+        assert_eq!(
+            with(json!({"model_type": "qwen2", key: neutral, "unsloth_fixed": true})),
+            plain
+        );
+    }
+}
