@@ -67,7 +67,7 @@ async fn answers_fit_their_schema_through_preemption_and_pools() {
 }
 
 #[tokio::test]
-async fn each_kind_of_form_is_held_to() {
+async fn each_kind_of_structured_output_is_held_to() {
     let server = Served::new(TINY);
     assert_valid(&answer(&server, ask(format(schema()))).await[1]);
     assert_valid(&contents(&server, json!({"guided_json": schema().to_string()}), "stop").await[0]);

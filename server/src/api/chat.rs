@@ -14,9 +14,9 @@ use super::order::Order;
 use super::params::Params;
 use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
-use super::{App, form};
+use super::{App, structured_output};
 use crate::Tokenizer;
-use crate::chat::{CallPart, Parts, Splitter};
+use crate::chat::{AnswerParts, CallPart, Splitter};
 use crate::grammar::Grammar;
 
 const CHAT: Dialect = Dialect {
@@ -50,7 +50,7 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     }
     let (prompt, tools) = app.chat_prompt(fields.require("messages")?, fields)?;
     let thinking = app.chat.thinking(prompt.text.as_deref().unwrap_or_default());
-    let (field, content) = form::take(fields)?.unzip();
+    let (field, content) = structured_output::take(fields)?.unzip();
     let (calls, shows_reasoning) =
         (tools.calls(&app.chat, content.is_some()), fields.flag("include_reasoning", true)?);
     let splitter = Splitter::new(thinking, calls, shows_reasoning);
@@ -68,7 +68,7 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
 }
 
 fn content(delta: Delta, streamed: bool) -> (&'static str, Value) {
-    let (text, Parts { reasoning, calls }) = (delta.text, delta.parts);
+    let (text, AnswerParts { reasoning, calls }) = (delta.text, delta.parts);
     let mut message =
         if streamed { json!({}) } else { json!({"role": "assistant", "content": null}) };
     if !text.is_empty() || !streamed && calls.is_empty() && reasoning.is_empty() {

@@ -7,7 +7,7 @@ use terrace_scheduler::{Logprobs, Pick, TokenId};
 use super::params::Params;
 use super::prompt::Prompt;
 use crate::Tokenizer;
-use crate::chat::{Parts, Split, Splitter};
+use crate::chat::{AnswerParts, Split, Splitter};
 use crate::text::TextStream;
 
 /// A token for the `logprobs` of a reply.
@@ -25,7 +25,7 @@ pub(super) struct Rated {
 pub(super) struct Delta {
     /// The content.
     pub(super) text: String,
-    pub(super) parts: Parts,
+    pub(super) parts: AnswerParts,
     pub(super) rated: Vec<Rated>,
     pub(super) finish: Option<&'static str>,
 }
@@ -52,7 +52,7 @@ impl Delta {
 
     pub(super) fn is_empty(&self) -> bool {
         self.text.is_empty()
-            && self.parts == Parts::default()
+            && self.parts == AnswerParts::default()
             && self.rated.is_empty()
             && self.finish.is_none()
     }
@@ -150,7 +150,7 @@ impl Choice {
             false => self.unsent.len(),
         };
         let mut finish = if released.stopped { Some("stop") } else { finish };
-        let (mut text, mut parts) = (released.text, Parts::default());
+        let (mut text, mut parts) = (released.text, AnswerParts::default());
         if let Some(split) = &mut self.split {
             (text, parts) = split.push(&text, finish.is_some());
             if split.is_complete() || split.has_called() && finish == Some("stop") {

@@ -13,7 +13,7 @@ use terrace_scheduler::TokenMask;
 use super::App;
 use super::error::{ApiError, ApiResult};
 use super::lanes::Lanes;
-use crate::grammar::{GrammarTrial, Guide, Source};
+use crate::grammar::{GrammarMatcher, GrammarSource, GrammarTrial};
 
 /// The grammars of the first lane, and of the last.
 const SMALL_GRAMMAR_BYTES: usize = 2 << 10;
@@ -39,12 +39,12 @@ impl Default for Compiler {
     }
 }
 
-/// A guide at the start of an answer, and the mask of the first token.
+/// A grammar matcher at the start of an answer, and the mask of the first token.
 pub(super) async fn compile(
     app: &Arc<App>,
-    (field, source): (String, Source),
+    (field, source): (String, GrammarSource),
     cache_salt: Option<&str>,
-) -> ApiResult<(Guide, TokenMask)> {
+) -> ApiResult<(GrammarMatcher, TokenMask)> {
     let source = Arc::new(source);
     let Some(time) = try_out(app, &source, cache_salt).await? else {
         let (seconds, mib) = (GrammarTrial::MAX_SECONDS, GrammarTrial::MAX_MIB);
@@ -57,11 +57,11 @@ pub(super) async fn compile(
     let (lanes, app) = (&app.compiler.compiling, app.clone());
     let compile = move || {
         let compiled = app.grammars.compile(&source);
-        let (guide, mask) = compiled.map_err(|cause| ApiError::invalid(&field, cause))?;
-        guide.check_memory().map_err(|cause| {
+        let (matcher, mask) = compiled.map_err(|cause| ApiError::invalid(&field, cause))?;
+        matcher.check_memory().map_err(|cause| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("`{field}`: {cause}"))
         })?;
-        Ok((guide, mask))
+        Ok((matcher, mask))
     };
     lanes.run(size, compile).await
 }
@@ -69,7 +69,7 @@ pub(super) async fn compile(
 /// How long a grammar takes to compile, or `None` if it is past the limits.
 async fn try_out(
     app: &Arc<App>,
-    source: &Arc<Source>,
+    source: &Arc<GrammarSource>,
     cache_salt: Option<&str>,
 ) -> ApiResult<Option<Duration>> {
     let Some(trial) = app.options.grammar_trial.clone() else { return Ok(Some(Duration::ZERO)) };

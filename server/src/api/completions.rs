@@ -14,7 +14,7 @@ use super::order::Order;
 use super::params::Params;
 use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
-use super::{App, form};
+use super::{App, structured_output};
 use crate::Tokenizer;
 use crate::chat::Thinking;
 use crate::grammar::Grammar;
@@ -41,8 +41,8 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     params.sampling.logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     params.sampling.prompt_logprobs = params.sampling.logprobs.filter(|_| echo);
     let prompts = app.take_prompts(fields, app.max_choices / params.n)?;
-    let grammar = form::take(fields)?.map(|(field, form)| {
-        (field, Grammar { thinking: Thinking::Never, calls: None, content: Some(form) })
+    let grammar = structured_output::take(fields)?.map(|(field, output)| {
+        (field, Grammar { thinking: Thinking::Never, calls: None, content: Some(output) })
     });
     let (field, default_max_tokens) = ("prompt", DEFAULT_MAX_TOKENS);
     Ok(Order { field, prompts, params, echo, default_max_tokens, grammar, splitter: None })

@@ -15,7 +15,7 @@ use super::cache::by_tier;
 use super::choice::{Choice, Delta};
 use super::error::{ApiError, ApiResult};
 use super::order::Order;
-use crate::grammar::Guide;
+use crate::grammar::GrammarMatcher;
 use crate::worker::{Failure, MAX_UNREAD_TOKENS, Rejection, Terms, Ticket};
 
 /// The most tokens whose logprobs are in one delta. Only an echoed prompt has more at once.
@@ -43,13 +43,13 @@ impl Generation {
         app: Arc<App>,
         mut order: Order,
         requests: Vec<Request>,
-        guide: Option<Guide>,
+        matcher: Option<GrammarMatcher>,
         arrived: Instant,
     ) -> ApiResult<Self> {
         let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
         let (leg, streamed) =
             (|index| order.params.transfer.leg(index), order.params.stream.is_some());
-        let ticket = app.worker.submit(requests, Terms { leg, arrived, streamed, guide });
+        let ticket = app.worker.submit(requests, Terms { leg, arrived, streamed, matcher });
         let ticket = ticket.map_err(|rejection| match rejection {
             Rejection::Stopped => app.unavailable(),
             Rejection::Full => {

@@ -140,17 +140,17 @@ fn text(field: &str, content: Value) -> ApiResult<String> {
 
 fn call(field: &str, call: Value, fields: &mut Fields) -> ApiResult<Value> {
     #[derive(Deserialize)]
-    struct Call {
+    struct SentCall {
         id: Option<String>,
-        function: Function,
+        function: SentFunction,
     }
     #[derive(Deserialize)]
-    struct Function {
+    struct SentFunction {
         name: String,
         #[serde(default)]
         arguments: Value,
     }
-    let Call { id, function: Function { name, arguments } } = convert(field, call)?;
+    let SentCall { id, function: SentFunction { name, arguments } } = convert(field, call)?;
     let field = format!("{field}.function.arguments");
     let arguments: Option<Map<String, Value>> = match arguments {
         Value::String(text) if text.trim().is_empty() => None,

@@ -9,7 +9,7 @@ use super::error::{ApiError, ApiResult};
 use super::params::Params;
 use super::prompt::Prompt;
 use crate::chat::Splitter;
-use crate::grammar::{Grammar, Source};
+use crate::grammar::{Grammar, GrammarSource};
 
 /// The most choices of one request: its prompts times `n`.
 pub(super) const MAX_CHOICES: usize = 1024;
@@ -38,7 +38,7 @@ pub(super) struct Work {
     /// The hashed tokens of each prompt, and when its answers end.
     prompts: Vec<(Content, Stopping)>,
     /// The grammar, and the field that asks for it.
-    pub(super) grammar: Option<(String, Source)>,
+    pub(super) grammar: Option<(String, GrammarSource)>,
 }
 
 impl Order {

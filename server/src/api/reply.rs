@@ -52,10 +52,10 @@ pub(super) async fn answer(
         Ok((order.work(app)?, order))
     };
     let ((mut work, mut order), held) = body::parse_and_hold(&app, request, parse).await?;
-    let mut guide = None;
+    let mut matcher = None;
     if let Some(grammar) = work.grammar.take() {
         let (compiled, mask) = compile(&app, grammar, order.params.cache_salt.as_deref()).await?;
-        (guide, order.params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
+        (matcher, order.params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
     }
     let requests = order.requests(&app, &work);
     drop((work, held));
@@ -63,7 +63,7 @@ pub(super) async fn answer(
         dialect,
         id: format!("{}-{:032x}", dialect.id_prefix, rand::random::<u128>()),
         created: jiff::Timestamp::now().as_second(),
-        generation: Generation::start(app, order, requests, guide, arrived)?,
+        generation: Generation::start(app, order, requests, matcher, arrived)?,
     };
     match reply.generation.order.params.stream {
         Some(options) => Ok(reply.streamed(options)),

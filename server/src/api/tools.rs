@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
-use super::form;
+use super::structured_output;
 use crate::chat::{CallFormat, Calls, ChatFormat};
 use crate::grammar::{Callable, Tool};
 
@@ -13,14 +13,14 @@ const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Deserialize)]
-struct Function {
+struct ToolFunction {
     name: String,
     parameters: Option<Map<String, Value>>,
     strict: Option<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Choice {
+enum ToolChoice {
     Auto,
     Required,
     Named,
@@ -31,8 +31,8 @@ pub(super) struct Tools {
     /// As the client wrote them, for the template.
     pub(super) listed: Vec<Value>,
     /// Those that may be called.
-    functions: Vec<Function>,
-    choice: Choice,
+    functions: Vec<ToolFunction>,
+    choice: ToolChoice,
     parallel: bool,
 }
 
@@ -43,26 +43,26 @@ impl Tools {
         if listed.len() > MAX_TOOLS {
             return Err(ApiError::invalid("tools", format!("may list at most {MAX_TOOLS} tools")));
         }
-        let mut functions: Vec<Function> = Vec::new();
+        let mut functions: Vec<ToolFunction> = Vec::new();
         for (index, tool) in listed.iter().enumerate() {
             functions.push(function(&format!("tools[{index}]"), tool, &functions)?);
         }
         let invalid = |problem: &str| Err(ApiError::invalid("tool_choice", problem));
         let asked = fields.take::<Value>("tool_choice")?.unwrap_or("auto".into());
         let choice = match (asked.as_str(), asked["function"]["name"].as_str()) {
-            (Some("auto"), _) => Choice::Auto,
+            (Some("auto"), _) => ToolChoice::Auto,
             (Some("none"), _) => {
                 (listed, functions) = Default::default();
-                Choice::Auto
+                ToolChoice::Auto
             }
             (Some("required"), _) if functions.is_empty() => return invalid("needs `tools`"),
-            (Some("required"), _) => Choice::Required,
+            (Some("required"), _) => ToolChoice::Required,
             (_, Some(name)) => {
                 functions.retain(|function| function.name == name);
                 if functions.is_empty() {
                     return invalid(&format!("`tools` has no function `{name}`"));
                 }
-                Choice::Named
+                ToolChoice::Named
             }
             _ => {
                 return invalid(
@@ -73,29 +73,33 @@ impl Tools {
         Ok(Self { listed, functions, choice, parallel: fields.flag("parallel_tool_calls", true)? })
     }
 
-    /// What to look for in the answer. `has_form` says that content is held to a grammar.
-    pub(super) fn calls(&self, chat: &ChatFormat, has_form: bool) -> Option<Calls> {
+    /// What to look for in the answer. `is_structured` says that content is held to a grammar.
+    pub(super) fn calls(&self, chat: &ChatFormat, is_structured: bool) -> Option<Calls> {
         (!self.functions.is_empty()).then(|| Calls {
             format: chat.calls,
             names: self.functions.iter().map(|function| function.name.clone()).collect(),
-            anywhere: chat.calls == CallFormat::Hermes && !has_form,
+            anywhere: chat.calls == CallFormat::Hermes && !is_structured,
             several: self.parallel,
         })
     }
 
     /// The calls for a grammar, unless the model is free to write them as it likes.
-    pub(super) fn callable(self, chat: &ChatFormat, has_form: bool) -> ApiResult<Option<Callable>> {
-        let required = self.choice != Choice::Auto;
-        let is_strict = |function: &Function| required || function.strict == Some(true);
-        if self.functions.is_empty() || !(has_form || self.functions.iter().any(is_strict)) {
+    pub(super) fn callable(
+        self,
+        chat: &ChatFormat,
+        is_structured: bool,
+    ) -> ApiResult<Option<Callable>> {
+        let required = self.choice != ToolChoice::Auto;
+        let is_strict = |function: &ToolFunction| required || function.strict == Some(true);
+        if self.functions.is_empty() || !(is_structured || self.functions.iter().any(is_strict)) {
             return Ok(None);
-        } else if has_form && !required && chat.calls == CallFormat::Llama3 {
+        } else if is_structured && !required && chat.calls == CallFormat::Llama3 {
             return Err(ApiError::invalid(
                 "tool_choice",
                 "this model's calls are plain JSON, so `auto` cannot be used with a response format",
             ));
         }
-        let tool = |function: Function| Tool {
+        let tool = |function: ToolFunction| Tool {
             arguments: match is_strict(&function) {
                 true => arguments(function.parameters.unwrap_or_default()),
                 false => json!({"type": "object"}),
@@ -103,20 +107,20 @@ impl Tools {
             name: function.name,
         };
         let tools: Vec<_> = self.functions.into_iter().map(tool).collect();
-        form::check_size("tools", tools.iter().map(|tool| &tool.arguments))?;
+        structured_output::check_size("tools", tools.iter().map(|tool| &tool.arguments))?;
         // Llama's template takes back one call only, and a model that never learnt to call does
         // not know when to stop.
         let can_repeat = chat.knows_tools && chat.calls == CallFormat::Hermes;
-        let several = self.parallel && self.choice != Choice::Named && can_repeat;
+        let several = self.parallel && self.choice != ToolChoice::Named && can_repeat;
         Ok(Some(Callable { format: chat.calls, tools, required, several }))
     }
 }
 
-fn function(field: &str, tool: &Value, earlier: &[Function]) -> ApiResult<Function> {
+fn function(field: &str, tool: &Value, earlier: &[ToolFunction]) -> ApiResult<ToolFunction> {
     if tool.get("type").is_some_and(|kind| kind != "function") {
         return Err(ApiError::invalid(&format!("{field}.type"), "only `function` is supported"));
     }
-    let function: Function = convert(&format!("{field}.function"), tool["function"].clone())?;
+    let function: ToolFunction = convert(&format!("{field}.function"), tool["function"].clone())?;
     let name = &function.name;
     let is_plain = |c: char| c.is_alphanumeric() || "_-.:/".contains(c);
     let kind = function.parameters.as_ref().and_then(|schema| schema.get("type"));

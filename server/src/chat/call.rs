@@ -20,7 +20,7 @@ pub(super) enum Found {
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-enum Stage {
+enum CallStage {
     /// Before any nested value.
     #[default]
     Head,
@@ -36,7 +36,7 @@ pub(super) struct CallReader {
     /// All of it, until it is known to be a call.
     pub(super) text: String,
     pub(super) ended: bool,
-    stage: Stage,
+    stage: CallStage,
     depth: usize,
     in_string: bool,
     escaped: bool,
@@ -52,7 +52,7 @@ impl CallReader {
     }
 
     pub(super) fn is_call(&self) -> bool {
-        matches!(self.stage, Stage::Arguments | Stage::Tail)
+        matches!(self.stage, CallStage::Arguments | CallStage::Tail)
     }
 
     /// Takes a character that it does not refuse. `accepts` says whether a name is a tool's.
@@ -71,17 +71,17 @@ impl CallReader {
             self.text.push(next);
         }
         match self.stage {
-            Stage::Arguments => {
-                self.stage = if self.depth == 1 { Stage::Tail } else { Stage::Arguments };
+            CallStage::Arguments => {
+                self.stage = if self.depth == 1 { CallStage::Tail } else { CallStage::Arguments };
                 Found::Argument
             }
-            Stage::Tail => Found::Nothing,
-            Stage::Head if self.depth == 2 => {
+            CallStage::Tail => Found::Nothing,
+            CallStage::Head if self.depth == 2 => {
                 let opens_arguments = |(_, object): &(String, Map<String, Value>)| {
                     object.keys().next_back().is_some_and(|key| ARGUMENTS.contains(&key.as_str()))
                 };
                 let head = named(&format!("{}}}}}", self.text), accepts).filter(opens_arguments);
-                self.stage = if head.is_some() { Stage::Arguments } else { Stage::Unusual };
+                self.stage = if head.is_some() { CallStage::Arguments } else { CallStage::Unusual };
                 head.map_or(Found::Nothing, |(name, _)| Found::Call(name, next.into()))
             }
             _ if self.ended => whole(&self.text, accepts).unwrap_or(Found::Nothing),

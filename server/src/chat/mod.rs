@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value, json};
 
-pub(crate) use self::split::{CallPart, Calls, Parts, Split, Splitter};
+pub(crate) use self::split::{AnswerParts, CallPart, Calls, Split, Splitter};
 use crate::{Tokenizer, TokenizerError};
 
 pub(crate) const THINK: &str = "<think>";

@@ -12,7 +12,7 @@ use crate::chat::{CALL, CallFormat, END_THINK, PYTHON_TAG, THINK, Thinking};
 const JSON_BLANKS: &str = r"[\x20\x0A\x0D\x09]{1,32}";
 
 /// What the content of an answer must be.
-pub(crate) enum Form {
+pub(crate) enum StructuredOutput {
     Json(Value),
     Regex(String),
     Choice(Vec<String>),
@@ -32,17 +32,17 @@ pub(crate) struct Callable {
     pub(crate) several: bool,
 }
 
-/// An answer: free reasoning, and then calls or content. Content with no form is free too.
+/// An answer: free reasoning, and then calls or content. Without structured output, content is free too.
 pub(crate) struct Grammar {
     pub(crate) thinking: Thinking,
     pub(crate) calls: Option<Callable>,
-    pub(crate) content: Option<Form>,
+    pub(crate) content: Option<StructuredOutput>,
 }
 
 /// A grammar as JSON text, which takes far less memory than its values while it waits.
-pub(crate) struct Source(pub(super) String);
+pub(crate) struct GrammarSource(pub(super) String);
 
-impl Source {
+impl GrammarSource {
     pub(crate) fn bytes(&self) -> &[u8] {
         self.0.as_bytes()
     }
@@ -59,9 +59,10 @@ struct Writer {
 }
 
 impl Grammar {
-    pub(crate) fn write(self, tokenizer: &Tokenizer) -> Source {
+    pub(crate) fn write(self, tokenizer: &Tokenizer) -> GrammarSource {
         let mut writer = Writer::default();
-        let (mut thinking, content) = (self.thinking, self.content.map(|form| writer.form(form)));
+        let (mut thinking, content) =
+            (self.thinking, self.content.map(|output| writer.content(output)));
         let body = match (self.calls, content) {
             (None, content) => content.unwrap_or("TEXT".into()),
             (Some(calls), _) if calls.required => writer.calls(calls),
@@ -86,16 +87,16 @@ impl Grammar {
         let lark = rules.into_iter().chain(writer.rules).collect::<Vec<_>>().join("\n");
         let grammars = [GrammarWithLexer::from_lark(lark)].into_iter().chain(writer.schemas);
         let grammar = TopLevelGrammar { grammars: grammars.collect(), max_tokens: None };
-        Source(serde_json::to_string(&grammar).expect("a grammar can be written as JSON"))
+        GrammarSource(serde_json::to_string(&grammar).expect("a grammar can be written as JSON"))
     }
 }
 
 impl Writer {
-    fn form(&mut self, form: Form) -> String {
-        match form {
-            Form::Json(schema) => self.schema(schema),
-            Form::Regex(pattern) => format!("/{}/", regex_to_lark(&pattern, "")),
-            Form::Choice(options) => {
+    fn content(&mut self, output: StructuredOutput) -> String {
+        match output {
+            StructuredOutput::Json(schema) => self.schema(schema),
+            StructuredOutput::Regex(pattern) => format!("/{}/", regex_to_lark(&pattern, "")),
+            StructuredOutput::Choice(options) => {
                 let options: Vec<_> = options.iter().map(|option| literal(option)).collect();
                 self.rules.push(format!("CHOICE: {}", options.join(" | ")));
                 "CHOICE".into()

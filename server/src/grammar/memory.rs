@@ -7,14 +7,14 @@ use llguidance::earley::Parser;
 
 /// What the lexers of all requests may take together.
 #[derive(Debug)]
-pub(super) struct Budget {
+pub(super) struct LexerBudget {
     used: AtomicUsize,
     limit: usize,
     /// A lexer of up to this size is never refused, so large ones cannot crowd it out.
     small: usize,
 }
 
-impl Budget {
+impl LexerBudget {
     pub(super) fn new(limit: usize, small: usize) -> Self {
         Self { used: AtomicUsize::new(0), limit, small }
     }
@@ -22,21 +22,21 @@ impl Budget {
 
 /// The part of a budget that one request's lexer takes, until this is dropped.
 pub(super) struct Charge {
-    budget: Arc<Budget>,
+    budget: Arc<LexerBudget>,
     /// It parses nothing, but shares the lexer, whose size a `Matcher` does not tell.
     parser: Mutex<Parser>,
     bytes: AtomicUsize,
 }
 
 impl Charge {
-    pub(super) fn new(budget: Arc<Budget>, parser: &Parser) -> Self {
+    pub(super) fn new(budget: Arc<LexerBudget>, parser: &Parser) -> Self {
         Self { budget, parser: Mutex::new(parser.clone()), bytes: AtomicUsize::new(0) }
     }
 
     /// Takes the lexer's present size, and fails if the budget has no room for it.
     pub(super) fn update(&self) -> Result<(), String> {
         let parser = self.parser.lock().map_err(|_| "its lexer has failed")?;
-        let (bytes, Budget { used, limit, small }) =
+        let (bytes, LexerBudget { used, limit, small }) =
             (parser.lexer_stats().num_bytes, &*self.budget);
         let grown = bytes.saturating_sub(self.bytes.fetch_max(bytes, Ordering::Relaxed));
         if used.fetch_add(grown, Ordering::Relaxed) + grown > *limit && bytes > *small {
@@ -60,16 +60,16 @@ mod tests {
     use super::*;
     use crate::Tokenizer;
     use crate::chat::Thinking;
-    use crate::grammar::{Form, Grammar, Grammars};
+    use crate::grammar::{Grammar, Grammars, StructuredOutput};
 
     #[test]
     fn a_lexer_that_outgrows_the_budget_ends_and_small_ones_go_on() {
         let (tokenizer, budget) =
-            (Arc::new(Tokenizer::synthetic(300)), Arc::new(Budget::new(1 << 20, 512 << 10)));
+            (Arc::new(Tokenizer::synthetic(300)), Arc::new(LexerBudget::new(1 << 20, 512 << 10)));
         let grammars =
             Grammars { budget: budget.clone(), ..Grammars::new(tokenizer.clone(), 300, &[]) };
         let compile = |pattern: &str| {
-            let content = Some(Form::Regex(pattern.into()));
+            let content = Some(StructuredOutput::Regex(pattern.into()));
             let grammar = Grammar { thinking: Thinking::Never, calls: None, content };
             grammars.compile(&grammar.write(&tokenizer)).unwrap().0
         };

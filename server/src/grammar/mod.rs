@@ -13,8 +13,8 @@ use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use terrace_scheduler::{TokenId, TokenMask};
 
-pub(crate) use self::lark::{Callable, Form, Grammar, Source, Tool};
-use self::memory::{Budget, Charge};
+pub(crate) use self::lark::{Callable, Grammar, GrammarSource, StructuredOutput, Tool};
+use self::memory::{Charge, LexerBudget};
 pub use self::trial::GrammarTrial;
 use self::vocabulary::Vocabulary;
 use crate::Tokenizer;
@@ -36,17 +36,20 @@ pub(crate) struct Grammars {
     eos_tokens: Vec<TokenId>,
     /// Made when it is first needed, as it takes time and memory.
     factory: OnceLock<Result<ParserFactory, String>>,
-    budget: Arc<Budget>,
+    budget: Arc<LexerBudget>,
 }
 
 impl Grammars {
     pub(crate) fn new(tokenizer: Arc<Tokenizer>, vocab: usize, eos_tokens: &[TokenId]) -> Self {
-        let budget = Arc::new(Budget::new(MAX_LEXER_BYTES, SMALL_LEXER_BYTES));
+        let budget = Arc::new(LexerBudget::new(MAX_LEXER_BYTES, SMALL_LEXER_BYTES));
         Self { tokenizer, vocab, eos_tokens: eos_tokens.to_vec(), factory: OnceLock::new(), budget }
     }
 
-    /// A guide at the start of an answer, and the mask of the first token.
-    pub(crate) fn compile(&self, source: &Source) -> Result<(Guide, TokenMask), String> {
+    /// A grammar matcher at the start of an answer, and the mask of the first token.
+    pub(crate) fn compile(
+        &self,
+        source: &GrammarSource,
+    ) -> Result<(GrammarMatcher, TokenMask), String> {
         let factory = self.factory.get_or_init(|| {
             let tokens = Vocabulary::new(self.tokenizer.clone(), self.vocab, &self.eos_tokens);
             new_factory(&(Arc::new(tokens) as TokEnv))
@@ -55,10 +58,10 @@ impl Grammars {
         let compile = || {
             let parser = factory.create_parser(source.parse().map_err(cause)?).map_err(cause)?;
             let charge = Arc::new(Charge::new(self.budget.clone(), &parser.parser));
-            let matcher = Arc::new(Matcher::new(Ok(parser)));
-            let mut guide = Guide { matcher, charge, vocab: self.vocab };
-            let mask = guide.mask()?.ok_or("no answer can be written in this model's tokens")?;
-            Ok((guide, mask))
+            let inner = Arc::new(Matcher::new(Ok(parser)));
+            let mut matcher = GrammarMatcher { inner, charge, vocab: self.vocab };
+            let mask = matcher.mask()?.ok_or("no answer can be written in this model's tokens")?;
+            Ok((matcher, mask))
         };
         on_large_stack(compile).map_err(cause)?
     }
@@ -86,17 +89,17 @@ fn on_large_stack<T: Send>(
 
 /// Where one answer stands in its grammar. Clones share what has been compiled.
 #[derive(Clone)]
-pub(crate) struct Guide {
+pub(crate) struct GrammarMatcher {
     /// Shared with its clones until it advances, so a choice that waits takes no memory.
-    matcher: Arc<Matcher>,
+    inner: Arc<Matcher>,
     charge: Arc<Charge>,
     vocab: usize,
 }
 
-impl Guide {
+impl GrammarMatcher {
     /// Takes a token, and gives the mask of the next, or `None` if the answer is complete.
     pub(crate) fn advance(&mut self, token: TokenId) -> Result<Option<TokenMask>, String> {
-        Arc::make_mut(&mut self.matcher).consume_token(token).map_err(cause)?;
+        Arc::make_mut(&mut self.inner).consume_token(token).map_err(cause)?;
         let Some(mask) = self.mask()? else { return Ok(None) };
         self.check_memory().map(|()| Some(mask))
     }
@@ -107,10 +110,10 @@ impl Guide {
     }
 
     fn mask(&mut self) -> Result<Option<TokenMask>, String> {
-        if self.matcher.is_stopped() {
+        if self.inner.is_stopped() {
             return Ok(None);
         }
-        let allowed = Arc::make_mut(&mut self.matcher).compute_mask().map_err(cause)?;
+        let allowed = Arc::make_mut(&mut self.inner).compute_mask().map_err(cause)?;
         Ok(TokenMask::allowing(allowed.as_slice(), self.vocab))
     }
 }

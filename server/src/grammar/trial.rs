@@ -13,7 +13,7 @@ use llguidance::Matcher;
 use llguidance::api::GrammarInit;
 use llguidance::toktrie::ApproximateTokEnv;
 
-use super::{COMPILER_STACK_BYTES, Source, cause, new_factory, on_large_stack};
+use super::{COMPILER_STACK_BYTES, GrammarSource, cause, new_factory, on_large_stack};
 
 /// How to start a process that sets the limits below on itself and then calls [`run`](Self::run).
 #[derive(Clone, Debug)]
@@ -39,7 +39,7 @@ impl GrammarTrial {
         let factory =
             new_factory(&ApproximateTokEnv::single_byte_env()).map_err(io::Error::other)?;
         let compile = || {
-            let grammar = GrammarInit::Serialized(Source(source).parse().map_err(cause)?);
+            let grammar = GrammarInit::Serialized(GrammarSource(source).parse().map_err(cause)?);
             let (rules, lexer) =
                 grammar.to_internal(None, factory.limits().clone()).map_err(cause)?;
             let parser =
@@ -54,7 +54,7 @@ impl GrammarTrial {
     }
 
     /// How long `source` takes to compile, or `None` if a limit ended the process.
-    pub(crate) fn time(&self, source: &Source) -> io::Result<Option<Duration>> {
+    pub(crate) fn time(&self, source: &GrammarSource) -> io::Result<Option<Duration>> {
         let mut command = Command::new(&self.program);
         // The server's settings and secrets are not for it.
         let ours = |name: &OsString| name.as_encoded_bytes().starts_with(b"TERRACE_");

@@ -8,10 +8,10 @@ use terrace_kvcache::Tier;
 use terrace_scheduler::{Event, FinishReason, RequestId, Scheduler, TokenMask};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::guides::{Guides, MaskQueue};
+use super::masks::{MaskQueue, MaskThreads};
 use super::siblings::Siblings;
 use super::{Failure, Outbox, Submission};
-use crate::grammar::Guide;
+use crate::grammar::GrammarMatcher;
 use crate::metrics::Metrics;
 
 struct Client {
@@ -19,7 +19,7 @@ struct Client {
     index: usize,
     outbox: Outbox,
     /// Absent while it computes a mask.
-    guide: Option<Box<Guide>>,
+    matcher: Option<Box<GrammarMatcher>>,
     /// Absent unless it is guided.
     masks: Option<MaskQueue>,
     prompt_tokens: u64,
@@ -52,7 +52,7 @@ impl Clients {
     }
 
     fn schedule(&mut self, submission: Submission, scheduler: &mut Scheduler) {
-        let Submission { request, leg, first, index, arrived, queued, guide, outbox, seat } =
+        let Submission { request, leg, first, index, arrived, queued, matcher, outbox, seat } =
             submission;
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
@@ -60,13 +60,13 @@ impl Clients {
             tracing::error!("the scheduler refused a request that had been checked: {refusal}");
             return self.replace(first, scheduler);
         }
-        self.guided += usize::from(guide.is_some());
-        let (guide, masks) = guide.unzip();
+        self.guided += usize::from(matcher.is_some());
+        let (matcher, masks) = matcher.unzip();
         let client = Client {
             first,
             index,
             outbox,
-            guide,
+            matcher,
             masks,
             prompt_tokens,
             arrived,
@@ -89,15 +89,15 @@ impl Clients {
         self.guided > 0
     }
 
-    /// Takes a guide back, and acts on what it found.
+    /// Takes a grammar matcher back, and acts on what it found.
     pub(super) fn guided(
         &mut self,
-        (id, guide): (RequestId, Box<Guide>),
+        (id, matcher): (RequestId, Box<GrammarMatcher>),
         mask: Result<Option<TokenMask>, String>,
         scheduler: &mut Scheduler,
     ) {
         let Some(client) = self.by_id.get_mut(&id) else { return };
-        client.guide = Some(guide);
+        client.matcher = Some(matcher);
         match mask {
             Ok(Some(mask)) => scheduler.guide(id, Arc::new(mask)),
             Ok(None) => self.cancel(id, true, scheduler),
@@ -130,22 +130,26 @@ impl Clients {
     }
 
     /// Says whether it had to cancel or add a request, which leaves the scheduler with more news.
-    pub(super) fn report(&mut self, scheduler: &mut Scheduler, guides: &mut Guides) -> bool {
+    pub(super) fn report(
+        &mut self,
+        scheduler: &mut Scheduler,
+        mask_threads: &mut MaskThreads,
+    ) -> bool {
         let (metrics, now, mut failed) = (&self.metrics, Instant::now(), Vec::new());
         let mut left = Vec::new();
         for (id, event) in scheduler.events() {
             let client = self.by_id.get_mut(&id).expect("a request has a client until it finishes");
             client.note(&event, now, metrics);
             if let Event::Token(pick) = &event
-                && let Some((guide, masks)) = client.guide.take().zip(client.masks.as_ref())
+                && let Some((matcher, masks)) = client.matcher.take().zip(client.masks.as_ref())
             {
-                guides.start(masks, id, guide, pick.token);
+                mask_threads.start(masks, id, matcher, pick.token);
             }
             let finished = matches!(event, Event::Finished(_));
             let is_wanted = client.outbox.send(client.index, event);
             if finished {
                 if let Some(masks) = &client.masks {
-                    guides.cancel(masks, id);
+                    mask_threads.cancel(masks, id);
                     self.guided -= 1;
                 }
                 left.push(client.first);

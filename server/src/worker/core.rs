@@ -10,7 +10,7 @@ use terrace_scheduler::{
 use tokio::sync::oneshot;
 
 use super::Submission;
-use crate::grammar::Guide;
+use crate::grammar::GrammarMatcher;
 
 /// Hears that a hint was accepted, and later how many blocks it holds.
 pub(crate) type HintReply = Result<oneshot::Receiver<usize>, HintRefusal>;
@@ -25,8 +25,8 @@ pub(super) enum Message {
         answered: bool,
     },
     Stepped(RankId, Vec<ChunkOutput>),
-    /// A guide is back, with the result of [`Guide::advance`].
-    Guided(RequestId, Box<Guide>, Result<Option<TokenMask>, String>),
+    /// A grammar matcher is back, with the result of [`GrammarMatcher::advance`].
+    MaskReady(RequestId, Box<GrammarMatcher>, Result<Option<TokenMask>, String>),
     Hint(Hint, Arc<Vec<BlockName>>, oneshot::Sender<HintReply>),
     EndLease(PeerId, u64),
     Call(Box<dyn FnOnce(&mut Scheduler) + Send>),

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::clients::Clients;
 use super::core::{Core, Message};
-use super::guides::Guides;
+use super::masks::MaskThreads;
 use super::modelled::Modelled;
 use super::runner::Runner;
 use crate::peer::Watcher;
@@ -20,7 +20,7 @@ use crate::transfer::{Copied, Transfers};
 pub(super) struct Driver {
     pub(super) scheduler: Scheduler,
     pub(super) clients: Clients,
-    pub(super) guides: Guides,
+    pub(super) mask_threads: MaskThreads,
     pub(super) runners: Vec<Runner>,
     pub(super) transfers: Option<Box<dyn Transfers>>,
     /// If there is one, there are no runners and no transfers.
@@ -38,7 +38,7 @@ impl Driver {
         loop {
             self.act(now);
             let modelled = self.modelled.as_ref().and_then(Modelled::next_due);
-            let timers = [self.scheduler.next_timer(), modelled, self.guides.deadline()];
+            let timers = [self.scheduler.next_timer(), modelled, self.mask_threads.deadline()];
             let first = match timers.into_iter().flatten().min() {
                 Some(timer) => inbox.recv_timeout(timer.saturating_sub(start.elapsed())).ok(),
                 None => inbox.recv().ok(),
@@ -84,9 +84,9 @@ impl Driver {
                 self.runners[rank.index()].collecting = false;
                 scheduler.complete(rank, outputs);
             }
-            Message::Guided(id, guide, mask) => {
-                self.guides.done(id);
-                self.clients.guided((id, guide), mask, scheduler);
+            Message::MaskReady(id, matcher, mask) => {
+                self.mask_threads.done(id);
+                self.clients.guided((id, matcher), mask, scheduler);
             }
             Message::Hint(hint, names, reply) => {
                 let (done, end) = oneshot::channel();
@@ -106,7 +106,7 @@ impl Driver {
             if self.clients.any_guided() {
                 self.publish(now);
             }
-            if !self.guides.hold_back(now) {
+            if !self.mask_threads.hold_back(now) {
                 self.start_steps(now);
             }
             if !self.publish(now) {
@@ -149,6 +149,6 @@ impl Driver {
                 }
             }
         }
-        self.clients.report(&mut self.scheduler, &mut self.guides)
+        self.clients.report(&mut self.scheduler, &mut self.mask_threads)
     }
 }

@@ -3,7 +3,7 @@
 mod clients;
 mod core;
 mod driver;
-mod guides;
+mod masks;
 mod modelled;
 mod runner;
 mod siblings;
@@ -23,14 +23,14 @@ use self::clients::Clients;
 pub(crate) use self::core::Core;
 use self::core::Message;
 use self::driver::Driver;
-use self::guides::{Guides, MaskQueue};
+use self::masks::{MaskQueue, MaskThreads};
 use self::modelled::Modelled;
 use self::runner::Runner;
 use self::siblings::Siblings;
 use self::ticket::Outbox;
 pub(crate) use self::ticket::{Failure, MAX_UNREAD_TOKENS, Ticket};
 use crate::Engine;
-use crate::grammar::Guide;
+use crate::grammar::GrammarMatcher;
 use crate::metrics::Metrics;
 use crate::peer::Watcher;
 
@@ -41,7 +41,7 @@ pub(crate) struct Terms<F> {
     pub(crate) arrived: Instant,
     pub(crate) streamed: bool,
     /// Gives their masks, if they are guided.
-    pub(crate) guide: Option<Guide>,
+    pub(crate) matcher: Option<GrammarMatcher>,
 }
 
 struct Submission {
@@ -52,7 +52,7 @@ struct Submission {
     index: usize,
     arrived: Instant,
     queued: Instant,
-    guide: Option<(Box<Guide>, MaskQueue)>,
+    matcher: Option<(Box<GrammarMatcher>, MaskQueue)>,
     outbox: Outbox,
     seat: OwnedSemaphorePermit,
 }
@@ -101,7 +101,7 @@ impl Worker {
         let mut driver = Driver {
             scheduler,
             clients,
-            guides: Guides::spawn(&core)?,
+            mask_threads: MaskThreads::spawn(&core)?,
             runners,
             transfers,
             modelled,
@@ -145,8 +145,8 @@ impl Worker {
         })?;
         let ids: Vec<_> = requests.iter().map(|request| request.id).collect();
         let (ticket, outbox) = Ticket::new(self.core.clone(), &ids, terms.streamed);
-        let (queued, guide) =
-            (Instant::now(), terms.guide.map(|guide| (guide, MaskQueue::default())));
+        let (queued, matcher) =
+            (Instant::now(), terms.matcher.map(|matcher| (matcher, MaskQueue::default())));
         let submissions = requests.into_iter().enumerate().map(|(index, request)| Submission {
             request,
             leg: (terms.leg)(index),
@@ -154,7 +154,7 @@ impl Worker {
             index,
             arrived: terms.arrived,
             queued,
-            guide: guide.clone().map(|(guide, masks)| (Box::new(guide), masks)),
+            matcher: matcher.clone().map(|(matcher, masks)| (Box::new(matcher), masks)),
             outbox: outbox.clone(),
             seat: seats.split(1).expect("there is a seat for each"),
         });

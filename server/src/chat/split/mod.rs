@@ -32,12 +32,12 @@ pub(crate) struct CallPart {
 
 /// What a stretch of an answer holds, beside its content.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Parts {
+pub(crate) struct AnswerParts {
     pub(crate) reasoning: String,
     pub(crate) calls: Vec<CallPart>,
 }
 
-impl Parts {
+impl AnswerParts {
     pub(crate) fn append(&mut self, next: Self) {
         self.reasoning += &next.reasoning;
         next.calls.into_iter().for_each(|part| self.add(part));
@@ -82,7 +82,7 @@ impl Splitter {
             has_content: false,
             called: 0,
             content: String::new(),
-            parts: Parts::default(),
+            parts: AnswerParts::default(),
         }
     }
 }
@@ -101,12 +101,12 @@ pub(crate) struct Split {
     has_content: bool,
     called: usize,
     content: String,
-    parts: Parts,
+    parts: AnswerParts,
 }
 
 impl Split {
     /// Takes more text, and gives the content and the rest that are certain now.
-    pub(crate) fn push(&mut self, text: &str, last: bool) -> (String, Parts) {
+    pub(crate) fn push(&mut self, text: &str, last: bool) -> (String, AnswerParts) {
         text.chars().for_each(|next| self.take_char(next));
         if last {
             // A call that is cut off in its arguments stays open, and so is not complete.

@@ -11,8 +11,8 @@ fn splitter(thinking: Thinking, format: CallFormat, several: bool) -> Splitter {
     Splitter::new(thinking, Some(calls), true).unwrap()
 }
 
-fn split(splitter: &Splitter, pieces: &[&str]) -> (String, Parts) {
-    let (mut split, mut all) = (splitter.start(), (String::new(), Parts::default()));
+fn split(splitter: &Splitter, pieces: &[&str]) -> (String, AnswerParts) {
+    let (mut split, mut all) = (splitter.start(), (String::new(), AnswerParts::default()));
     for (index, piece) in pieces.iter().enumerate() {
         let (content, parts) = split.push(piece, index + 1 == pieces.len());
         all.0 += &content;
@@ -23,7 +23,7 @@ fn split(splitter: &Splitter, pieces: &[&str]) -> (String, Parts) {
 
 /// The reasoning, the content and each call, with bars between them.
 fn summary(splitter: &Splitter, text: &str) -> String {
-    let (content, Parts { reasoning, calls }) = split(splitter, &[text]);
+    let (content, AnswerParts { reasoning, calls }) = split(splitter, &[text]);
     let calls = calls.into_iter().map(|call| call.name.unwrap() + &call.arguments);
     [reasoning, content].into_iter().chain(calls).collect::<Vec<_>>().join("|")
 }

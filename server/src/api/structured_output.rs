@@ -1,11 +1,11 @@
-//! The fields that give an answer its form: `response_format`, and vLLM's own for the same.
+//! The fields that ask for structured output: `response_format`, and vLLM's own for the same.
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
-use crate::grammar::{Form, MAX_PROPERTIES};
+use crate::grammar::{MAX_PROPERTIES, StructuredOutput};
 
 /// The limits of one schema, regex or list of choices.
 const MAX_SCHEMA_BYTES: usize = 128 << 10;
@@ -32,8 +32,8 @@ struct NamedSchema {
     schema: Value,
 }
 
-/// The form that the request asks for, and the field that does.
-pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, Form)>> {
+/// The structured output that the request asks for, and the field that does.
+pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, StructuredOutput)>> {
     let mut asked: Vec<(String, &str, Value)> = Vec::new();
     let name = "response_format";
     match fields.take::<ResponseFormat>(name)?.map(|format| (format.r#type, format.json_schema)) {
@@ -53,32 +53,32 @@ pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, Form)>> {
         asked.push((format!("structured_outputs.{kind}"), kind, value.take()));
     }
     let Some((name, kind, value)) = asked.pop() else { return Ok(None) };
-    let form = form(&name, kind, value)?;
+    let output = parse(&name, kind, value)?;
     match asked.pop() {
         Some((other, ..)) => {
             Err(ApiError::invalid(&name, format!("cannot be used with `{other}`")))
         }
-        None => Ok(Some((name, form))),
+        None => Ok(Some((name, output))),
     }
 }
 
-fn form(name: &str, kind: &str, value: Value) -> ApiResult<Form> {
+fn parse(name: &str, kind: &str, value: Value) -> ApiResult<StructuredOutput> {
     check_size(name, [&value])?;
     Ok(match (kind, value) {
-        ("json_object", _) => Form::Json(json!({"type": "object"})),
+        ("json_object", _) => StructuredOutput::Json(json!({"type": "object"})),
         ("json", Value::String(text)) => {
             let schema: Map<_, _> = serde_json::from_str(&text)
                 .map_err(|error| ApiError::invalid(name, format!("is no JSON schema: {error}")))?;
-            return form(name, kind, schema.into());
+            return parse(name, kind, schema.into());
         }
-        ("json", schema @ Value::Object(_)) => Form::Json(schema),
+        ("json", schema @ Value::Object(_)) => StructuredOutput::Json(schema),
         ("json", _) => return Err(ApiError::invalid(name, "the schema must be an object")),
-        ("regex", pattern) => Form::Regex(convert(name, pattern)?),
+        ("regex", pattern) => StructuredOutput::Regex(convert(name, pattern)?),
         ("choice", options) => match convert::<Vec<String>>(name, options)? {
             options if options.is_empty() => {
                 return Err(ApiError::invalid(name, "needs at least one choice"));
             }
-            options => Form::Choice(options),
+            options => StructuredOutput::Choice(options),
         },
         _ => return Err(ApiError::invalid(name, "this option is not supported")),
     })

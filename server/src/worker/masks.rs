@@ -1,4 +1,4 @@
-//! Computes the token masks of guided requests, on threads of their own.
+//! Computes the token masks of requests with a grammar, on threads of their own.
 //!
 //! The next step waits a moment for them, or such a request would run in every other step at best.
 //! A mask that takes longer than that delays only its own request: grammars take turns, one mask at
@@ -13,21 +13,21 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use terrace_scheduler::{RequestId, TokenId};
 
 use super::core::{Core, Message};
-use crate::grammar::Guide;
+use crate::grammar::GrammarMatcher;
 
 const GRACE: Duration = Duration::from_millis(2);
 /// A grammar is slow while its recent masks take this long on average.
 const SLOW: Duration = Duration::from_millis(5);
 const MAX_THREADS: usize = 8;
 
-/// The masks that the choices of one HTTP request wait for. Their guides share one lexer behind a
+/// The masks that the choices of one HTTP request wait for. Their matchers share one lexer behind a
 /// lock, so a second thread would only wait for the first.
 #[derive(Clone, Default)]
 pub(super) struct MaskQueue(Arc<Mutex<Backlog>>);
 
 #[derive(Default)]
 struct Backlog {
-    jobs: VecDeque<(RequestId, Box<Guide>, TokenId)>,
+    jobs: VecDeque<(RequestId, Box<GrammarMatcher>, TokenId)>,
     /// Whether it is waiting for a thread, or has one.
     is_active: bool,
     recent_time: Duration,
@@ -64,9 +64,9 @@ impl Turns {
             let job = queue.lock().jobs.pop_front();
             let start = Instant::now();
             // llguidance turns its own panics into errors.
-            let done = job.map(|(id, mut guide, token)| {
-                let mask = guide.advance(token);
-                Message::Guided(id, guide, mask)
+            let done = job.map(|(id, mut matcher, token)| {
+                let mask = matcher.advance(token);
+                Message::MaskReady(id, matcher, mask)
             });
             let mut backlog = queue.lock();
             backlog.recent_time = (3 * backlog.recent_time + start.elapsed()) / 4;
@@ -82,26 +82,27 @@ impl Turns {
     }
 }
 
-pub(super) struct Guides {
+pub(super) struct MaskThreads {
     turns: Turns,
     /// The masks that the next step waits for, and until when.
     awaited: HashSet<RequestId>,
     deadline: Option<Duration>,
 }
 
-impl Guides {
+impl MaskThreads {
     /// The threads end when this is dropped.
     pub(super) fn spawn(core: &Core) -> io::Result<Self> {
         let [(quick, quick_line), (slow, slow_line)] = [unbounded(), unbounded()];
-        let guides = Self { turns: Turns { quick, slow }, awaited: HashSet::new(), deadline: None };
+        let mask_threads =
+            Self { turns: Turns { quick, slow }, awaited: HashSet::new(), deadline: None };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = cores.clamp(2, MAX_THREADS);
         for line in [vec![quick_line; threads], vec![slow_line; threads / 2]].concat() {
-            let (turns, core) = (guides.turns.clone(), core.clone());
+            let (turns, core) = (mask_threads.turns.clone(), core.clone());
             let thread = std::thread::Builder::new().name("terrace-mask".into());
             thread.spawn(move || turns.serve(&line, &core))?;
         }
-        Ok(guides)
+        Ok(mask_threads)
     }
 
     /// Each request has at most one job.
@@ -109,11 +110,11 @@ impl Guides {
         &mut self,
         queue: &MaskQueue,
         id: RequestId,
-        guide: Box<Guide>,
+        matcher: Box<GrammarMatcher>,
         token: TokenId,
     ) {
         let mut backlog = queue.lock();
-        backlog.jobs.push_back((id, guide, token));
+        backlog.jobs.push_back((id, matcher, token));
         if !std::mem::replace(&mut backlog.is_active, true) {
             self.turns.join(queue, &backlog);
         }
@@ -146,7 +147,7 @@ impl Guides {
     }
 }
 
-impl Drop for Guides {
+impl Drop for MaskThreads {
     fn drop(&mut self) {
         for line in [&self.turns.quick, &self.turns.slow] {
             (0..MAX_THREADS).for_each(|_| drop(line.send(None)));
@@ -159,33 +160,34 @@ mod tests {
     use super::*;
     use crate::Tokenizer;
     use crate::chat::Thinking;
-    use crate::grammar::{Form, Grammar, Grammars};
+    use crate::grammar::{Grammar, Grammars, StructuredOutput};
 
     #[test]
     fn grammars_take_turns_and_no_step_waits_for_a_slow_one() {
         let tokenizer = Arc::new(Tokenizer::synthetic(300));
-        let content = Some(Form::Regex("a*".into()));
+        let content = Some(StructuredOutput::Regex("a*".into()));
         let source = Grammar { thinking: Thinking::Never, calls: None, content }.write(&tokenizer);
-        let guide = Box::new(Grammars::new(tokenizer, 300, &[]).compile(&source).unwrap().0);
+        let matcher = Box::new(Grammars::new(tokenizer, 300, &[]).compile(&source).unwrap().0);
         let [(quick, quick_line), (slow, slow_line)] = [unbounded(), unbounded()];
         let turns = Turns { quick, slow };
-        let mut guides = Guides { turns: turns.clone(), awaited: HashSet::new(), deadline: None };
+        let mut mask_threads =
+            MaskThreads { turns: turns.clone(), awaited: HashSet::new(), deadline: None };
         let [many, one, late] = std::array::from_fn(|_| MaskQueue::default());
 
         late.lock().recent_time = 2 * SLOW;
-        guides.start(&late, RequestId(999), guide.clone(), b'a'.into());
-        assert!(!guides.hold_back(Duration::ZERO) && slow_line.len() == 1);
+        mask_threads.start(&late, RequestId(999), matcher.clone(), b'a'.into());
+        assert!(!mask_threads.hold_back(Duration::ZERO) && slow_line.len() == 1);
 
         for id in 0..=128 {
             let queue = if id < 128 { &many } else { &one };
-            guides.start(queue, RequestId(id), guide.clone(), b'a'.into());
+            mask_threads.start(queue, RequestId(id), matcher.clone(), b'a'.into());
         }
-        assert!(guides.hold_back(Duration::ZERO));
+        assert!(mask_threads.hold_back(Duration::ZERO));
         turns.quick.send(None).unwrap();
         let (core, masks) = unbounded();
         turns.serve(&quick_line, &Core(core));
         let id = |message| match message {
-            Message::Guided(RequestId(id), ..) => id,
+            Message::MaskReady(RequestId(id), ..) => id,
             _ => unreachable!("only masks were asked for"),
         };
         assert_eq!(masks.try_iter().map(id).collect::<Vec<_>>(), [0, 128]);
