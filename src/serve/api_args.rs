@@ -42,7 +42,7 @@ pub(super) struct ApiArgs {
     #[arg(long, value_name = "JSON", value_parser = object, help_heading = "Chat")]
     default_chat_template_kwargs: Option<Map<String, Value>>,
     /// How the model writes tool calls [default: as its template does, or else hermes]
-    #[arg(long, value_name = "hermes|llama3_json", help_heading = "Chat")]
+    #[arg(long, value_name = "hermes|llama3_json|granite|mistral", help_heading = "Chat")]
     tool_call_parser: Option<CallFormat>,
     /// Split reasoning between <think> tags from content [default: if the template has the tags]
     #[arg(long, value_name = "NAME", value_parser = ["qwen3", "deepseek_r1", "none"], help_heading = "Chat")]

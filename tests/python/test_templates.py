@@ -38,9 +38,10 @@ TOOLS = [
     for name in ["weather", "clock"]
 ]
 SYSTEM, USER = {"role": "system", "content": " Be brief. "}, {"role": "user", "content": "Hi <é>\n"}
-CALL = {"id": "a1", "type": "function", "function": {"name": "weather", "arguments": AWKWARD}}
+ID = "abc123XYZ"
+CALL = {"id": ID, "type": "function", "function": {"name": "weather", "arguments": AWKWARD}}
 CALLED = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALL]}
-RESULT = {"role": "tool", "tool_call_id": "a1", "content": '{"degrees": "<3"}'}
+RESULT = {"role": "tool", "tool_call_id": ID, "content": '{"degrees": "<3"}'}
 ANSWER = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHello."}
 CONVERSATIONS: list[dict[str, Any]] = [
     {"messages": [USER]},
@@ -56,6 +57,10 @@ CONVERSATIONS: list[dict[str, Any]] = [
         "chat_template_kwargs": {"tools_in_user_message": False, "date_string": "1 May 2026"},
     },
 ]
+CALLS_AS_TEXT = {
+    "HuggingFaceTB-SmolLM3-3B": "<tool_call>\n{}\n</tool_call>",
+    "ibm-granite-granite-3.3-2B-Instruct": "<|tool_call|>[{}]",
+}
 
 Render = Callable[[dict[str, Any]], str]
 
@@ -80,6 +85,15 @@ def as_sent(conversation: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
+def with_calls_as_text(name: str, message: dict[str, Any]) -> dict[str, Any]:
+    """Where a template drops calls, `transformers` has to be given them as the model wrote them."""
+    if name not in CALLS_AS_TEXT or "tool_calls" not in message:
+        return message
+    (call,) = message["tool_calls"]
+    text = CALLS_AS_TEXT[name].format(json.dumps(call["function"], ensure_ascii=False))
+    return {"role": "assistant", "content": text}
+
+
 def test_tojson_is_json_dumps(spawn: Callable[..., Any], tmp_path: Path) -> None:
     styles: list[dict[str, Any]] = [
         {},
@@ -94,6 +108,17 @@ def test_tojson_is_json_dumps(spawn: Callable[..., Any], tmp_path: Path) -> None
         {"messages": [USER], "chat_template_kwargs": {"value": AWKWARD}}
     )
     assert found == "|".join(json.dumps(AWKWARD, **{"ensure_ascii": False, **s}) for s in styles)
+
+
+def test_string_is_pythons_str(spawn: Callable[..., Any], tmp_path: Path) -> None:
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for value in values %}{{ value | string }}|{% endfor %}")
+    quoted = ["it's", '"a"', "\0\r\xa0\xad\u200b\u2028\U000e0001", "e\u0301 \u0301"]
+    values = [AWKWARD, quoted, "it's", 1e-7, 3, None, False]
+    found = renderer(spawn, template)(
+        {"messages": [USER], "chat_template_kwargs": {"values": values}}
+    )
+    assert found == "".join(f"{value}|" for value in values)
 
 
 def test_absent_tools_are_not_iterable(spawn: Callable[..., Any], tmp_path: Path) -> None:
@@ -113,6 +138,12 @@ def test_absent_tools_are_not_iterable(spawn: Callable[..., Any], tmp_path: Path
         "meta-llama-Llama-3.2-3B-Instruct",
         "meta-llama-Llama-3.3-70B-Instruct",
         "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+        "ibm-granite-granite-4.0",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "Mistral-Small-3.2-24B-Instruct-2506",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+        "unsloth-mistral-Devstral-Small-2507",
+        *CALLS_AS_TEXT,
     ],
 )
 def test_a_real_template_renders_as_in_transformers(spawn: Callable[..., Any], name: str) -> None:
@@ -126,7 +157,7 @@ def test_a_real_template_renders_as_in_transformers(spawn: Callable[..., Any], n
         if name.endswith("tool_use") and "tools" not in conversation:
             continue
         expected = reference.apply_chat_template(
-            conversation["messages"],
+            [with_calls_as_text(name, message) for message in conversation["messages"]],
             tools=conversation.get("tools"),
             add_generation_prompt=conversation.get("add_generation_prompt", True),
             chat_template=template.read_text(),

@@ -85,8 +85,8 @@ async fn each_kind_of_structured_output_is_held_to() {
 }
 
 #[tokio::test]
-async fn a_forced_call_names_a_tool_and_fits_its_parameters_in_both_formats() {
-    for parser in ["hermes", "llama3_json"] {
+async fn a_forced_call_names_a_tool_and_fits_its_parameters_in_every_format() {
+    for parser in ["hermes", "llama3_json", "granite", "mistral"] {
         let server = Served::dummy(&format!("--tool-call-parser {parser}"));
         let tools = [tool("f", schema()), tool("f_2", Value::Null)];
         let named = json!({"type": "function", "function": {"name": "f"}});
@@ -156,6 +156,41 @@ async fn reasoning_and_text_are_free_where_they_should_be_and_nowhere_else() {
     for (text, allowed) in [(call(11), true), (" No {call}.".into(), true), (call(7), false)] {
         let more = json!({"tools": [strict]});
         assert_eq!(allows(CallFormat::Llama3, more, &text).await, allowed, "{text}");
+    }
+}
+
+#[tokio::test]
+async fn granite_and_mistral_calls_are_held_to_their_schema_however_they_start() {
+    use CallFormat::{Granite, Mistral, MistralArgs};
+    let mut strict = tool("f", schema());
+    strict["function"]["strict"] = true.into();
+    let auto = json!({"tools": [strict]});
+    let named = json!({"tools": [strict], "tool_choice": {"function": {"name": "f"}}});
+    let or_list = with(auto.clone(), format(json!({"type": "array"})));
+    let item = r#"{"name": "f", "arguments": "#;
+    for (calls, more, before, after) in [
+        (Granite, &auto, format!("Wait.<|tool_call|>[{item}"), "}]"),
+        (Granite, &auto, format!("<tool_call>[{item}"), "}]"),
+        (Granite, &auto, format!(" [\n{item}"), "}]"),
+        (Granite, &auto, format!("<think>a</think>[{item}"), "}]"),
+        (Granite, &named, format!("<|tool_call|>[{item}"), "}]"),
+        (Granite, &or_list, format!("<|tool_call|>[{item}"), "}]"),
+        (Mistral, &auto, format!("Wait.[TOOL_CALLS][{item}"), r#", "id": "abc123XYZ"}]"#),
+        (Mistral, &named, format!("[TOOL_CALLS] [{item}"), "}]"),
+        (Mistral, &or_list, format!("[TOOL_CALLS][{item}"), "}]"),
+        (MistralArgs, &auto, "Wait.[TOOL_CALLS]f[ARGS]".into(), ""),
+        (MistralArgs, &named, "[TOOL_CALLS]f[CALL_ID]abc123XYZ[ARGS]".into(), ""),
+        (MistralArgs, &or_list, "[TOOL_CALLS]f[ARGS]".into(), ""),
+    ] {
+        for (n, allowed) in [(11, true), (7, false)] {
+            let text = format!(r#"{before}{{"n": {n}, "kind": "é"}}{after}"#);
+            assert_eq!(allows(calls, more.clone(), &text).await, allowed, "{text}");
+        }
+    }
+    for calls in [Granite, Mistral, MistralArgs] {
+        assert!(allows(calls, auto.clone(), "[1] No [{call}].").await, "{calls:?}");
+        assert!(allows(calls, or_list.clone(), "[1, {}]").await, "{calls:?}");
+        assert!(!allows(calls, named.clone(), "No call.").await, "{calls:?}");
     }
 }
 

@@ -15,6 +15,26 @@ const HERMES: &str = "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.
 const LLAMA: &str = r#"{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}
     {%- for call in m.tool_calls %}{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}{% endfor %}
     {%- endfor %}"#;
+/// These two list tools and drop earlier calls, as Granite's and SmolLM3's do.
+const GRANITE: &str = "{{ 'Use <|tool_call|>: ' ~ tools | tojson if tools }}\
+    {% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+const SMOLLM3: &str = "{% for tool in tools or [] %}{{ tool | string }}{% endfor %}\
+    {{ 'Use <tool_call>{...}</tool_call>' if tools }}\
+    {% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+
+/// A template that insists on ids as Mistral's do, and writes a message's calls as `calls` does.
+fn mistral(calls: &str) -> String {
+    "{% macro id(id) %}{{ id if id | length == 9 else raise_exception('bad id') }}{% endmacro %}\
+    {{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}]\
+    {{ id(m.tool_call_id) if m.role == 'tool' }}{{ m.content }}{% if m.tool_calls %}"
+        .to_owned()
+        + calls
+        + "{% endif %}{% endfor %}"
+}
+const MISTRAL_LIST: &str = r#"[TOOL_CALLS] [{% for c in m.tool_calls %}
+    {{- (c.function | tojson)[:-1] }}, "id": "{{ id(c.id) }}"}{% endfor %}]"#;
+const MISTRAL_ARGS: &str = "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}\
+    [CALL_ID]{{ id(c.id) }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}";
 
 async fn saying(template: Option<&str>, text: &str) -> Client {
     let mut setup = Setup::roomy();
@@ -122,6 +142,78 @@ async fn calls_and_results_reach_the_prompt_even_if_the_template_knows_no_tools(
     let end = "user: ?\nassistant: <tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>\n\
         user: <tool_response>\n42\n</tool_response>\nassistant:";
     assert!(described.contains("a < b") && described.ends_with(end), "{described}");
+}
+
+/// Each template, and two calls as its model writes them.
+fn families() -> [(String, String); 4] {
+    let (f, g) = (r#"{"name": "f", "arguments": {"a": 1}}"#, r#"{"name": "g", "arguments": {}}"#);
+    [
+        (GRANITE.into(), format!("<|tool_call|>[{f}, {g}]")),
+        (SMOLLM3.into(), format!("<tool_call>\n{f}\n</tool_call>\n<tool_call>\n{g}\n</tool_call>")),
+        (mistral(MISTRAL_LIST), format!("[TOOL_CALLS] [{f}, {g}]")),
+        (mistral(MISTRAL_ARGS), r#"[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[ARGS]{}"#.into()),
+    ]
+}
+
+/// A request that sends back the calls that `client` answers with, and a result for each.
+async fn second_turn(client: &Client, ids: Option<[&str; 2]>) -> Value {
+    let mut message = client.post(CHAT, ask(json!({}))).await["choices"][0]["message"].take();
+    for (at, id) in ids.into_iter().flatten().enumerate() {
+        message["tool_calls"][at]["id"] = id.into();
+    }
+    let result = |at: usize| json!({"role": "tool", "tool_call_id": message["tool_calls"][at]["id"], "content": "42"});
+    ask(json!({"messages": [{"role": "user", "content": "?"}, message, result(0), result(1)]}))
+}
+
+#[tokio::test]
+async fn each_format_is_found_from_its_template_and_read_under_every_tool_choice() {
+    let (f, g) = (json!(["f", r#"{"a": 1}"#]), json!(["g", "{}"]));
+    let mut strict = tool("f", json!({"properties": {"a": {"const": 1}}}));
+    strict["function"]["strict"] = true.into();
+    for (template, calls) in families() {
+        let client = saying(Some(&template), &calls).await;
+        for (more, expected) in [
+            (json!({}), json!([f, g])),
+            (json!({"tools": [strict, tool("g", Value::Null)]}), json!([f, g])),
+            (json!({"tool_choice": "required"}), json!([f, g])),
+            (json!({"parallel_tool_calls": false}), json!([f])),
+        ] {
+            let expected = json!(["", "", expected, "tool_calls"]);
+            assert_eq!(answer(&client, ask(more.clone())).await, expected, "{calls} {more}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_template_that_drops_calls_still_lists_the_tools_and_gets_the_calls_as_text() {
+    let lists = [r#"Use <|tool_call|>: [{"type": "function", "#, "{'type': 'function', "];
+    for ((template, calls), list) in families().into_iter().zip(lists) {
+        let client = saying(Some(&template), &calls).await;
+        let prompt = rendered(&client, second_turn(&client, None).await).await;
+        let end = format!("[user]?[assistant]{calls}[tool]42[tool]42");
+        assert!(prompt.starts_with(list) && prompt.ends_with(&end), "{prompt}");
+    }
+    let no_results = GRANITE.replace("in messages", "in messages if m.role != 'tool'");
+    let client = saying(Some(&no_results), &families()[0].1).await;
+    let prompt = rendered(&client, second_turn(&client, None).await).await;
+    assert!(prompt.starts_with(lists[0]) && prompt.ends_with("42\n</tool_response>"), "{prompt}");
+}
+
+#[tokio::test]
+async fn any_call_id_suits_a_mistral_template_and_still_pairs_a_call_with_its_result() {
+    for (template, calls) in &families()[2..] {
+        let client = saying(Some(template), calls).await;
+        for sent in
+            [None, Some(["1-same-ending", "2-same-ending"]), Some(["abc123XYZ", "call_é_12"])]
+        {
+            let prompt = rendered(&client, second_turn(&client, sent).await).await;
+            let ids: Vec<_> = prompt.split("[tool]").skip(1).map(|result| &result[..9]).collect();
+            let (first, second) = (prompt.find(ids[0]), prompt.find(ids[1]));
+            assert!(first < second && second < prompt.find("[tool]"), "{prompt}");
+            assert!(ids.concat().bytes().all(|byte| byte.is_ascii_alphanumeric()), "{prompt}");
+            assert_eq!(ids[0] == "abc123XYZ", sent.is_some_and(|sent| sent[0] == "abc123XYZ"));
+        }
+    }
 }
 
 #[tokio::test]

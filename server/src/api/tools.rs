@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
 use super::structured_output;
-use crate::chat::{CallFormat, Calls, ChatFormat};
+use crate::chat::{CallFormat, Calls, ChatFormat, is_name_char};
 use crate::grammar::{Callable, Tool};
 
 const MAX_TOOLS: usize = 1024;
@@ -78,7 +78,7 @@ impl Tools {
         (!self.functions.is_empty()).then(|| Calls {
             format: chat.calls,
             names: self.functions.iter().map(|function| function.name.clone()).collect(),
-            anywhere: chat.calls == CallFormat::Hermes && !is_structured,
+            anywhere: chat.calls != CallFormat::Llama3 && !is_structured,
             several: self.parallel,
         })
     }
@@ -110,7 +110,7 @@ impl Tools {
         structured_output::check_size("tools", tools.iter().map(|tool| &tool.arguments))?;
         // Llama's template takes back one call only, and a model that never learnt to call does
         // not know when to stop.
-        let can_repeat = chat.knows_tools && chat.calls == CallFormat::Hermes;
+        let can_repeat = chat.knows_tools && chat.calls != CallFormat::Llama3;
         let several = self.parallel && self.choice != ToolChoice::Named && can_repeat;
         Ok(Some(Callable { format: chat.calls, tools, required, several }))
     }
@@ -122,10 +122,9 @@ fn function(field: &str, tool: &Value, earlier: &[ToolFunction]) -> ApiResult<To
     }
     let function: ToolFunction = convert(&format!("{field}.function"), tool["function"].clone())?;
     let name = &function.name;
-    let is_plain = |c: char| c.is_alphanumeric() || "_-.:/".contains(c);
     let kind = function.parameters.as_ref().and_then(|schema| schema.get("type"));
     let (part, problem) =
-        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_plain) {
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_name_char) {
             ("name", format!("must be 1 to {MAX_NAME_BYTES} letters, digits or any of _-.:/"))
         } else if earlier.iter().any(|other| other.name == *name) {
             ("name", format!("an earlier tool is also named `{name}`"))

@@ -1,26 +1,27 @@
-//! Tools for a model whose template knows none, and would drop them: the list, the calls and their
-//! results all become plain text.
+//! Writes as plain text what a template would drop: the list of tools, the calls or their results.
+//! The messages have been checked.
 
 use serde_json::{Value, json};
 
-use super::ChatFormat;
+use super::format::CallFormat;
 use crate::text::dumps;
 
-/// `messages`, which have been checked, without tool calls and without the `tool` role.
-pub(super) fn rewrite(format: &ChatFormat, messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
+/// Moves the calls of a message into its content.
+pub(super) fn write_calls(format: CallFormat, message: &mut Value) {
+    let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
+    let Some(Value::Array(calls)) = calls else { return };
+    let calls = calls.iter().map(|call| {
+        let function = &call["function"];
+        (function["name"].as_str().unwrap_or_default(), dumps(&function["arguments"]))
+    });
+    append(message, "\n", &format.write(calls));
+}
+
+/// `messages` without the `tool` role.
+pub(super) fn write_results(messages: Vec<Value>) -> Vec<Value> {
     let (mut plain, mut after_result) = (Vec::<Value>::new(), false);
-    for mut message in messages {
+    for message in messages {
         let is_result = message["role"] == "tool";
-        let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
-        for call in calls.iter().filter_map(Value::as_array).flatten() {
-            let function = &call["function"];
-            let (before, after) = format.calls.frame(function["name"].as_str().unwrap_or_default());
-            append(
-                &mut message,
-                "\n",
-                &format!("{before}{}{after}", dumps(&function["arguments"])),
-            );
-        }
         if is_result {
             let text = format!("<tool_response>\n{}\n</tool_response>", content(&message));
             // Some templates insist that the user and the assistant take turns.
@@ -33,24 +34,24 @@ pub(super) fn rewrite(format: &ChatFormat, messages: Vec<Value>, tools: &[Value]
         }
         after_result = is_result;
     }
-    if !tools.is_empty() {
-        let list = describe(format, tools);
-        match &mut plain[0] {
-            first if first["role"] == "system" => append(first, "\n\n", &list),
-            _ if format.takes_system => plain.insert(0, json!({"role": "system", "content": list})),
-            first => first["content"] = format!("{list}\n\n{}", content(first)).into(),
-        }
-    }
     plain
 }
 
-fn describe(format: &ChatFormat, tools: &[Value]) -> String {
+/// Puts the tools, and how to call them, at the start of the conversation.
+pub(super) fn list_tools(
+    format: CallFormat,
+    tools: &[Value],
+    messages: &mut Vec<Value>,
+    takes_system: bool,
+) {
     let list: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
-    let (before, after) = format.calls.frame("NAME");
-    format!(
-        "You can call these tools:\n{}\n\nTo call one, write:\n{before}{{...}}{after}",
-        list.join("\n")
-    )
+    let (list, example) = (list.join("\n"), format.write([("NAME", "{...}".into())]));
+    let text = format!("You can call these tools:\n{list}\n\nTo call one, write:\n{example}");
+    match &mut messages[0] {
+        first if first["role"] == "system" => append(first, "\n\n", &text),
+        _ if takes_system => messages.insert(0, json!({"role": "system", "content": text})),
+        first => first["content"] = format!("{text}\n\n{}", content(first)).into(),
+    }
 }
 
 fn content(message: &Value) -> &str {

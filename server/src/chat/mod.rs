@@ -1,56 +1,28 @@
 //! How a model writes tool calls and reasoning: puts them into prompts, and finds them in answers.
 
 mod call;
+mod call_ids;
 mod described;
+mod format;
+mod probe;
 mod split;
 
 use std::fmt;
-use std::str::FromStr;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+pub(crate) use self::call::is_name_char;
+pub(crate) use self::call_ids::MISTRAL_ID_CHARS;
+pub use self::format::CallFormat;
+pub(crate) use self::format::{
+    CALL, GRANITE_CALLS, MISTRAL_ARGS, MISTRAL_CALLS, MISTRAL_ID, PYTHON_TAG,
+};
+use self::probe::TemplateProbe;
 pub(crate) use self::split::{AnswerParts, CallPart, Calls, Split, Splitter};
 use crate::{Tokenizer, TokenizerError};
 
 pub(crate) const THINK: &str = "<think>";
 pub(crate) const END_THINK: &str = "</think>";
-pub(crate) const CALL: &str = "<tool_call>";
-const END_CALL: &str = "</tool_call>";
-pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
-
-/// How a model writes a tool call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CallFormat {
-    /// `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, anywhere in the answer.
-    Hermes,
-    /// `{"name": ..., "parameters": ...}` as the whole answer.
-    Llama3,
-}
-
-impl FromStr for CallFormat {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "hermes" => Ok(Self::Hermes),
-            "llama3_json" => Ok(Self::Llama3),
-            _ => Err("expected hermes or llama3_json"),
-        }
-    }
-}
-
-impl CallFormat {
-    /// What comes before and after the arguments in a call of the tool `name`.
-    pub(crate) fn frame(self, name: &str) -> (String, String) {
-        let name = Value::from(name);
-        match self {
-            Self::Hermes => {
-                (format!("{CALL}\n{{\"name\": {name}, \"arguments\": "), format!("}}\n{END_CALL}"))
-            }
-            Self::Llama3 => (format!("{{\"name\": {name}, \"parameters\": "), "}".into()),
-        }
-    }
-}
 
 /// Whether an answer begins with reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +40,10 @@ pub(crate) struct ChatFormat {
     pub(crate) calls: CallFormat,
     /// The template itself lists tools, in a way that leads to calls in that format.
     pub(crate) knows_tools: bool,
+    /// Whether earlier calls, and their results, can be left to the template.
+    writes_calls: bool,
+    writes_results: bool,
+    needs_short_ids: bool,
     takes_system: bool,
     reasons: bool,
 }
@@ -91,32 +67,21 @@ impl ChatFormat {
         calls: Option<CallFormat>,
         reasons: Option<bool>,
     ) -> Self {
-        let render = |messages: Value, tools: Value| {
-            let variables = variables(Map::new(), messages, tools, true);
-            tokenizer.render_template(&variables, usize::MAX).ok().flatten().unwrap_or_default()
-        };
-        let user = json!({"role": "user", "content": "?"});
-        let parameters =
-            json!({"type": "object", "properties": {"x": {"type": "integer", "description": "?"}}});
-        let function = json!({"name": "a_probe", "description": "?", "parameters": parameters});
-        let tools = json!([{"type": "function", "function": function}]);
-        let call = json!({"id": "123456789", "type": "function", "function": {"name": "a_probe", "arguments": {"x": 1}}});
-        let answer = json!({"role": "assistant", "content": "", "tool_calls": [call]});
-
-        let called = render(json!([user, answer]), tools.clone()).replace(char::is_whitespace, "");
-        let written = [CallFormat::Hermes, CallFormat::Llama3].into_iter().find(|format| {
-            let before = format.frame("a_probe").0.replace(char::is_whitespace, "");
-            called.contains(&format!("{before}{{\"x\":1}}"))
-        });
-        let lists_tools = render(json!([user]), tools).contains("a_probe");
-        let system = json!([{"role": "system", "content": "a_probe"}, user]);
+        let template = TemplateProbe::run(tokenizer);
+        let is_mistral = template.format.is_some_and(CallFormat::is_mistral);
+        // `mistral` names both of Mistral's formats, and the template tells which it is.
+        let calls = calls.filter(|calls| !(is_mistral && calls.is_mistral())).or(template.format);
+        let knows_tools = template.lists_tools && calls.is_some();
         let format = Self {
-            calls: calls.or(written).unwrap_or(CallFormat::Hermes),
-            knows_tools: lists_tools && calls.or(written).is_some(),
-            takes_system: render(system, Value::Null).contains("a_probe"),
+            calls: calls.unwrap_or(CallFormat::Hermes),
+            knows_tools,
+            writes_calls: knows_tools && template.writes_calls,
+            writes_results: knows_tools && template.writes_results,
+            needs_short_ids: is_mistral || calls.is_some_and(CallFormat::is_mistral),
+            takes_system: template.takes_system,
             reasons: reasons.unwrap_or_else(|| tokenizer.template_mentions(END_THINK)),
         };
-        [CALL, END_CALL].into_iter().for_each(|marker| tokenizer.treat_as_text(marker));
+        format.calls.markers().iter().for_each(|marker| tokenizer.treat_as_text(marker));
         if format.reasons {
             [THINK, END_THINK].into_iter().for_each(|marker| tokenizer.treat_as_text(marker));
         }
@@ -134,8 +99,18 @@ impl ChatFormat {
         extra: Map<String, Value>,
         max_bytes: usize,
     ) -> Result<Option<String>, TokenizerError> {
-        if !self.knows_tools {
-            messages = described::rewrite(self, messages, &std::mem::take(&mut tools));
+        if self.needs_short_ids {
+            call_ids::shorten(&mut messages);
+        }
+        if !self.writes_calls {
+            messages.iter_mut().for_each(|message| described::write_calls(self.calls, message));
+        }
+        if !self.writes_results {
+            messages = described::write_results(messages);
+        }
+        if !self.knows_tools && !tools.is_empty() {
+            let tools = std::mem::take(&mut tools);
+            described::list_tools(self.calls, &tools, &mut messages, self.takes_system);
         }
         let tools = if tools.is_empty() { Value::Null } else { tools.into() };
         let variables = variables(extra, messages.into(), tools, add_generation_prompt);

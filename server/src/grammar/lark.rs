@@ -5,7 +5,10 @@ use llguidance::{json_merge, regex_to_lark};
 use serde_json::{Value, json};
 
 use crate::Tokenizer;
-use crate::chat::{CALL, CallFormat, END_THINK, PYTHON_TAG, THINK, Thinking};
+use crate::chat::{
+    CALL, CallFormat, END_THINK, GRANITE_CALLS, MISTRAL_ARGS, MISTRAL_CALLS, MISTRAL_ID,
+    MISTRAL_ID_CHARS, PYTHON_TAG, THINK, Thinking,
+};
 
 /// Enough to indent JSON. With no bound, a model that wants to write something else writes blanks
 /// until its tokens run out.
@@ -123,27 +126,77 @@ impl Writer {
 
     /// Defines `call`, less the `opened` text that it starts with.
     fn define_call(&mut self, calls: Callable, opened: &str) {
+        // Some of Mistral's models have learnt to give each call an id, and others have not.
+        let id = format!("/[a-zA-Z0-9]{{{MISTRAL_ID_CHARS}}}/");
         let one = |tool: Tool| {
             let (before, after) = calls.format.frame(&tool.name);
+            let (before, after) = (&before[opened.len()..], literal(&after));
             let arguments = self.schema(tool.arguments);
-            format!("{} {arguments} {}", literal(&before[opened.len()..]), literal(&after))
+            match calls.format {
+                CallFormat::Mistral => {
+                    let (before, key) = (literal(before), literal(r#", "id": ""#));
+                    format!(r#"{before} {arguments} ({key} {id} "\"")? {after}"#)
+                }
+                CallFormat::MistralArgs => {
+                    let name = before.trim_end_matches(MISTRAL_ARGS);
+                    let [name, key, marker] = [name, MISTRAL_ID, MISTRAL_ARGS].map(literal);
+                    format!("{name} ({key} {id})? {marker} {arguments}")
+                }
+                _ => format!("{} {arguments} {after}", literal(before)),
+            }
         };
         let options: Vec<_> = calls.tools.into_iter().map(one).collect();
         self.rules.push(format!("call: {}", options.join(" | ")));
     }
 
+    /// Defines `list`, a JSON list of calls, and `items`, which is all of it after the first brace.
+    fn define_list(&mut self, calls: Callable) {
+        let more = if calls.several { r#"(", {" call)*"# } else { "" };
+        self.rules.push(r#"list: " "? "[{" items"#.into());
+        self.rules.push(format!(r#"items: call {more} "]""#));
+        self.define_call(calls, "{");
+    }
+
     fn calls(&mut self, calls: Callable) -> String {
-        let body = if calls.several { "call (GAP call)*" } else { "call" };
+        if let Some(marker) = calls.format.list_marker() {
+            self.define_list(calls);
+            return format!("{} list", literal(marker));
+        }
+        let body = match calls.format {
+            _ if !calls.several => "call",
+            CallFormat::MistralArgs => "call+",
+            _ => "call (GAP call)*",
+        };
         self.define_call(calls, "");
         body.into()
     }
 
+    /// Defines `before`, which is free text up to and with the first of the `markers`.
+    fn define_before(&mut self, markers: &[&str]) {
+        let markers: Vec<_> = markers.iter().map(|marker| literal(marker)).collect();
+        self.rules.push(format!("before[lazy]: TEXT ({})", markers.join(" | ")));
+    }
+
+    /// Whatever would be read as the start of a call must go on as one.
     fn text_or_calls(&mut self, calls: Callable, tokenizer: &Tokenizer) -> String {
         match calls.format {
-            CallFormat::Hermes => {
-                self.define_call(calls, CALL);
-                self.rules.push(format!("before[lazy]: TEXT {}", literal(CALL)));
+            format @ (CallFormat::Hermes | CallFormat::MistralArgs) => {
+                let marker = if format == CallFormat::Hermes { CALL } else { MISTRAL_CALLS };
+                self.define_call(calls, marker);
+                self.define_before(&[marker]);
                 "(before call)* TEXT".into()
+            }
+            CallFormat::Mistral => {
+                self.define_list(calls);
+                self.define_before(&[MISTRAL_CALLS]);
+                "before list | TEXT".into()
+            }
+            CallFormat::Granite => {
+                self.define_list(calls);
+                self.define_before(&[GRANITE_CALLS, CALL]);
+                let thought = format!(r"/\s*/ {} TEXT {}", literal(THINK), literal(END_THINK));
+                self.rules.push(format!(r"unmarked[lazy]: ({thought})? /\s*\[\s*\{{/"));
+                "before list | unmarked items | TEXT".into()
             }
             CallFormat::Llama3 => {
                 let tag = tokenizer.token(PYTHON_TAG).filter(|&tag| tokenizer.is_special(tag));

@@ -3,6 +3,7 @@
 mod capped;
 mod pieces;
 mod python_json;
+mod python_repr;
 mod stream;
 mod synthetic;
 mod template;

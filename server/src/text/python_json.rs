@@ -13,7 +13,7 @@ use serde_json::ser::{Formatter, Serializer};
 use super::capped::Capped;
 
 /// Indenting can make a deeply nested value hundreds of times longer.
-const MAX_FILTER_BYTES: usize = 16 << 20;
+pub(super) const MAX_FILTER_BYTES: usize = 16 << 20;
 
 pub(super) fn filter(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let invalid = |cause: String| Error::new(ErrorKind::InvalidOperation, cause);

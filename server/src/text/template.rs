@@ -9,7 +9,7 @@ use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
 use super::capped::Capped;
-use super::{TokenizerError, python_json};
+use super::{TokenizerError, python_json, python_repr};
 
 const NAME: &str = "chat template";
 /// The one that some models have for conversations with tools.
@@ -65,6 +65,7 @@ impl ChatTemplate {
         env.set_fuel(Some(FUEL));
         env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         env.add_filter("tojson", python_json::filter);
+        env.add_filter("string", python_repr::filter);
         // To minijinja, unlike Python, `none` is iterable, and templates test `tools` that way.
         env.add_test("iterable", |value: &minijinja::Value| {
             !value.is_none() && value.try_iter().is_ok()

@@ -8,14 +8,15 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::call::{CallReader, Found};
-use super::{CALL, CallFormat, END_CALL, END_THINK, PYTHON_TAG, THINK, Thinking};
+use super::format::{CALL, CallFormat, END_CALL, GRANITE_CALLS, MISTRAL_CALLS, PYTHON_TAG};
+use super::{END_THINK, THINK, Thinking};
 
 /// The calls to look for.
 #[derive(Clone, Debug)]
 pub(crate) struct Calls {
     pub(crate) format: CallFormat,
     pub(crate) names: Arc<[String]>,
-    /// Whether one may follow content.
+    /// Whether one may follow content. Granite's may then also do without their marker.
     pub(crate) anywhere: bool,
     /// Whether the answer goes on after the first.
     pub(crate) several: bool,
@@ -79,6 +80,7 @@ impl Splitter {
             gap: String::new(),
             partial: String::new(),
             reader: None,
+            in_list: false,
             has_content: false,
             called: 0,
             content: String::new(),
@@ -98,6 +100,8 @@ pub(crate) struct Split {
     /// What may be the start of a marker.
     partial: String,
     reader: Option<CallReader>,
+    /// Whether the last call was an item of a list that is still open.
+    in_list: bool,
     has_content: bool,
     called: usize,
     content: String,
@@ -140,12 +144,18 @@ impl Split {
     fn markers(&self) -> impl Iterator<Item = &'static str> + use<> {
         let calls = self.rules.calls.as_ref();
         let calls = calls.filter(|c| !self.is_reasoning() && (c.anywhere || !self.has_content));
+        let may_be_bare = !self.has_content && calls.is_some_and(|calls| calls.anywhere);
         let markers: &[_] = match (calls.map(|calls| calls.format), self.called) {
             (None, _) => &[],
+            _ if self.in_list => &[",", "]"],
             (Some(CallFormat::Hermes), 0) => &[CALL],
             (Some(CallFormat::Hermes), _) => &[CALL, END_CALL],
             (Some(CallFormat::Llama3), 0) => &["{", PYTHON_TAG],
             (Some(CallFormat::Llama3), _) => &["{", ";"],
+            (Some(CallFormat::Granite), 0) if may_be_bare => &[GRANITE_CALLS, CALL, "["],
+            (Some(CallFormat::Granite), 0) => &[GRANITE_CALLS, CALL],
+            (Some(CallFormat::Granite), _) => &[GRANITE_CALLS, CALL, END_CALL],
+            (Some(CallFormat::Mistral | CallFormat::MistralArgs), _) => &[MISTRAL_CALLS],
         };
         let thinking = match self.rules.thinking {
             Thinking::Never => None,
@@ -191,26 +201,33 @@ impl Split {
                 self.gap.clear();
                 self.trims = true;
             }
-            CALL | "{" => {
-                (self.rules.thinking, self.reader) = (Thinking::Never, Some(CallReader::default()));
-                match marker {
-                    CALL => self.gap.push_str(CALL),
-                    _ => self.read_call('{'),
-                }
+            CALL | GRANITE_CALLS | MISTRAL_CALLS => {
+                let format = self.rules.calls.as_ref().map(|calls| calls.format);
+                self.reader = format.map(CallReader::after_marker);
+                self.rules.thinking = Thinking::Never;
+                self.gap.push_str(marker);
             }
-            _ => self.gap.clear(),
+            "{" | "[" => {
+                (self.rules.thinking, self.reader) =
+                    (Thinking::Never, Some(CallReader::unmarked()));
+                marker.chars().for_each(|next| self.read_call(next));
+            }
+            "," => {
+                self.reader = Some(CallReader::next_in_list());
+                self.gap.push_str(marker);
+            }
+            _ => {
+                self.in_list = false;
+                self.gap.clear();
+            }
         }
     }
 
     fn read_call(&mut self, next: char) {
         let (Some(reader), Some(calls)) = (&mut self.reader, &self.rules.calls) else { return };
-        // With no tag around it, only its name tells a call from an answer in JSON.
-        let accepts = |name: &str| {
-            calls.format == CallFormat::Hermes || calls.names.iter().any(|known| known == name)
-        };
-        match reader.push(next, accepts) {
-            Found::Nothing if !reader.ended => {}
-            Found::Nothing => self.end_call(),
+        let (found, ended) = (reader.push(next, &calls.names), reader.ended);
+        match found {
+            Found::Nothing => {}
             Found::Argument => {
                 let index = self.called - 1;
                 self.parts.add(CallPart { index, name: None, arguments: next.into() });
@@ -218,9 +235,13 @@ impl Split {
             Found::Call(name, arguments) => {
                 self.parts.add(CallPart { index: self.called, name: Some(name), arguments });
                 self.called += 1;
+                self.in_list = reader.in_list;
                 self.gap.clear();
-                self.reader.take_if(|reader| reader.ended);
+                self.reader.take_if(|_| ended);
             }
+        }
+        if ended {
+            self.end_call();
         }
     }
 
@@ -240,6 +261,7 @@ impl Split {
         } else {
             self.content += text;
             self.has_content |= !text.is_empty();
+            self.in_list &= text.is_empty();
             self.rules.thinking = Thinking::Never;
         }
     }

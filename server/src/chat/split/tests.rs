@@ -3,11 +3,11 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::*;
-use CallFormat::{Hermes, Llama3};
+use CallFormat::{Granite, Hermes, Llama3, Mistral};
 
 fn splitter(thinking: Thinking, format: CallFormat, several: bool) -> Splitter {
     let names = ["f".into(), "g".into()].into();
-    let calls = Calls { format, names, anywhere: format == Hermes, several };
+    let calls = Calls { format, names, anywhere: format != Llama3, several };
     Splitter::new(thinking, Some(calls), true).unwrap()
 }
 
@@ -74,7 +74,46 @@ fn reasoning_that_the_prompt_opened_needs_no_tag_and_one_call_can_be_the_limit()
     assert_eq!(summary(&splitter, &format!("\nhm\n</think>{call}{call}more")), "hm||f{}");
 }
 
-const FRAGMENTS: [&str; 18] = [
+#[test]
+fn a_granite_list_follows_either_marker_or_starts_the_answer() {
+    let splitter = splitter(Thinking::Never, Granite, true);
+    let list = r#"[{"name": "f", "arguments": {"a": ["]"]}}, {"arguments": {}, "name": "g"}]"#;
+    for (text, content) in [
+        (format!("<|tool_call|>{list}"), ""),
+        (format!("<tool_call> {list}\n</tool_call>"), ""),
+        (format!("\n{}\n", list.replace("[{", "[\n  {").replace("}]", "}\n]")), ""),
+        (format!("Wait. <|tool_call|>{list} So, [1]"), "Wait. So, [1]"),
+    ] {
+        assert_eq!(summary(&splitter, &text), format!(r#"|{content}|f{{"a": ["]"]}}|g{{}}"#));
+    }
+    assert_eq!(summary(&splitter, r#"[{"name": "g"}, {oops}]"#), "|, {oops}]|g{}");
+    let unknown = r#"[{"name": "Bob", "arguments": {}}]"#;
+    for text in [&format!("Say {list}"), unknown, "[1] a", "[[{}]]", "<|tool_call|>[]", " ["] {
+        assert_eq!(summary(&splitter, text), format!("|{text}"));
+    }
+}
+
+#[test]
+fn mistral_calls_are_a_list_or_names_with_arguments() {
+    let splitter = splitter(Thinking::Never, Mistral, true);
+    for calls in [
+        r#" [{"name": "f", "arguments": {"a": {}}, "id": "abc123XYZ"}, {"name": "g"}]"#,
+        r#"f[ARGS]{"a": {}}[TOOL_CALLS]g[ARGS]{}"#,
+        r#"f[CALL_ID]abc123XYZ[ARGS] {"a": {}}[TOOL_CALLS]g[CALL_ID]abc123XYz[ARGS]{}"#,
+    ] {
+        let text = format!("Wait.[TOOL_CALLS]{calls}");
+        assert_eq!(summary(&splitter, &text), r#"|Wait.|f{"a": {}}|g{}"#, "{text}");
+    }
+    for text in ["[TOOL_CALLS] no {}", "[TOOL_CALLS]a b[ARGS]{}", "[TOOL_CALLS]f[AR", "[TOOL] {}"] {
+        assert_eq!(summary(&splitter, text), format!("|{text}"));
+    }
+}
+
+const FRAGMENTS: [&str; 22] = [
+    GRANITE_CALLS,
+    MISTRAL_CALLS,
+    "f[ARGS]",
+    ",",
     THINK,
     END_THINK,
     CALL,
@@ -100,7 +139,7 @@ proptest! {
     fn where_the_tokens_end_changes_nothing_and_only_calls_and_reasoning_leave_the_content(
         pieces in vec(select(&FRAGMENTS[..]), 1..16),
         thinking in select(&[Thinking::Never, Thinking::Optional, Thinking::Open][..]),
-        format in select(&[Hermes, Llama3][..]),
+        format in select(&CallFormat::ALL[..]),
         several: bool,
     ) {
         let (splitter, text) = (splitter(thinking, format, several), pieces.concat());
