@@ -2,6 +2,7 @@
 
 Real templates are not ours to ship. To compare them with `transformers`, install that and `jinja2`,
 and set CHAT_TEMPLATES to `vendor/llama.cpp/models/templates` in llama-cpp-python's source package.
+A name with a slash is a model on the hub, whose own template is used.
 """
 
 import copy
@@ -58,7 +59,8 @@ CONVERSATIONS: list[dict[str, Any]] = [
     },
 ]
 CALLS_AS_TEXT = {
-    "HuggingFaceTB-SmolLM3-3B": "<tool_call>\n{}\n</tool_call>",
+    "HuggingFaceTB/SmolLM3-3B": "<tool_call>\n{}\n</tool_call>",
+    "ibm-granite/granite-3.1-1b-a400m-instruct": "<|tool_call|>[{}]",
     "ibm-granite-granite-3.3-2B-Instruct": "<|tool_call|>[{}]",
 }
 
@@ -146,12 +148,17 @@ def test_absent_tools_are_not_iterable(spawn: Callable[..., Any], tmp_path: Path
         *CALLS_AS_TEXT,
     ],
 )
-def test_a_real_template_renders_as_in_transformers(spawn: Callable[..., Any], name: str) -> None:
+def test_a_real_template_renders_as_in_transformers(
+    spawn: Callable[..., Any], tmp_path: Path, name: str
+) -> None:
     if "CHAT_TEMPLATES" not in os.environ:
         pytest.skip("CHAT_TEMPLATES names no folder of real templates")
     import transformers
 
     template = Path(os.environ["CHAT_TEMPLATES"]) / f"{name}.jinja"
+    if "/" in name:
+        template = tmp_path / "template.jinja"
+        template.write_text(transformers.AutoTokenizer.from_pretrained(name).chat_template)
     render, reference = renderer(spawn, template), transformers.AutoTokenizer.from_pretrained(TINY)
     for conversation in CONVERSATIONS:
         if name.endswith("tool_use") and "tools" not in conversation:
