@@ -84,9 +84,9 @@ fn write(args: &Args, folder: &Path, text: Option<String>, output: &Path) -> Res
         bar.with_style(style.expect("the template is valid"))
     };
     let Some(text) = text else {
-        let products = source.nearest();
-        let bar = bar(products.size_hint().0);
-        return Ok(source.write(products.progress_with(bar), origin, output)?);
+        let projections = source.nearest();
+        let bar = bar(projections.size_hint().0);
+        return Ok(source.write(projections.progress_with(bar), origin, output)?);
     };
     let tokenizer = Tokenizer::from_folder(folder).context("cannot load the tokenizer")?;
     let tokens = tokenizer.encode(&text, false)?;

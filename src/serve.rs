@@ -1,72 +1,23 @@
 //! `terrace serve`
 
 mod api_args;
+mod args;
 mod grammar_trial;
 mod machine_args;
 mod signals;
 mod timing;
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use terrace_hub::{Parts, locate};
 use terrace_server::{
-    ApiOptions, BackendKind, ClusterOptions, Engine, EngineOptions, Recording, Server, Tokenizer,
+    ApiOptions, BackendKind, ClusterOptions, Engine, Recording, Server, Tokenizer,
 };
 use tokio::net::TcpListener;
 
-use self::api_args::ApiArgs;
-use self::machine_args::MachineArgs;
-use crate::cluster_args::ClusterArgs;
-use crate::engine_args::{EngineArgs, count};
+pub(crate) use self::args::Args;
+use self::args::other_tokenizer;
 use crate::layout_args::LayoutArgs;
-
-const EXAMPLES: &str = "\
-Examples:
-  terrace serve HuggingFaceTB/SmolLM2-135M-Instruct
-  terrace serve ./my-model --quant fp8 --max-model-len 8192 --kv-host 16GiB
-  TERRACE_API_KEY=$(cat key) terrace serve --config terrace.toml --host 0.0.0.0
-  terrace serve Llama-3.1-70B --backend timing --hardware gb300 --tp 2";
-
-/// Serve a model over an OpenAI-compatible API
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(crate) struct Args {
-    /// A Hugging Face id or a folder
-    #[arg(default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
-    model: String,
-    /// The address to listen on
-    #[arg(long, default_value = "127.0.0.1")]
-    host: String,
-    /// The port to listen on; 0 takes a free one
-    #[arg(long, default_value_t = 8000)]
-    port: u16,
-    /// The name that clients ask for [default: MODEL]
-    #[arg(long, value_name = "NAME")]
-    served_model_name: Option<String>,
-    /// Take the tokenizer and chat template from another model
-    #[arg(long, value_name = "MODEL")]
-    tokenizer: Option<String>,
-    /// Write the traffic as a trace of lengths, times and salted block ids, with no text
-    #[arg(long, value_name = "FILE")]
-    record: Option<PathBuf>,
-    /// Requests that may wait; further ones get a 429
-    #[arg(long, value_name = "N", default_value_t = EngineOptions::default().max_queued, value_parser = count(0..=1 << 20))]
-    max_queued_requests: usize,
-    #[arg(long = grammar_trial::FLAG, hide = true)]
-    try_grammar: bool,
-    #[command(flatten)]
-    api: ApiArgs,
-    #[command(flatten)]
-    engine: EngineArgs,
-    #[command(flatten)]
-    cluster: ClusterArgs,
-    #[command(flatten)]
-    machine: MachineArgs,
-    #[command(flatten)]
-    layout: LayoutArgs,
-}
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     if args.try_grammar {
@@ -132,13 +83,6 @@ async fn real_engine(
     let tokenizer = args.api.adjust(tokenizer)?;
     api.sampling = args.api.sampling(&folder)?;
     Ok((Engine::load(&folder, &options, cluster)?, tokenizer))
-}
-
-/// The one that `--tokenizer` names.
-async fn other_tokenizer(args: &Args) -> Result<Option<Tokenizer>> {
-    let Some(other) = &args.tokenizer else { return Ok(None) };
-    let folder = locate(other, Parts { tokenizer: true, weights: false }).await?;
-    Ok(Some(Tokenizer::from_folder(&folder)?))
 }
 
 fn announce(name: &str, bound: SocketAddr, has_key: bool) {

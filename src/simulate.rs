@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 use terrace_loadgen::report::{Outcome, RowFormat, write_rows};
 use terrace_planner::html;
-use terrace_planner::sim::{Observer, Step};
+use terrace_planner::sim::{FinishedStep, Observer};
 use terrace_planner::timeline::Timeline;
 use terrace_scheduler::Scheduler;
 use terrace_timing::cluster::Cluster;
@@ -61,7 +61,7 @@ impl Observer for Watcher<'_> {
         self.timeline.iter_mut().for_each(|timeline| timeline.ended(outcome));
     }
 
-    fn step(&mut self, step: &Step) {
+    fn step(&mut self, step: &FinishedStep) {
         self.timeline.iter_mut().for_each(|timeline| timeline.step(step));
     }
 

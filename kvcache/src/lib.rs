@@ -1,12 +1,12 @@
-//! KV blocks, their names, and the tiers that hold them.
+//! KV blocks, their hashes, and the tiers that hold them.
 //!
 //! The [`Cache`] only keeps the books: it has no tensors, threads or clock, and the same calls in
 //! the same order give the same answers. It asks for [`Transfer`]s, and a driver moves the bytes.
 
+mod block_hash;
 mod cache;
 mod cost;
 mod lenders;
-mod name;
 mod policy;
 mod pool;
 mod size;
@@ -15,8 +15,8 @@ pub mod store;
 mod tier;
 mod transfer;
 
+pub use block_hash::{BlockHash, BlockHasher, Namespace, TokenId};
 pub use cache::{Admission, Cache, HoldId, JobId, Landed, Origin, Prefetching, RankTiers};
-pub use name::{BlockName, Namer, Namespace, TokenId};
 pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};
 pub use pool::{BlockId, Occupancy, Oracle};
 pub use size::{Bytes, Size, SizeError};

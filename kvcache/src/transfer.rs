@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{BlockId, BlockName};
+use crate::{BlockHash, BlockId};
 
 /// A unit with a device pool of its own: a worker, or one attention-data-parallel rank of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,7 +36,7 @@ pub enum Place {
     Lent(RankId),
     /// The device memory that a peer lends to the remote tier.
     Borrowed(PeerId),
-    /// A peer's own device pool. It finds blocks by name, so their ids there mean nothing.
+    /// A peer's own device pool. It finds blocks by hash, so their ids there mean nothing.
     Peer(PeerId),
 }
 
@@ -57,7 +57,7 @@ pub enum Purpose {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockCopy {
     /// What it holds.
-    pub name: BlockName,
+    pub hash: BlockHash,
     /// Where it is.
     pub from: BlockId,
     /// Where it goes.

@@ -19,7 +19,7 @@ const STEADY_LATENCIES: f64 = 10.0;
 
 /// One run of a sweep.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Step {
+pub struct SweepRun {
     /// The requests offered a second.
     pub rate: f64,
     /// Whether enough of them met the targets.
@@ -28,7 +28,7 @@ pub struct Step {
     pub report: Report,
 }
 
-impl Step {
+impl SweepRun {
     /// Says so if the run was one burst, which fits in a server's queue at any rate.
     fn too_short(&self) -> Option<String> {
         let Report { requests, requests_per_s, e2e_ms, send_lag_ms, .. } = self.report;
@@ -60,7 +60,7 @@ pub struct Sweep {
     /// Whether the search was stopped before its end.
     pub interrupted: bool,
     /// The runs, in the order that they were made.
-    pub steps: Vec<Step>,
+    pub steps: Vec<SweepRun>,
     /// What a reader must know before trusting `max_rate_rps`.
     pub warnings: Vec<String>,
 }
@@ -96,10 +96,10 @@ impl Sweep {
     }
 
     /// Takes the report of a run at `rate`. An interrupted run proves nothing and ends the search.
-    pub fn record(&mut self, rate: f64, report: Report) -> &Step {
+    pub fn record(&mut self, rate: f64, report: Report) -> &SweepRun {
         self.interrupted = report.interrupted;
         let met = !self.interrupted && report.on_target_share >= self.percentile / 100.0;
-        let step = Step { rate, met, report };
+        let step = SweepRun { rate, met, report };
         if met {
             self.max_rate_rps = Some(rate);
             self.warnings = step.too_short().into_iter().collect();
@@ -113,9 +113,9 @@ impl Sweep {
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "  rate/s  on target  failed  goodput/s  TTFT p90  TPOT p90   lag p99 (ms)")?;
-        let mut steps: Vec<&Step> = self.steps.iter().collect();
+        let mut steps: Vec<&SweepRun> = self.steps.iter().collect();
         steps.sort_by(|one, other| one.rate.total_cmp(&other.rate));
-        for Step { rate, met, report } in steps {
+        for SweepRun { rate, met, report } in steps {
             let (share, failed) = (100.0 * report.on_target_share, report.failed);
             write!(f, "{rate:>8.2}{share:>10.1}%{failed:>8}{:>11.2}", report.goodput_rps)?;
             let lag = report.send_lag_ms.map(|lag| lag.p99);

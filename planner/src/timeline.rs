@@ -12,7 +12,7 @@ use terrace_timing::Deployment;
 use terrace_timing::cluster::Cluster;
 
 use crate::assess::Snapshot;
-use crate::sim::{Observer, Step};
+use crate::sim::{FinishedStep, Observer};
 
 const VERSION: u32 = 1;
 /// Counters are read no more often than this.
@@ -92,7 +92,7 @@ impl<W: Write> Observer for Timeline<W> {
         }
     }
 
-    fn step(&mut self, step: &Step) {
+    fn step(&mut self, step: &FinishedStep) {
         let name = match (step.prefill_tokens, step.decoding) {
             (0, _) => "decode",
             (_, 0) => "prefill",

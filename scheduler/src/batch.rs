@@ -25,18 +25,18 @@ impl Batch {
 pub struct Chunk {
     /// Whose they are.
     pub request: RequestId,
-    /// The first position; the keys and values of all before it are in `blocks`.
+    /// The first position; the keys and values of all before it are in `block_table`.
     pub start: usize,
     /// How many positions to compute.
     pub len: usize,
     /// The tokens at those positions.
     pub input: Input,
-    /// The request's blocks in order, enough for `start + len` positions.
-    pub blocks: Arc<Vec<BlockId>>,
-    /// Prompt tokens to rate, if the request asked for their logprobs.
-    pub score: Option<Score>,
+    /// The request's block table: its blocks in order, enough for `start + len` positions.
+    pub block_table: Arc<Vec<BlockId>>,
+    /// The prompt tokens whose logprobs to give, if the request asked for them.
+    pub prompt_logprobs: Option<PromptLogprobsRequest>,
     /// How to choose the next token, if the chunk ends at the last known one.
-    pub draw: Option<Draw>,
+    pub sample: Option<SamplingMetadata>,
 }
 
 /// Where the tokens of a chunk come from.
@@ -44,15 +44,15 @@ pub struct Chunk {
 pub enum Input {
     /// They are known.
     Tokens(Vec<TokenId>),
-    /// The one token that the step before this one draws for the same request.
-    Drawn,
+    /// The one token that the step before this one samples for the same request.
+    Sampled,
     /// The request has lengths and no tokens, so the step can be timed but not computed.
     Opaque,
 }
 
 /// Asks for the logprobs of given tokens.
 #[derive(Clone, Debug)]
-pub struct Score {
+pub struct PromptLogprobsRequest {
     /// The position whose output predicts `targets[0]`.
     pub start: usize,
     /// The token that follows each position from `start` on.
@@ -63,29 +63,29 @@ pub struct Score {
 
 /// Asks for a new token.
 #[derive(Clone, Debug)]
-pub struct Draw {
+pub struct SamplingMetadata {
     /// The request's parameters.
     pub sampling: Arc<Sampling>,
     /// The length of the prompt, where `history` turns to output.
     pub prompt_len: usize,
-    /// Every known token, if a penalty needs them. It lacks an [`Input::Drawn`] token.
+    /// Every known token, if a penalty needs them. It lacks an [`Input::Sampled`] token.
     pub history: Option<Arc<Vec<TokenId>>>,
-    /// Tokens that may not be drawn.
+    /// Tokens that may not be sampled.
     pub mask: Option<Arc<TokenMask>>,
 }
 
 /// What a step produced for one chunk.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ChunkOutput {
-    /// One entry for each target of [`Chunk::score`].
-    pub scored: Vec<Pick>,
-    /// The answer to [`Chunk::draw`].
-    pub drawn: Option<Pick>,
+    /// One entry for each target of [`Chunk::prompt_logprobs`].
+    pub prompt_logprobs: Vec<SampledToken>,
+    /// The answer to [`Chunk::sample`].
+    pub sampled: Option<SampledToken>,
 }
 
-/// A token that was drawn or rated.
+/// A token that was sampled. Prompt logprobs take the same form, with the prompt's own token.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pick {
+pub struct SampledToken {
     /// The token.
     pub token: TokenId,
     /// Present if the request asked for them.
@@ -95,7 +95,7 @@ pub struct Pick {
 /// Log probabilities under the model itself, before penalties, bias and temperature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
-    /// That of the picked token.
+    /// That of the token itself.
     pub logprob: f32,
     /// The likeliest tokens, best first.
     pub top: Vec<(TokenId, f32)>,

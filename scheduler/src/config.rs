@@ -109,8 +109,8 @@ pub struct Config {
 impl Config {
     /// The requests that may be running or waiting at once.
     pub fn max_requests(&self) -> usize {
-        let seats: usize = self.ranks.iter().map(|rank| rank.limits.max_num_seqs).sum();
-        seats + self.limits().max_queued
+        let max_num_seqs: usize = self.ranks.iter().map(|rank| rank.limits.max_num_seqs).sum();
+        max_num_seqs + self.limits().max_queued
     }
 
     /// The limits that a request must keep: those of the smallest rank that may decode it.

@@ -2,14 +2,14 @@
 //!
 //! A conversation is known only by its blocks. A turn leaves marks on some of those that it added,
 //! and a later prompt that runs through a mark continues it. Marks stand at growing distances from
-//! the end, because a client may send the last answer back in other tokens than it was drawn in.
+//! the end, because a client may send the last answer back in other tokens than it was sampled in.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use terrace_kvcache::BlockName;
+use terrace_kvcache::BlockHash;
 
 use crate::RequestId;
 
@@ -28,7 +28,7 @@ pub(crate) struct TurnId(u64);
 
 #[derive(Debug)]
 struct Turn {
-    names: Arc<Vec<BlockName>>,
+    hashes: Arc<Vec<BlockHash>>,
     first_new: usize,
     ended: Duration,
     pause: Option<Duration>,
@@ -37,7 +37,7 @@ struct Turn {
 #[derive(Debug, Default)]
 pub(crate) struct Conversations {
     turns: BTreeMap<TurnId, Turn>,
-    marks: FxHashMap<BlockName, TurnId>,
+    marks: FxHashMap<BlockHash, TurnId>,
     /// For each request in progress, its first new block and its conversation's usual pause.
     in_progress: FxHashMap<RequestId, (usize, Option<Duration>)>,
     pauses: VecDeque<Duration>,
@@ -53,12 +53,12 @@ impl Conversations {
     pub(crate) fn arrive(
         &mut self,
         id: RequestId,
-        names: &[BlockName],
+        hashes: &[BlockHash],
         cached: usize,
         now: Duration,
     ) {
         let mark =
-            names.iter().enumerate().rev().find_map(|(at, n)| Some((at, *self.marks.get(n)?)));
+            hashes.iter().enumerate().rev().find_map(|(at, n)| Some((at, *self.marks.get(n)?)));
         let earlier = mark.and_then(|(_, turn)| self.remove(turn));
         let pause = earlier.map(|turn| {
             let pause = now - turn.ended;
@@ -78,18 +78,18 @@ impl Conversations {
     pub(crate) fn finish(
         &mut self,
         id: RequestId,
-        names: &Arc<Vec<BlockName>>,
+        hashes: &Arc<Vec<BlockHash>>,
         now: Duration,
         capacity: usize,
     ) -> Option<(TurnId, Duration)> {
         let (first_new, pause) = self.in_progress.remove(&id)?;
-        let first_new = first_new.min(names.len().checked_sub(1)?);
+        let first_new = first_new.min(hashes.len().checked_sub(1)?);
         let (id, turn) =
-            (TurnId(self.next_id), Turn { names: names.clone(), first_new, ended: now, pause });
+            (TurnId(self.next_id), Turn { hashes: hashes.clone(), first_new, ended: now, pause });
         self.next_id += 1;
         self.first_turns += u64::from(pause.is_none());
-        self.blocks += names.len();
-        self.marks.extend(turn.marks().map(|name| (name, id)));
+        self.blocks += hashes.len();
+        self.marks.extend(turn.marks().map(|hash| (hash, id)));
         self.turns.insert(id, turn);
         while self.turns.len() > MAX_CONVERSATIONS || self.blocks > 4 * capacity {
             self.remove(*self.turns.keys().next()?);
@@ -103,8 +103,8 @@ impl Conversations {
     }
 
     /// The blocks of a turn, unless the next has arrived.
-    pub(crate) fn awaited(&self, id: TurnId) -> Option<Arc<Vec<BlockName>>> {
-        self.turns.get(&id).map(|turn| turn.names.clone())
+    pub(crate) fn awaited(&self, id: TurnId) -> Option<Arc<Vec<BlockHash>>> {
+        self.turns.get(&id).map(|turn| turn.hashes.clone())
     }
 
     /// The lower quartile of recent pauses, if conversations go on often enough to bet on it.
@@ -116,10 +116,10 @@ impl Conversations {
 
     fn remove(&mut self, id: TurnId) -> Option<Turn> {
         let turn = self.turns.remove(&id)?;
-        self.blocks -= turn.names.len();
-        for name in turn.marks() {
-            if self.marks.get(&name) == Some(&id) {
-                self.marks.remove(&name);
+        self.blocks -= turn.hashes.len();
+        for hash in turn.marks() {
+            if self.marks.get(&hash) == Some(&id) {
+                self.marks.remove(&hash);
             }
         }
         Some(turn)
@@ -127,8 +127,8 @@ impl Conversations {
 }
 
 impl Turn {
-    fn marks(&self) -> impl Iterator<Item = BlockName> + '_ {
-        let new = &self.names[self.first_new..];
+    fn marks(&self) -> impl Iterator<Item = BlockHash> + '_ {
+        let new = &self.hashes[self.first_new..];
         let distances = std::iter::successors(Some(1_usize), |distance| distance.checked_mul(2));
         distances.map_while(|distance| Some(new[new.len().checked_sub(distance)?]))
     }

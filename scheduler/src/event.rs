@@ -2,14 +2,15 @@
 
 use terrace_kvcache::{PeerId, PerTier, Transfer};
 
-use crate::{HintId, Pick};
+use crate::{HintId, SampledToken};
 
 /// Work for the driver, other than batches.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     /// Copy blocks, and report the end with [`transfer_done`](crate::Scheduler::transfer_done).
     Copy(Transfer),
-    /// Tell a peer that it need not keep the blocks of a [`Leg::Decode`](crate::Leg::Decode).
+    /// Tell a peer that it need not keep the blocks of a
+    /// [`RequestPart::Decode`](crate::RequestPart::Decode).
     EndLease {
         /// The peer.
         peer: PeerId,
@@ -38,9 +39,9 @@ pub enum Event {
         pulled_tokens: usize,
     },
     /// The logprobs of further prompt tokens, from the second one on.
-    Scored(Vec<Pick>),
+    PromptLogprobs(Vec<SampledToken>),
     /// A new token.
-    Token(Pick),
+    Token(SampledToken),
     /// It ended.
     Finished(FinishReason),
 }

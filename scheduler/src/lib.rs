@@ -8,10 +8,9 @@ mod batch;
 mod config;
 mod conversations;
 mod event;
-mod hints;
-mod legs;
+mod hint;
+mod kv_transfer;
 mod limits;
-mod loss;
 mod mask;
 mod rank;
 mod request;
@@ -21,13 +20,16 @@ mod scheduler;
 mod sequence;
 
 pub use backend::{Backend, BackendError, LayerReport, turn};
-pub use batch::{Batch, Chunk, ChunkOutput, Draw, Input, Logprobs, Pick, Score};
+pub use batch::{
+    Batch, Chunk, ChunkOutput, Input, Logprobs, PromptLogprobsRequest, SampledToken,
+    SamplingMetadata,
+};
 pub use config::{
     CPU_BATCHED_TOKENS, CPU_MAX_STEP, Config, Handoff, Prefetch, RankConfig, Role, Strategy,
 };
 pub use event::{Command, Event, FinishReason};
-pub use hints::{Hint, HintId, HintRefusal};
-pub use legs::Leg;
+pub use hint::{Hint, HintId, HintRefusal};
+pub use kv_transfer::RequestPart;
 pub use limits::{Limits, Refusal};
 pub use mask::TokenMask;
 pub use rank::Stats;

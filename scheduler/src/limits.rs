@@ -52,7 +52,7 @@ impl Limits {
 
     /// The most output that can follow a prompt of this length.
     pub fn room_after(&self, prompt: usize) -> usize {
-        // The last token is drawn but never computed, so it needs no place in the cache.
+        // The last token is sampled but never computed, so it needs no place in the cache.
         self.max_model_len.min(self.cache_tokens() + 1).saturating_sub(prompt)
     }
 

@@ -1,4 +1,4 @@
-//! Which tokens a draw may not take.
+//! Which tokens may not be sampled.
 
 use terrace_kvcache::TokenId;
 

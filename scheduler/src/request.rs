@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use terrace_kvcache::{BlockName, Namer, TokenId};
+use terrace_kvcache::{BlockHash, BlockHasher, TokenId};
 
 use crate::Sampling;
 
@@ -28,7 +28,7 @@ pub struct Request {
 pub struct Stopping {
     /// After this many tokens.
     pub max_tokens: usize,
-    /// No stop token is drawn among the first this many.
+    /// No stop token is sampled among the first this many.
     pub min_tokens: usize,
     /// After any of these.
     pub stop_tokens: Vec<TokenId>,
@@ -41,26 +41,30 @@ impl Stopping {
     }
 }
 
-/// The known part of a sequence, and the names of its blocks.
+/// The known part of a sequence, and the hashes of its blocks.
 #[derive(Clone, Debug)]
 pub struct Content {
     len: usize,
-    names: Arc<Vec<BlockName>>,
-    tokens: Option<(Arc<Vec<TokenId>>, Namer)>,
+    hashes: Arc<Vec<BlockHash>>,
+    tokens: Option<(Arc<Vec<TokenId>>, BlockHasher)>,
 }
 
 impl Content {
     /// Real tokens. They are hashed here, on the caller's thread.
-    pub fn from_tokens(tokens: Vec<TokenId>, namer: Namer) -> Self {
-        let mut names = Vec::new();
-        namer.extend(&mut names, &tokens);
-        Self { len: tokens.len(), names: Arc::new(names), tokens: Some((Arc::new(tokens), namer)) }
+    pub fn from_tokens(tokens: Vec<TokenId>, hasher: BlockHasher) -> Self {
+        let mut hashes = Vec::new();
+        hasher.extend(&mut hashes, &tokens);
+        Self {
+            len: tokens.len(),
+            hashes: Arc::new(hashes),
+            tokens: Some((Arc::new(tokens), hasher)),
+        }
     }
 
-    /// A prompt of `len` tokens known only by the names of its blocks. The names may stop short of
-    /// its end, or go on into the output; blocks without one are not cached.
-    pub fn from_names(len: usize, names: Vec<BlockName>) -> Self {
-        Self { len, names: Arc::new(names), tokens: None }
+    /// A prompt of `len` tokens known only by the hashes of its blocks. The hashes may stop short
+    /// of its end, or go on into the output; blocks without one are not cached.
+    pub fn from_block_hashes(len: usize, hashes: Vec<BlockHash>) -> Self {
+        Self { len, hashes: Arc::new(hashes), tokens: None }
     }
 
     /// How many tokens are known.
@@ -68,14 +72,14 @@ impl Content {
         self.len
     }
 
-    /// The tokens, unless the content has only names.
+    /// The tokens, unless the content has only hashes.
     pub fn tokens(&self) -> Option<&Arc<Vec<TokenId>>> {
         self.tokens.as_ref().map(|(tokens, _)| tokens)
     }
 
-    /// The names of its full blocks.
-    pub fn names(&self) -> &Arc<Vec<BlockName>> {
-        &self.names
+    /// The hashes of its full blocks.
+    pub fn block_hashes(&self) -> &Arc<Vec<BlockHash>> {
+        &self.hashes
     }
 
     /// Appends tokens that are never looked at.
@@ -85,9 +89,9 @@ impl Content {
 
     pub(crate) fn push(&mut self, token: TokenId) {
         self.len += 1;
-        if let Some((tokens, namer)) = &mut self.tokens {
+        if let Some((tokens, hasher)) = &mut self.tokens {
             Arc::make_mut(tokens).push(token);
-            namer.extend(Arc::make_mut(&mut self.names), tokens);
+            hasher.extend(Arc::make_mut(&mut self.hashes), tokens);
         }
     }
 }

@@ -1,16 +1,4 @@
-//! Chooses the rank for a request.
-
-use terrace_kvcache::{BlockName, PerTier, RankId, Tier};
-
-use crate::rank::Rank;
-use crate::{Content, Role, Scheduler};
-
-/// A token of context that a rank holds weighs this many times less than one that it must compute.
-const CONTEXT_DISCOUNT: usize = 16;
-/// The same for a token that it must load.
-const LOAD_DISCOUNT: usize = 8;
-/// A request weighs this many tokens of context, beside its prompt.
-const REQUEST_TOKENS: usize = 1024;
+//! The policies for choosing the rank of a request.
 
 /// How to choose among the ranks of a pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,69 +11,4 @@ pub enum Routing {
     LeastLoaded,
     /// Each in turn
     RoundRobin,
-}
-
-impl Scheduler {
-    /// The best rank of the prefill pool or of the others, and the prompt tokens that it lacks.
-    pub(crate) fn route(&self, content: &Content, prefill: bool) -> (RankId, usize) {
-        if self.ranks.len() == 1 {
-            return (RankId(0), 0);
-        }
-        let (cache, names, size) = (&self.shared.cache, content.names(), self.limits.block_size);
-        let remote = cache.lookup(RankId(0), &[Tier::Remote], names).total();
-        // The tokens that a rank would compute, and those that it would load.
-        let work = |rank: RankId| {
-            let own = cache.lookup(rank, &[Tier::Device, Tier::Host, Tier::Disk], names);
-            let cached = own.total().max(remote);
-            (content.known().saturating_sub(cached * size), (cached - own[Tier::Device]) * size)
-        };
-        let load = |rank: &Rank| {
-            rank.backlog + (rank.context + rank.requests() * REQUEST_TOKENS) / CONTEXT_DISCOUNT
-        };
-        // A rank that is handed its blocks saves only a copy by having them.
-        let handed = !prefill && self.prefill_limits.is_some();
-        let cost = |rank: &&Rank| match self.strategy.routing {
-            Routing::CacheAware => {
-                let (computed, loaded) = work(rank.id);
-                let computed = if handed { computed / LOAD_DISCOUNT } else { computed };
-                computed + loaded / LOAD_DISCOUNT + load(rank)
-            }
-            Routing::LeastLoaded => load(rank),
-            Routing::RoundRobin => 0,
-        };
-        // Ties go to the rank that has waited longest for a request, which spreads the cache.
-        let pool = self.ranks.iter().filter(|rank| (rank.role == Role::Prefill) == prefill);
-        let best = pool.min_by_key(|rank| (rank.lost, cost(rank), rank.last_chosen));
-        let best = best.expect("the pool has a rank").id;
-        (best, work(best).0)
-    }
-
-    /// The rank that would best compute what follows a chain, and its blocks in each tier there.
-    pub fn lookup(&self, names: &[BlockName]) -> (RankId, PerTier<usize>) {
-        let decode = self.richest(names, false).expect("a rank decodes");
-        let lacking =
-            |found: PerTier<usize>| (names.len() - found.total()) * self.limits.block_size;
-        let splits =
-            |prefill: &(_, _)| self.pays_to_split(lacking(decode.1), || lacking(prefill.1));
-        self.richest(names, true).filter(splits).unwrap_or(decode)
-    }
-
-    /// The rank of the prefill pool, or of the others, that has the most of a chain.
-    pub(crate) fn richest(
-        &self,
-        names: &[BlockName],
-        prefill: bool,
-    ) -> Option<(RankId, PerTier<usize>)> {
-        let pool = self.ranks.iter().rev().filter(|rank| (rank.role == Role::Prefill) == prefill);
-        let found =
-            pool.map(|rank| (rank.id, self.shared.cache.lookup(rank.id, &Tier::ALL, names)));
-        found.max_by_key(|(rank, blocks)| {
-            (
-                !self.ranks[rank.index()].lost,
-                blocks.total(),
-                blocks[Tier::Device],
-                blocks[Tier::Host],
-            )
-        })
-    }
 }

@@ -21,8 +21,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Added to the logits of these tokens.
     pub logit_bias: Vec<(TokenId, f32)>,
-    /// Makes the request *guided*: this masks its first token, and each later one waits for its
-    /// own mask from [`guide`](crate::Scheduler::guide). `min_tokens` then has no effect.
+    /// For structured output: this masks the first token, and each later one waits for its
+    /// own mask from [`set_mask`](crate::Scheduler::set_mask). `min_tokens` then has no effect.
     pub first_mask: Option<Arc<TokenMask>>,
     /// Divides all logits. 0 takes the likeliest token.
     pub temperature: f32,
@@ -32,7 +32,7 @@ pub struct Sampling {
     pub top_k: Option<usize>,
     /// Keeps the fewest likeliest tokens that make up this share of what is left.
     pub top_p: f32,
-    /// With the position, decides the draw; so neither batching nor preemption changes it.
+    /// With the position, decides the sampled token, so neither batching nor preemption changes it.
     pub seed: u64,
     /// Report the logprob of each output token, and this many alternatives.
     pub logprobs: Option<usize>,

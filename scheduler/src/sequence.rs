@@ -2,26 +2,26 @@
 //!
 //! A request has no phases. Its positions are *computed* (their step has finished), *scheduled*
 //! (their step was handed out) or neither, and they catch up with its tokens, which are *known* or
-//! still being drawn by a step in flight: `computed <= scheduled <= known + drawing`.
+//! still being sampled by a step in flight: `computed <= scheduled <= known + placeholders`.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{BlockId, BlockName, Cache, JobId, PerTier, RankId};
+use terrace_kvcache::{BlockHash, BlockId, Cache, JobId, PerTier, RankId};
 
-use crate::legs::Duty;
+use crate::kv_transfer::KvTransfer;
 use crate::{
-    Chunk, Content, Draw, FinishReason, Input, Request, RequestId, Sampling, Score, Stopping,
-    TokenId, TokenMask,
+    Chunk, Content, FinishReason, Input, PromptLogprobsRequest, Request, RequestId, Sampling,
+    SamplingMetadata, Stopping, TokenId, TokenMask,
 };
 
-/// What limits the next draw.
+/// What limits the next token.
 #[derive(Debug)]
 enum Mask {
     None,
     /// Bans the stop tokens until `min_tokens` are out.
     Early(Arc<TokenMask>),
-    /// The driver's mask for this one draw.
+    /// The driver's mask for this one token.
     Given(Arc<TokenMask>),
     /// The driver has yet to give it.
     Awaited,
@@ -35,18 +35,19 @@ pub(crate) struct Sequence {
     stopping: Stopping,
     mask: Mask,
     prompt_len: usize,
-    blocks: Arc<Vec<BlockId>>,
+    block_table: Arc<Vec<BlockId>>,
     computed: usize,
     scheduled: usize,
-    drawing: usize,
-    /// The prompt positions before this one need no scoring, or were scheduled for it.
-    scored: usize,
+    /// Tokens that steps in flight are sampling.
+    placeholders: usize,
+    /// The prompt positions before this one need no logprobs, or a step has been asked for them.
+    next_logprob: usize,
     /// The blocks that were offered to the lower tiers.
     written: usize,
     /// Its place in the order in which requests came to its rank.
     pub(crate) arrival: u64,
-    /// Its part in a handoff.
-    pub(crate) duty: Duty,
+    /// What it does in a KV transfer.
+    pub(crate) kv_transfer: KvTransfer,
     /// The prompt tokens that routing expected it to compute, until it has.
     pub(crate) backlog: usize,
     /// Whether [`Event::Started`](crate::Event::Started) has been sent.
@@ -65,7 +66,10 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub(crate) fn new(Request { id, content, sampling, stopping }: Request, duty: Duty) -> Self {
+    pub(crate) fn new(
+        Request { id, content, sampling, stopping }: Request,
+        kv_transfer: KvTransfer,
+    ) -> Self {
         let prompt_len = content.known();
         let mask = match &sampling.first_mask {
             Some(first) => Mask::Given(first.clone()),
@@ -75,18 +79,18 @@ impl Sequence {
         Self {
             id,
             mask,
-            scored: if sampling.prompt_logprobs.is_some() { 0 } else { prompt_len - 1 },
+            next_logprob: if sampling.prompt_logprobs.is_some() { 0 } else { prompt_len - 1 },
             content,
             sampling,
             stopping,
             prompt_len,
-            blocks: Arc::default(),
+            block_table: Arc::default(),
             computed: 0,
             scheduled: 0,
-            drawing: 0,
+            placeholders: 0,
             written: 0,
             arrival: 0,
-            duty,
+            kv_transfer,
             backlog: 0,
             started: false,
             prefetched: false,
@@ -98,12 +102,12 @@ impl Sequence {
         }
     }
 
-    pub(crate) fn blocks(&self) -> &[BlockId] {
-        &self.blocks
+    pub(crate) fn block_table(&self) -> &[BlockId] {
+        &self.block_table
     }
 
-    pub(crate) fn names(&self) -> &Arc<Vec<BlockName>> {
-        self.content.names()
+    pub(crate) fn block_hashes(&self) -> &Arc<Vec<BlockHash>> {
+        self.content.block_hashes()
     }
 
     pub(crate) fn prompt_len(&self) -> usize {
@@ -112,7 +116,7 @@ impl Sequence {
 
     /// The blocks that will be full once `ahead` more positions are computed.
     pub(crate) fn full_blocks(&self, ahead: usize, block_size: usize) -> &[BlockId] {
-        &self.blocks[..(self.computed + ahead) / block_size]
+        &self.block_table[..(self.computed + ahead) / block_size]
     }
 
     pub(crate) fn known(&self) -> usize {
@@ -135,43 +139,44 @@ impl Sequence {
 
     /// The positions that could be scheduled now.
     pub(crate) fn remaining(&self) -> usize {
-        if self.ended || self.loading.is_some() || self.drawn() >= self.stopping.max_tokens {
+        if self.ended || self.loading.is_some() || self.output_len() >= self.stopping.max_tokens {
             return 0;
         }
         match self.mask {
-            // The last known position draws, so only those before it can be computed.
+            // The last known position yields a token, so without a mask only those before it can
+            // run.
             Mask::Awaited => (self.known() - 1).saturating_sub(self.scheduled),
-            _ => self.known() + self.drawing - self.scheduled,
+            _ => self.known() + self.placeholders - self.scheduled,
         }
     }
 
-    /// Takes the mask of its next draw, if it is waiting for one.
-    pub(crate) fn guide(&mut self, mask: Arc<TokenMask>) {
-        if matches!(self.mask, Mask::Awaited) && self.drawing == 0 {
+    /// Takes the mask of its next token, if it is waiting for one.
+    pub(crate) fn set_mask(&mut self, mask: Arc<TokenMask>) {
+        if matches!(self.mask, Mask::Awaited) && self.placeholders == 0 {
             self.mask = Mask::Given(mask);
         }
     }
 
-    /// The names of the blocks that may come from the cache. A position whose output is needed
+    /// The hashes of the blocks that may come from the cache. A position whose output is needed
     /// must be computed, as only its keys and values are cached.
-    pub(crate) fn reusable(&self, block_size: usize) -> &[BlockName] {
-        let scoring = self.scored + 1 < self.prompt_len;
-        let first_needed = if scoring { self.scored } else { self.known() - 1 };
-        let names = self.content.names();
-        &names[..names.len().min(first_needed / block_size)]
+    pub(crate) fn reusable(&self, block_size: usize) -> &[BlockHash] {
+        let owes_logprobs = self.next_logprob + 1 < self.prompt_len;
+        let first_needed = if owes_logprobs { self.next_logprob } else { self.known() - 1 };
+        let hashes = self.content.block_hashes();
+        &hashes[..hashes.len().min(first_needed / block_size)]
     }
 
-    /// Whether it will soon publish a block at this index under this name.
-    pub(crate) fn is_computing(&self, index: usize, name: &BlockName, block_size: usize) -> bool {
+    /// Whether it will soon publish a block at this index under this hash.
+    pub(crate) fn is_computing(&self, index: usize, hash: &BlockHash, block_size: usize) -> bool {
         let end = (index + 1) * block_size;
         (self.computed + 1..=self.known()).contains(&end)
             && !self.ended
-            && self.content.names().get(index) == Some(name)
+            && self.content.block_hashes().get(index) == Some(hash)
     }
 
-    /// Begins to run with `blocks`, whose first `cached` positions are already computed.
-    pub(crate) fn start(&mut self, blocks: Vec<BlockId>, cached: usize) {
-        self.blocks = Arc::new(blocks);
+    /// Begins to run with `block_table`, whose first `cached` positions are already computed.
+    pub(crate) fn start(&mut self, block_table: Vec<BlockId>, cached: usize) {
+        self.block_table = Arc::new(block_table);
         (self.computed, self.scheduled) = (cached, cached);
     }
 
@@ -183,26 +188,26 @@ impl Sequence {
 
     /// Offers its full blocks to the lower tiers, if any is new since it last did.
     pub(crate) fn write_through(&mut self, block_size: usize, rank: RankId, cache: &mut Cache) {
-        let full = (self.computed / block_size).min(self.names().len());
+        let full = (self.computed / block_size).min(self.block_hashes().len());
         if full > std::mem::replace(&mut self.written, full) {
-            cache.write_through(rank, &self.names()[..full], &self.blocks[..full]);
+            cache.write_through(rank, &self.block_hashes()[..full], &self.block_table[..full]);
         }
     }
 
     /// Whether its blocks have a place for `len` more positions.
     pub(crate) fn has_room(&self, len: usize, block_size: usize) -> bool {
-        self.scheduled + len <= self.blocks.len() * block_size
+        self.scheduled + len <= self.block_table.len() * block_size
     }
 
     pub(crate) fn grow(&mut self, block: BlockId) {
-        Arc::make_mut(&mut self.blocks).push(block);
+        Arc::make_mut(&mut self.block_table).push(block);
     }
 
     /// Gives its blocks back. It can be started again, from what the cache still holds by then.
     pub(crate) fn release(&mut self, block_size: usize, rank: RankId, cache: &mut Cache) {
         assert!(!self.in_flight(), "a step still writes to these blocks");
         self.write_through(block_size, rank, cache);
-        cache.release(rank, &self.blocks);
+        cache.release(rank, &self.block_table);
         self.start(Vec::new(), 0);
     }
 
@@ -211,31 +216,33 @@ impl Sequence {
         let (start, end) = (self.scheduled, self.scheduled + len);
         let input = match self.content.tokens() {
             None => Input::Opaque,
-            Some(tokens) if start == tokens.len() => Input::Drawn,
+            Some(tokens) if start == tokens.len() => Input::Sampled,
             Some(tokens) => Input::Tokens(tokens[start..end].to_vec()),
         };
-        let draw = (end == self.known() + self.drawing).then(|| Draw {
+        let sample = (end == self.known() + self.placeholders).then(|| SamplingMetadata {
             sampling: self.sampling.clone(),
             prompt_len: self.prompt_len,
             history: self.content.tokens().filter(|_| self.sampling.has_penalty()).cloned(),
             mask: self.take_mask(),
         });
         self.scheduled = end;
-        self.drawing += usize::from(draw.is_some());
-        let (blocks, score) = (self.blocks.clone(), self.take_score(end));
-        Chunk { request: self.id, start, len, input, blocks, score, draw }
+        self.placeholders += usize::from(sample.is_some());
+        let (block_table, prompt_logprobs) =
+            (self.block_table.clone(), self.take_prompt_logprobs(end));
+        Chunk { request: self.id, start, len, input, block_table, prompt_logprobs, sample }
     }
 
     /// The output that is left after its step in flight, if it decodes and has no real tokens.
-    pub(crate) fn leap_room(&self) -> Option<usize> {
-        let decodes = self.drawing == 1 && self.known() > self.prompt_len && !self.ended;
+    pub(crate) fn fast_forward_room(&self) -> Option<usize> {
+        let decodes = self.placeholders == 1 && self.known() > self.prompt_len && !self.ended;
         let is_plain = self.scheduled == self.computed + 1 && self.content.tokens().is_none();
-        (decodes && is_plain).then(|| self.stopping.max_tokens - self.drawn())
+        (decodes && is_plain).then(|| self.stopping.max_tokens - self.output_len())
     }
 
-    /// Adds up to `tokens` to its step in flight, as if they had been drawn, and says how many fit.
-    pub(crate) fn leap(&mut self, tokens: usize, block_size: usize) -> usize {
-        let tokens = tokens.min(self.blocks.len() * block_size - self.scheduled);
+    /// Adds up to `tokens` to its step in flight, as if they had been sampled, and says how many
+    /// fit.
+    pub(crate) fn fast_forward(&mut self, tokens: usize, block_size: usize) -> usize {
+        let tokens = tokens.min(self.block_table.len() * block_size - self.scheduled);
         self.content.lengthen(tokens);
         self.scheduled += tokens;
         tokens
@@ -252,15 +259,15 @@ impl Sequence {
         let filled = self.computed / block_size..(self.computed + len) / block_size;
         self.computed += len;
         for index in filled {
-            if let Some(&name) = self.content.names().get(index) {
-                cache.publish(rank, self.blocks[index], name);
+            if let Some(&hash) = self.content.block_hashes().get(index) {
+                cache.publish(rank, self.block_table[index], hash);
             }
         }
     }
 
-    /// Appends a drawn token, and says whether it is the last.
+    /// Appends a sampled token, and says whether it is the last.
     pub(crate) fn push(&mut self, token: TokenId) -> Option<FinishReason> {
-        self.drawing -= 1;
+        self.placeholders -= 1;
         self.content.push(token);
         if self.stopping.stop_tokens.contains(&token) {
             return Some(FinishReason::Stop);
@@ -268,14 +275,14 @@ impl Sequence {
         (self.known() - self.prompt_len >= self.stopping.max_tokens).then_some(FinishReason::Length)
     }
 
-    /// Output tokens, with those still being drawn.
-    fn drawn(&self) -> usize {
-        self.known() - self.prompt_len + self.drawing
+    /// Output tokens, with those still being sampled.
+    fn output_len(&self) -> usize {
+        self.known() - self.prompt_len + self.placeholders
     }
 
     fn take_mask(&mut self) -> Option<Arc<TokenMask>> {
         match &self.mask {
-            Mask::Early(mask) if self.drawn() < self.stopping.min_tokens => Some(mask.clone()),
+            Mask::Early(mask) if self.output_len() < self.stopping.min_tokens => Some(mask.clone()),
             Mask::Given(mask) => {
                 let mask = mask.clone();
                 self.mask = Mask::Awaited;
@@ -285,13 +292,13 @@ impl Sequence {
         }
     }
 
-    fn take_score(&mut self, chunk_end: usize) -> Option<Score> {
-        let (start, end) = (self.scored, chunk_end.min(self.prompt_len - 1));
+    fn take_prompt_logprobs(&mut self, chunk_end: usize) -> Option<PromptLogprobsRequest> {
+        let (start, end) = (self.next_logprob, chunk_end.min(self.prompt_len - 1));
         if start >= end {
             return None;
         }
-        self.scored = end;
+        self.next_logprob = end;
         let targets = self.content.tokens()?[start + 1..=end].to_vec();
-        Some(Score { start, targets, top: self.sampling.prompt_logprobs? })
+        Some(PromptLogprobsRequest { start, targets, top: self.sampling.prompt_logprobs? })
     }
 }

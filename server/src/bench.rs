@@ -67,7 +67,7 @@ pub fn bench(folder: &Path, mut options: EngineOptions, plan: BenchPlan) -> Resu
         // A salt for each stream keeps even a tiny vocabulary from giving cache hits.
         let stream = |index: usize| {
             let tokens = (0..prompt).map(|_| rng.random_range(0..info.spec.vocab as u32)).collect();
-            Content::from_tokens(tokens, info.namespace().namer(Some(&index.to_string())))
+            Content::from_tokens(tokens, info.namespace().hasher(Some(&index.to_string())))
         };
         let streams: Vec<_> = (0..plan.batch).map(stream).collect();
         let mut scheduler = Scheduler::new(limits);

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use indicatif::{ProgressBar, ProgressStyle};
 use terrace_loadgen::replay::{Observer, Progress};
 use terrace_loadgen::report::Failure;
-use terrace_loadgen::sweep::Step;
+use terrace_loadgen::sweep::SweepRun;
 
 pub(super) struct Console {
     bar: ProgressBar,
@@ -45,7 +45,7 @@ impl Observer for Console {
         self.bar.set_message(format!("{in_flight} in flight, {failed} failed"));
     }
 
-    fn step(&mut self, Step { rate, report, .. }: &Step) {
+    fn step(&mut self, SweepRun { rate, report, .. }: &SweepRun) {
         report.warnings.iter().for_each(|warning| self.warning(warning));
         let share = 100.0 * report.on_target_share;
         self.bar.suspend(|| eprintln!("{rate:.2} requests a second: {share:.1}% on target"));

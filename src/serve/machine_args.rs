@@ -74,7 +74,7 @@ impl MachineArgs {
         }
         if self.role != Role::Both && options.strategy.handoff != Handoff::Pull {
             bail!(
-                "a router sends one leg after the other, so --role works only with --kv-transfer pull"
+                "a router sends the decode request after the prefill request, so --role works only with --kv-transfer pull"
             );
         }
         if self.role == Role::Decode && self.kv_peer.is_empty() {

@@ -8,7 +8,7 @@ use terrace_scheduler::Role;
 use terrace_server::{ClusterOptions, Engine, Tokenizer};
 use terrace_timing::{Deployment, Options};
 
-use super::{Args, other_tokenizer};
+use super::args::{Args, other_tokenizer};
 use crate::layout_args::architecture;
 
 /// The engine, and the tokenizer in the model's folder or else the synthetic one.

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, bail};
 use clap::Command;
 
-use super::{Setting, find, key, nearest};
+use super::setting::{Setting, find, key, nearest};
 
 const PREFIX: &str = "TERRACE_";
 /// Those that stand for no flag.

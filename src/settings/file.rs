@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Command;
 use toml::{Table, Value};
 
-use super::{CONFIG, Setting, find, is_configurable, key, nearest};
+use super::setting::{CONFIG, Setting, find, is_configurable, key, nearest};
 use crate::output;
 
 const VERSION: i64 = 1;

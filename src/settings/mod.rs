@@ -5,26 +5,16 @@
 
 mod environment;
 mod file;
+mod setting;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::Result;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, Command, ValueHint, value_parser};
+use clap::{Arg, Command, ValueHint, value_parser};
 
-const CONFIG: &str = "config";
-/// A command that has this flag has the engine's.
-const ENGINE_FLAG: &str = "block-size";
-
-/// A value for a flag, from outside the command line.
-struct Setting {
-    /// The flag's long name, or the name of a positional argument.
-    key: String,
-    values: Vec<String>,
-    /// Where it was found, for errors.
-    origin: String,
-}
+use self::setting::{CONFIG, find, is_configurable, overrules};
 
 /// Gives `--config` to each command that takes one.
 pub(crate) fn declare(root: Command) -> Command {
@@ -76,62 +66,4 @@ pub(crate) fn apply(root: &Command, mut arguments: Vec<OsString>) -> Result<Vec<
     added.sort_by_key(|argument| argument.starts_with("--"));
     arguments.splice(2..2, added.into_iter().map(OsString::from));
     Ok(arguments)
-}
-
-impl Setting {
-    fn arguments(&self, arg: &Arg) -> Result<Vec<String>> {
-        let is_list = matches!(arg.get_action(), ArgAction::Append);
-        ensure!(is_list || self.values.len() == 1, "expected one value, not a list");
-        let flag = format!("--{}", self.key);
-        if !arg.get_action().takes_values() {
-            return match self.values[0].to_lowercase().as_str() {
-                "true" | "1" => Ok(vec![flag]),
-                "false" | "0" => Ok(Vec::new()),
-                other => Err(anyhow!("expected true or false, not `{other}`")),
-            };
-        }
-        let one = |value: &String| {
-            check(arg, value)?;
-            Ok(if arg.is_positional() { value.clone() } else { format!("{flag}={value}") })
-        };
-        self.values.iter().map(one).collect()
-    }
-}
-
-/// Parses a value by itself, so that an error can say where it came from.
-fn check(arg: &Arg, value: &str) -> Result<()> {
-    let alone = Arg::new("value")
-        .value_parser(arg.get_value_parser().clone())
-        .value_delimiter(arg.get_value_delimiter());
-    let parsed = Command::new("").arg(alone).try_get_matches_from(["", "--", value]);
-    parsed.map(drop).map_err(|error| {
-        let text = error.to_string().replace(" for '[value]'", "");
-        let first = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-        anyhow!("{}", first.split_whitespace().collect::<Vec<_>>().join(" "))
-    })
-}
-
-fn overrules(command: &Command, higher: &Arg, lower: &Arg) -> bool {
-    let excludes = |a, b| command.get_arg_conflicts_with(a).contains(&b);
-    higher == lower || excludes(higher, lower) || excludes(lower, higher)
-}
-
-fn is_configurable(command: &Command) -> bool {
-    find(command, ENGINE_FLAG).is_some()
-}
-
-fn key(arg: &Arg) -> &str {
-    arg.get_long().unwrap_or(arg.get_id().as_str())
-}
-
-fn find<'a>(command: &'a Command, wanted: &str) -> Option<&'a Arg> {
-    command.get_arguments().find(|arg| key(arg) == wanted)
-}
-
-/// The key that is most like `unknown`, and how many edits away it is.
-fn nearest<'a>(unknown: &str, keys: impl Iterator<Item = &'a str>) -> Option<(usize, &'a str)> {
-    let likeness = |key: &&str| strsim::jaro_winkler(unknown, key);
-    let by_edits = keys.map(|key| (strsim::damerau_levenshtein(unknown, key), key));
-    let close = by_edits.filter(|(edits, key)| *edits <= 2 || likeness(key) > 0.8);
-    close.min_by(|a, b| a.0.min(3).cmp(&b.0.min(3)).then(likeness(&b.1).total_cmp(&likeness(&a.1))))
 }

@@ -89,8 +89,8 @@ async fn pools_hand_over_within_a_key_and_not_across_keys() {
     let (decode, lone) = (start("--api-key bob --api-key ann"), start("--api-key ann"));
     let hand_over = async |seed, to: &Served, key| {
         let (tokens, params) = (prompt(seed, 70), json!({"do_remote_decode": true}));
-        let leg = json!({"prompt": tokens, "max_tokens": 1, "kv_transfer_params": params});
-        let reply = prefill.authorized("Bearer ann").complete(leg).await;
+        let request = json!({"prompt": tokens, "max_tokens": 1, "kv_transfer_params": params});
+        let reply = prefill.authorized("Bearer ann").complete(request).await;
         let params = json!({"kv_transfer_params": reply["kv_transfer_params"]});
         to.authorized(key).answer_with(&tokens, params).await;
         let lease = reply["kv_transfer_params"]["remote_block_ids"][0].as_u64().unwrap();

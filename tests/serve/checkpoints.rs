@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use terrace_model::KvDtype;
 
 use crate::process::{Served, TINY, terrace};
-use crate::reference::{mean_difference, scored};
+use crate::reference::{mean_difference, prompt_logprobs};
 
 pub(crate) const LAYOUTS: [&str; 13] = [
     "fp8-tensor",
@@ -62,7 +62,7 @@ pub(crate) fn serve(folder: &Path, flags: &str) -> Served {
 
 pub(crate) async fn difference(name: &str, server: &Served) -> f64 {
     let expected = Expected::of(name);
-    let found = mean_difference(&scored(server, &expected.ids).await, &expected.logprobs);
+    let found = mean_difference(&prompt_logprobs(server, &expected.ids).await, &expected.logprobs);
     println!("{name}: mean difference {found:.4}");
     found
 }

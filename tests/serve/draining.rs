@@ -64,8 +64,8 @@ async fn a_prefill_worker_stays_until_its_blocks_are_pulled() {
     let mut prefill = Served::dummy("--role prefill --shutdown-timeout 600 --kv-lease-s 600");
     let decode = Served::dummy(&format!("--role decode --kv-peer {}", prefill.url));
     let tokens = prompt(1, 70);
-    let leg = json!({"prompt": tokens, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": true}});
-    let params = prefill.complete(leg).await["kv_transfer_params"].take();
+    let request = json!({"prompt": tokens, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": true}});
+    let params = prefill.complete(request).await["kv_transfer_params"].take();
     prefill.terminate();
     until_draining(&prefill).await;
     decode.answer_with(&tokens, json!({"kv_transfer_params": params})).await;

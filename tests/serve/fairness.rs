@@ -55,8 +55,8 @@ async fn a_lease_gives_way_to_a_new_request_and_a_late_pull_gets_the_right_token
     let first = Served::dummy("--role prefill --kv-lease-s 3600 --kv-device 176tok");
     let second = Served::dummy(&format!("--role decode --kv-peer {}", first.url));
     let remote = json!({"do_remote_decode": true});
-    let leg = json!({"prompt": prompt(0, 165), "max_tokens": 1, "kv_transfer_params": remote});
-    let params = first.complete(leg).await["kv_transfer_params"].take();
+    let request = json!({"prompt": prompt(0, 165), "max_tokens": 1, "kv_transfer_params": remote});
+    let params = first.complete(request).await["kv_transfer_params"].take();
     // This takes the free block, and overwrites the last four of the ten that were leased.
     first.answer(&prompt(1, 70)).await;
     first.until_settled().await;

@@ -8,7 +8,7 @@ use terrace_model::KvDtype;
 
 use crate::checkpoints::{Expected, difference, fixture, namespace, rewritten, serve};
 use crate::process::terrace;
-use crate::reference::scored;
+use crate::reference::prompt_logprobs;
 
 const FP8: &str = "--kv-cache-dtype fp8";
 /// Three bits of mantissa cost the tiny models 0.07 to 0.1, and saturating costs far more.
@@ -39,7 +39,7 @@ async fn a_checkpoint_sets_how_values_round_but_cannot_make_them_saturate() {
     let logprobs = async |folder: &Path| {
         let server = serve(folder, FP8);
         assert!(difference("qwen3", &server).await < TOLERANCE);
-        scored(&server, &ids).await
+        prompt_logprobs(&server, &ids).await
     };
     let compressed = with_scales(&[("k_scale", &[0.07]), ("v_scale", &[0.3])]);
     let modelopt = with_scales(&[("k_proj.k_scale", &[0.07; 2]), ("v_proj.v_scale", &[0.3])]);

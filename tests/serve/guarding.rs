@@ -34,11 +34,11 @@ async fn a_key_guards_every_route_but_health_and_metrics() {
 async fn peers_that_share_a_key_hand_blocks_over_and_others_do_not() {
     let prefill = Served::dummy("--role prefill --api-key shared");
     let tokens = prompt(1, 70);
-    let leg = json!({"prompt": tokens, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": true}});
+    let request = json!({"prompt": tokens, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": true}});
     for (key, blocks) in [("shared", 4.0), ("other", 0.0)] {
         let flags = format!("--role decode --api-key {key} --kv-peer {}", prefill.url);
         let decode = Served::dummy(&flags);
-        let reply = prefill.authorized("Bearer shared").complete(leg.clone()).await;
+        let reply = prefill.authorized("Bearer shared").complete(request.clone()).await;
         let params = json!({"kv_transfer_params": reply["kv_transfer_params"]});
         decode.authorized(&format!("Bearer {key}")).answer_with(&tokens, params).await;
         assert_eq!(decode.metric("terrace_kv_handoff_blocks_total").await, blocks);

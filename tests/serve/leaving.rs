@@ -20,14 +20,14 @@ async fn a_client_that_leaves_while_prefilling_or_decoding_stops_the_work() {
         let (client, gate) = gated("script", b"a").await;
         let request = ask(&client, "a", stream);
         (0..steps).for_each(|_| gate.send(Ok(())).unwrap());
-        let drawn = f64::from(steps.max(2) - 2);
+        let sampled = f64::from(steps.max(2) - 2);
         client.until_metric("vllm:num_requests_running", 1.0).await;
-        client.until_metric("vllm:generation_tokens_total", drawn).await;
+        client.until_metric("vllm:generation_tokens_total", sampled).await;
         request.abort();
         client.until_metric("terrace_requests_cancelled_total", 1.0).await;
         drop(gate);
         client.until_settled().await;
-        assert_eq!(client.metric("vllm:generation_tokens_total").await, drawn);
+        assert_eq!(client.metric("vllm:generation_tokens_total").await, sampled);
     }
 }
 

@@ -72,7 +72,7 @@ async fn many_choices_with_logprobs_and_no_length_end_when_the_reply_is_full() {
 }
 
 #[tokio::test]
-async fn a_long_rated_prompt_is_the_same_whole_and_in_the_chunks_of_a_stream() {
+async fn the_logprobs_of_a_long_prompt_are_the_same_whole_and_in_the_chunks_of_a_stream() {
     let server = Served::new(MODELLED);
     let body = json!({"prompt": prompt(1, 1300), "echo": true, "logprobs": 3, "max_tokens": 0});
     let whole = server.complete(body.clone()).await["choices"][0].take();

@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::client::{Client, prompt, with};
 use crate::process::{Served, assert_same};
 
-/// The first leg, and the fields that a router adds to the second.
+/// The prefill request, and the fields that a router adds to the decode request.
 async fn prefill(server: &Client, prompt: &[u64]) -> Value {
     let params = json!({"do_remote_decode": true, "do_remote_prefill": false, "remote_engine_id": null, "remote_block_ids": null, "remote_host": null, "remote_port": null});
     let mut reply = server
@@ -35,7 +35,7 @@ enum Fault {
     Cut,
     /// Nothing more comes, until the fault is lifted.
     Stall,
-    /// A pull is answered with other names.
+    /// A pull is answered with other hashes.
     Rename,
 }
 
@@ -132,7 +132,7 @@ async fn a_decode_process_pulls_what_it_lacks_and_ends_the_lease() {
 }
 
 #[tokio::test]
-async fn a_lease_that_no_one_claims_runs_out_and_a_late_decode_leg_recomputes() {
+async fn a_lease_that_no_one_claims_runs_out_and_a_late_decode_request_recomputes() {
     let first = Served::dummy("--role prefill --kv-lease-s 1 --kv-device 176tok");
     let second = Served::dummy(&format!("--role decode --kv-peer {}", first.url));
     let params = prefill(&first, &prompt(0, 165)).await;
@@ -144,7 +144,7 @@ async fn a_lease_that_no_one_claims_runs_out_and_a_late_decode_leg_recomputes() 
 }
 
 #[tokio::test]
-async fn a_prefill_process_that_dies_between_the_legs_costs_a_recompute() {
+async fn a_prefill_process_that_dies_between_the_two_requests_costs_a_recompute() {
     let first = Served::dummy("--role prefill");
     let second = Served::dummy(&format!("--role decode --kv-peer {}", first.url));
     let expected = first.answer(&prompt(0, 165)).await.tokens;
@@ -258,7 +258,7 @@ async fn a_lender_that_lies_or_dies_costs_a_recompute() {
 }
 
 #[tokio::test]
-async fn a_decode_leg_that_is_refused_ends_its_lease() {
+async fn a_decode_request_that_is_refused_ends_its_lease() {
     let first = Served::dummy("--role prefill --kv-lease-s 3600");
     let second = Served::dummy(&format!("--role decode --kv-peer {}", first.url));
     let body = json!({"prompt": prompt(0, 165), "max_tokens": 9999});

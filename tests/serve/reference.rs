@@ -34,7 +34,7 @@ fn logprobs(reply: &Value) -> &[Value] {
     reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap()
 }
 
-pub(crate) async fn scored(server: &Served, ids: &[u32]) -> Vec<Value> {
+pub(crate) async fn prompt_logprobs(server: &Served, ids: &[u32]) -> Vec<Value> {
     let body = json!({"prompt": ids, "echo": true, "logprobs": 0, "max_tokens": 0});
     logprobs(&server.complete(body).await)[1..].to_vec()
 }
@@ -63,9 +63,10 @@ async fn smollm2_agrees_alone_in_a_batch_in_chunks_and_from_the_cache() {
     check_tokens(&whole, &reference).await;
 
     let together =
-        join_all(reference.prompts.iter().map(|prompt| scored(&chunked, &prompt.ids))).await;
+        join_all(reference.prompts.iter().map(|prompt| prompt_logprobs(&chunked, &prompt.ids)))
+            .await;
     for (prompt, together) in reference.prompts.iter().zip(together) {
-        let (alone, len) = (scored(&whole, &prompt.ids).await, prompt.prompt_tokens);
+        let (alone, len) = (prompt_logprobs(&whole, &prompt.ids).await, prompt.prompt_tokens);
         assert_eq!(alone, together, "the CPU sums in one order, whatever the batch");
         let (text, output) = (&prompt.text, prompt.ids.len() - len);
         let body = json!({"prompt": text, "logprobs": 0, "temperature": 0, "max_tokens": output});
@@ -85,6 +86,7 @@ async fn a_sharded_untied_model_with_llama3_rope_and_a_template_that_adds_bos_ag
     let reference: Reference = serde_json::from_str(include_str!("fixtures/tiny.json")).unwrap();
     let (server, prompt) = (Served::new(&format!("{TINY} --block-size 7")), &reference.prompts[0]);
     check_tokens(&server, &reference).await;
-    let difference = mean_difference(&scored(&server, &prompt.ids).await, &prompt.logprobs);
+    let difference =
+        mean_difference(&prompt_logprobs(&server, &prompt.ids).await, &prompt.logprobs);
     assert!(difference <= TOLERANCE / 5.0, "{difference}");
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::client::with;
 use crate::process::{Served, TINY};
 
-/// The names of the drawn tokens.
+/// The names of the sampled tokens.
 async fn tokens(server: &Served, more: Value) -> Vec<Value> {
     let body =
         json!({"prompt": "Once", "max_tokens": 40, "logprobs": 0, "ignore_eos": true, "seed": 1});
@@ -51,9 +51,9 @@ async fn a_seed_repeats_and_choices_differ() {
 async fn each_penalty_makes_for_fewer_repeats() {
     let server = Served::new(TINY);
     let distinct = async |penalty: Value| {
-        let drawn =
+        let sampled =
             tokens(&server, with(json!({"temperature": 0, "max_tokens": 100}), penalty)).await;
-        drawn.iter().collect::<HashSet<_>>().len()
+        sampled.iter().collect::<HashSet<_>>().len()
     };
     let plain = distinct(json!({})).await;
     for penalty in ["repetition_penalty", "frequency_penalty", "presence_penalty"] {

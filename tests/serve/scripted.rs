@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use terrace_kvcache::Namespace;
-use terrace_scheduler::{Backend, BackendError, Batch, Chunk, ChunkOutput, Limits, Pick};
+use terrace_scheduler::{Backend, BackendError, Batch, Chunk, ChunkOutput, Limits, SampledToken};
 use terrace_server::{ApiOptions, Engine, Server, Tokenizer};
 use tokio::net::TcpListener;
 
@@ -33,11 +33,11 @@ impl Backend for Script {
 
     fn submit(&mut self, batch: &Batch) -> Result<(), BackendError> {
         let output = |chunk: &Chunk| {
-            let drawn = chunk.draw.as_ref().map(|draw| {
-                let at = chunk.start + chunk.len - draw.prompt_len;
-                Pick { token: self.bytes[at % self.bytes.len()].into(), logprobs: None }
+            let sampled = chunk.sample.as_ref().map(|sample| {
+                let at = chunk.start + chunk.len - sample.prompt_len;
+                SampledToken { token: self.bytes[at % self.bytes.len()].into(), logprobs: None }
             });
-            ChunkOutput { scored: Vec::new(), drawn }
+            ChunkOutput { prompt_logprobs: Vec::new(), sampled }
         };
         self.steps.push_back(batch.chunks.iter().map(output).collect());
         Ok(())

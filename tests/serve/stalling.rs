@@ -9,7 +9,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use crate::client::Client;
 use crate::scripted::{Gate, Setup};
 
-async fn impatient(seconds: u64) -> (Client, Gate) {
+async fn with_client_timeout(seconds: u64) -> (Client, Gate) {
     let mut setup = Setup::roomy();
     setup.options.client_timeout = Duration::from_secs(seconds);
     // Each chunk repeats the name, so a long one fills a socket sooner.
@@ -41,7 +41,7 @@ async fn rest(mut stream: TcpStream) -> String {
 
 #[tokio::test]
 async fn a_client_that_is_silent_or_stops_halfway_is_dropped_but_one_that_waits_for_us_is_not() {
-    let (client, gate) = impatient(1).await;
+    let (client, gate) = with_client_timeout(1).await;
     let waiting = start_stream(&client, 3).await;
     let silent = send(&client, "").await;
     let half_head = send(&client, "POST /tokenize HTTP/1.1\r\nHo").await;
@@ -56,7 +56,7 @@ async fn a_client_that_is_silent_or_stops_halfway_is_dropped_but_one_that_waits_
 
 #[tokio::test]
 async fn a_body_that_trickles_in_runs_out_of_time() {
-    let (client, _gate) = impatient(1).await;
+    let (client, _gate) = with_client_timeout(1).await;
     let mut stream = send(&client, "POST /tokenize HTTP/1.1\r\nContent-Length: 999\r\n\r\n").await;
     let mut sent = 0;
     while sent < 999 && stream.write_all(b" ").await.is_ok() {
@@ -69,7 +69,7 @@ async fn a_body_that_trickles_in_runs_out_of_time() {
 
 #[tokio::test]
 async fn a_client_that_stops_reading_is_cut_off_while_others_are_served() {
-    let (client, _) = impatient(600).await;
+    let (client, _) = with_client_timeout(600).await;
     let deaf = start_stream(&client, 500_000).await;
     client.until_metric("vllm:num_requests_running", 1.0).await;
     let other = client.complete(json!({"prompt": "?", "max_tokens": 50})).await;
@@ -83,7 +83,7 @@ async fn a_client_that_stops_reading_is_cut_off_while_others_are_served() {
 
 #[tokio::test]
 async fn an_answer_that_is_left_unread_is_dropped_with_its_connection() {
-    let (client, _) = impatient(1).await;
+    let (client, _) = with_client_timeout(1).await;
     let deaf = start_stream(&client, 8000).await;
     client.until_metric("terrace_clients_timed_out_total", 1.0).await;
     assert!(!rest(deaf).await.contains("[DONE]"));

@@ -1,4 +1,4 @@
-//! What reaches the client of the tokens that were drawn.
+//! What reaches the client of the tokens that were sampled.
 
 use serde_json::{Value, json};
 

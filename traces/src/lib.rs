@@ -6,6 +6,7 @@
 mod arrivals;
 pub mod catalog;
 mod invalid;
+mod limits;
 pub mod read;
 pub mod record;
 mod replacement;
@@ -17,6 +18,7 @@ pub mod write;
 
 pub use arrivals::Arrivals;
 pub use invalid::Invalid;
+pub use limits::{MAX_BLOCKS, MAX_REQUESTS, MAX_SPAN, MAX_TOKENS};
 pub use replacement::Replacement;
-pub use trace::{BlockId, Follows, MAX_BLOCKS, MAX_REQUESTS, MAX_SPAN, MAX_TOKENS, Request, Trace};
+pub use trace::{BlockId, Follows, Request, Trace};
 pub use transform::Edits;

@@ -56,8 +56,8 @@ pub struct CpuBackend {
     pub(crate) ops: CpuOps,
     pub(crate) decoder: Decoder<CpuOps>,
     pub(crate) cache: KvCache,
-    /// What the latest step drew, for a step that was scheduled before that was known.
-    drawn: HashMap<RequestId, TokenId>,
+    /// What the latest step sampled, for a step that was scheduled before that was known.
+    sampled: HashMap<RequestId, TokenId>,
     finished: VecDeque<Vec<ChunkOutput>>,
     report: Option<LayerReport>,
 }
@@ -98,7 +98,7 @@ impl CpuBackend {
             ops,
             decoder,
             cache,
-            drawn: HashMap::new(),
+            sampled: HashMap::new(),
             finished: VecDeque::new(),
             report: None,
         })
@@ -110,7 +110,7 @@ impl CpuBackend {
         for chunk in &batch.chunks {
             match &chunk.input {
                 Input::Tokens(known) => tokens.extend(known),
-                Input::Drawn => tokens.push(self.drawn[&chunk.request]),
+                Input::Sampled => tokens.push(self.sampled[&chunk.request]),
                 Input::Opaque => unreachable!("the check refuses a chunk without tokens"),
             }
         }
@@ -151,15 +151,17 @@ impl Backend for CpuBackend {
 
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         self.forward(batch)?;
-        let (wanted, vocab, drawn) = (wanted(batch), self.info.spec.vocab, &self.drawn);
-        let mut picks = vec![None; wanted.len()];
-        for (wanted, picks) in wanted.chunks(LOGIT_ROWS).zip(picks.chunks_mut(LOGIT_ROWS)) {
+        let (wanted, vocab, sampled) = (wanted(batch), self.info.spec.vocab, &self.sampled);
+        let mut sampled_tokens = vec![None; wanted.len()];
+        for (wanted, sampled_tokens) in
+            wanted.chunks(LOGIT_ROWS).zip(sampled_tokens.chunks_mut(LOGIT_ROWS))
+        {
             let rows: Vec<u32> = wanted.iter().map(|wanted| wanted.row as u32).collect();
             self.with_logits(&rows, |logits| {
-                self.ops.threads.chunks(picks, 1, |index, pick| {
+                self.ops.threads.chunks(sampled_tokens, 1, |index, slot| {
                     let chunk = &batch.chunks[wanted[index].chunk];
-                    let input = (chunk.input == Input::Drawn).then(|| drawn[&chunk.request]);
-                    pick[0] = Some(sampler::pick(
+                    let input = (chunk.input == Input::Sampled).then(|| sampled[&chunk.request]);
+                    slot[0] = Some(sampler::sample(
                         &logits[index * vocab..][..vocab],
                         &wanted[index],
                         input,
@@ -167,10 +169,11 @@ impl Backend for CpuBackend {
                 });
             })?;
         }
-        let outputs = assemble(batch.chunks.len(), &wanted, picks.into_iter().flatten());
-        self.drawn.clear();
+        let outputs = assemble(batch.chunks.len(), &wanted, sampled_tokens.into_iter().flatten());
+        self.sampled.clear();
         for (chunk, output) in batch.chunks.iter().zip(&outputs) {
-            self.drawn.extend(output.drawn.as_ref().map(|pick| (chunk.request, pick.token)));
+            self.sampled
+                .extend(output.sampled.as_ref().map(|sampled| (chunk.request, sampled.token)));
         }
         self.finished.push_back(outputs);
         Ok(())

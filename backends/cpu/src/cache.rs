@@ -38,7 +38,7 @@ impl PageLayout {
         Self { dtype, block_size, block_pages, value_panels, head_dim, kv_heads, page, block }
     }
 
-    /// Names this layout in block hashes.
+    /// Identifies this layout in block hashes.
     pub(crate) fn name(&self) -> &'static str {
         match self.dtype {
             KvDtype::Auto => "f16, cpu pages",

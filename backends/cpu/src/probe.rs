@@ -43,10 +43,10 @@ impl CpuProbe {
             request: RequestId(0),
             start: 0,
             len: tokens.len(),
-            blocks: Arc::new(free.by_ref().take(tokens.len().div_ceil(BLOCK_SIZE)).collect()),
+            block_table: Arc::new(free.by_ref().take(tokens.len().div_ceil(BLOCK_SIZE)).collect()),
             input: Input::Tokens(tokens),
-            score: None,
-            draw: None,
+            prompt_logprobs: None,
+            sample: None,
         };
         let batch = Batch { chunks: sequences.map(chunk).collect() };
         self.0.info.check(&batch, &self.0.capacity)?;

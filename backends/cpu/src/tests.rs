@@ -37,9 +37,9 @@ fn logits(weights: &Weights, isa: Isa, threads: usize, step: usize) -> Vec<f32> 
             start: index * step,
             len: tokens.len(),
             input: Input::Tokens(tokens.into()),
-            blocks: Arc::new((0..5).map(BlockId).collect()),
-            score: None,
-            draw: None,
+            block_table: Arc::new((0..5).map(BlockId).collect()),
+            prompt_logprobs: None,
+            sample: None,
         };
         backend.logits(&Batch { chunks: vec![chunk] }).unwrap()
     };

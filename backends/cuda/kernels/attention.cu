@@ -1,6 +1,6 @@
 // Causal flash attention over the paged cache.
 //
-// The query heads that share a key head count as rows of one product: row r of a chunk is head
+// The query heads that share a key head count as rows of one matmul: row r of a chunk is head
 // r % GROUP of its group, at token r / GROUP. Where a step has too few rows to fill the GPU, thread
 // blocks also split the keys, and `merge_splits` joins their results.
 

@@ -1,4 +1,4 @@
-// Products with packed weights for tens of tokens, where reading the inputs again for every few rows
+// Matmuls with packed weights for tens of tokens, where reading the inputs again for every few rows
 // would cost more than reading the weights.
 //
 // A thread block takes 128 rows and a part of the columns. Its four warps have 32 rows each and share

@@ -1,7 +1,7 @@
 // Types, conversions and reductions that all kernels share.
 //
 // The files of this folder are compiled as one, with no headers. The host defines the model's
-// dimensions (HIDDEN, HEADS and so on), and ACT_F16 if products are in f16 and not bf16.
+// dimensions (HIDDEN, HEADS and so on), and ACT_F16 if matmuls are in f16 and not bf16.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -34,7 +34,7 @@ struct Token {
 };
 
 // What the sampler found for one row of logits.
-struct Picked {
+struct SamplerOutput {
     int token;
     float logprob;
     int top_tokens[MAX_TOP];
@@ -60,7 +60,7 @@ DEVICE void begin() {
     wait_for_previous();
 }
 
-// For a kernel between two products. If the second started while the first still ran, its blocks
+// For a kernel between two matmuls. If the second started while the first still ran, its blocks
 // would crowd onto the few multiprocessors that come free first. Whatever follows such a kernel may
 // read the step's packet at once.
 DEVICE void begin_between_products() {
@@ -84,7 +84,7 @@ DEVICE u32 pack_f16(float low, float high) {
     return pair;
 }
 
-// Two inputs of a product.
+// Two inputs of a matmul.
 DEVICE u32 pack_act(float low, float high) {
 #if ACT_F16
     return pack_f16(low, high);
@@ -99,7 +99,7 @@ DEVICE uint4 pack_octet(const float (&v)[8]) {
     return make_uint4(pack_act(v[0], v[1]), pack_act(v[2], v[3]), pack_act(v[4], v[5]), pack_act(v[6], v[7]));
 }
 
-// The input of a product in the low half of `bits`.
+// The input of a matmul in the low half of `bits`.
 DEVICE float act_value(u32 bits) {
 #if ACT_F16
     float value;

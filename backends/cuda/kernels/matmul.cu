@@ -1,6 +1,6 @@
-// Products that read packed weights directly, for 2 to 16 tokens.
+// Matmuls that read packed weights directly, for 2 to 16 tokens.
 //
-// Such a product is bound by reading the weights. A thread block takes 16 of their rows, and
+// Such a matmul is bound by reading the weights. A thread block takes 16 of their rows, and
 // its warps split the columns. A sum does not depend on the order of its terms' columns, so each
 // thread uses the weights that it read as they come, and reads the inputs to match.
 
@@ -90,7 +90,7 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Linear& p) {
 
 // Looks up each token's row of a table, and multiplies it by `scale`.
 #define EMBED(name, Format)                                                                       \
-    KERNEL(256) embed_##name(Matrix table, const Token* tokens, const Picked* previous, float scale, float* out) { \
+    KERNEL(256) embed_##name(Matrix table, const Token* tokens, const SamplerOutput* previous, float scale, float* out) { \
         begin();                                                                                  \
         const int id = tokens[blockIdx.x].id, row = id < 0 ? previous[~id].token : id;            \
         for (int col = threadIdx.x * Format::SPAN; col < HIDDEN; col += 256 * Format::SPAN) {     \

@@ -8,8 +8,8 @@ struct Adjustment {
     float offset;  // holds the raw logit while the adjustment is applied
 };
 
-struct Choice {
-    int target;       // the token to rate, or -1 to draw one
+struct SamplerInput {
+    int target;       // the prompt token whose logprob is wanted, or -1 to sample
     int top;          // alternatives to list, or -1 for no logprobs
     float sharpness;  // 1 / temperature, or 0 to take the likeliest
     float min_p;
@@ -115,7 +115,7 @@ struct Weights {
     }
 };
 
-DEVICE int choose(Logits logits, const Choice& choice, Adjustment* adjustments) {
+DEVICE int choose(Logits logits, const SamplerInput& choice, Adjustment* adjustments) {
     for (int i = threadIdx.x; i < choice.adjustments; i += SAMPLE_THREADS) {
         Adjustment& change = adjustments[i];
         const float raw = logits.values[change.token];
@@ -139,11 +139,11 @@ DEVICE int choose(Logits logits, const Choice& choice, Adjustment* adjustments) 
     return token;
 }
 
-KERNEL(SAMPLE_THREADS) sample(float* all_logits, const Choice* choices, Adjustment* adjustments, const u32* masks, Picked* results) {
+KERNEL(SAMPLE_THREADS) sample(float* all_logits, const SamplerInput* choices, Adjustment* adjustments, const u32* masks, SamplerOutput* results) {
     begin();
     const Logits logits = {all_logits + (u64)blockIdx.x * VOCAB, nullptr};
-    const Choice choice = choices[blockIdx.x];
-    Picked& result = results[blockIdx.x];
+    const SamplerInput choice = choices[blockIdx.x];
+    SamplerOutput& result = results[blockIdx.x];
     adjustments += choice.first_adjustment;
     // Two calls, so that the compiler leaves the test for a mask out of the usual one.
     const int token = choice.target >= 0 ? choice.target

@@ -1,8 +1,8 @@
-// Products with one token, together with the norm before them and the gate after them.
+// Matmuls with one token, together with the norm before them and the gate after them.
 //
 // A step of one token is a chain of short kernels, so each link that is saved counts. A thread block
 // keeps the input in shared memory and takes tiles of 16 rows in turn, as `matmul` takes one, with
-// loads in flight from one tile into the next. As blocks end, those of the next product take their
+// loads in flight from one tile into the next. As blocks end, those of the next matmul take their
 // place, and wait with their first weights read.
 
 enum Finish { STORE, ADD, GATE };
@@ -11,7 +11,7 @@ struct Single {
     Matrix weights;      // for GATE, all gates and then all ups
     const uint4* input;  // the residual stream if there is a norm
     const float4* norm;
-    float* out;  // for GATE, the input of a product
+    float* out;  // for GATE, the input of a matmul
     float eps;
     Finish finish;
 };

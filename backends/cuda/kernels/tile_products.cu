@@ -1,4 +1,4 @@
-// The two products of attention, for a warp's 16 query rows and a tile in shared memory.
+// The two matmuls of attention, for a warp's 16 query rows and a tile in shared memory.
 //
 // Operands and sums lie in the lanes as for `mma_f16`. On Hopper, four warps that take the same whole
 // tile multiply together, and the tensor cores read it straight from shared memory.
@@ -53,7 +53,7 @@ DEVICE void share_queries(const u32 (&queries)[HEAD_DIM / 16][4]) {
     }
 }
 
-// Runs the products that `start` starts. The compiler must move no use of `sums` in between.
+// Runs the matmuls that `start` starts. The compiler must move no use of `sums` in between.
 template <int N, class Start> DEVICE void run_warpgroup(float (&sums)[N][4], Start start) {
     auto pin = [&] { UNROLL for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory"); };
     pin();

@@ -10,7 +10,7 @@ use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
 use crate::step::{BatchSections, Section};
 
-/// Names the layout of `cache.cu` in block hashes.
+/// Identifies the layout of `cache.cu` in block hashes.
 pub(crate) fn kv_format(dtype: KvDtype) -> &'static str {
     match dtype {
         KvDtype::Auto => "f16, cuda rows",

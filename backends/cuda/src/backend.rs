@@ -19,7 +19,7 @@ use crate::device::{During, Gpu};
 use crate::graph::Graph;
 use crate::memory::{Buffer, Pinned};
 use crate::ops::CudaOps;
-use crate::sampler::{Choices, Picked};
+use crate::sampler::{SamplerOutput, SamplerSections};
 use crate::step::{BatchSections, Packet};
 use crate::transfer::CudaDevice;
 
@@ -59,7 +59,7 @@ pub struct CudaBackend {
     /// The slot of the latest step.
     latest: usize,
     /// Where among its results each request's token is.
-    drawn: HashMap<RequestId, usize>,
+    sampled: HashMap<RequestId, usize>,
     in_flight: VecDeque<InFlight>,
     report: Option<LayerReport>,
 }
@@ -136,7 +136,7 @@ impl CudaBackend {
             packet,
             slots,
             latest: 0,
-            drawn: HashMap::new(),
+            sampled: HashMap::new(),
             in_flight: VecDeque::new(),
             report: None,
         };
@@ -151,8 +151,15 @@ impl CudaBackend {
         let blocks =
             Arc::new((0..len.div_ceil(self.info.block_size) as u32).map(BlockId).collect());
         let input = Input::Tokens(vec![0; len]);
-        let chunk =
-            Chunk { request: RequestId(0), start: 0, len, input, blocks, score: None, draw: None };
+        let chunk = Chunk {
+            request: RequestId(0),
+            start: 0,
+            len,
+            input,
+            block_table: blocks,
+            prompt_logprobs: None,
+            sample: None,
+        };
         self.submit(&Batch { chunks: vec![chunk] })?;
         self.collect().map(drop)
     }
@@ -164,7 +171,7 @@ impl CudaBackend {
         self.gpu.bind()?;
         let (heads, mut packet) = (self.info.spec.heads(), Packet::default());
         let (group, rows) = (heads.group(), prefill_rows(heads, self.gpu.target));
-        let layout = BatchSections::pack(&mut packet, batch, group, rows, |id| self.drawn[&id]);
+        let layout = BatchSections::pack(&mut packet, batch, group, rows, |id| self.sampled[&id]);
         Ok((packet, layout))
     }
 
@@ -218,16 +225,20 @@ impl Backend for CudaBackend {
         let (mut packet, layout) = self.pack(batch)?;
         let wanted = wanted(batch);
         let rows = packet.push(&wanted.iter().map(|wanted| wanted.row as u32).collect::<Vec<_>>());
-        let choices = Choices::pack(&mut packet, &wanted, self.info.spec.vocab, |wanted| {
-            let chunk = &batch.chunks[wanted.chunk];
-            let penalized = chunk.draw.as_ref().is_some_and(|draw| draw.history.is_some());
-            if chunk.input != Input::Drawn || !penalized {
-                return Ok(None);
-            }
-            // Penalties are worked out here on the host, so this waits for the step before.
-            let index = self.drawn[&chunk.request];
-            Ok(Some(self.slots[self.latest].results.slice::<Picked>(index + 1)?[index].token))
-        })?;
+        let sampler_sections =
+            SamplerSections::pack(&mut packet, &wanted, self.info.spec.vocab, |wanted| {
+                let chunk = &batch.chunks[wanted.chunk];
+                let penalized =
+                    chunk.sample.as_ref().is_some_and(|sample| sample.history.is_some());
+                if chunk.input != Input::Sampled || !penalized {
+                    return Ok(None);
+                }
+                // Penalties are worked out here on the host, so this waits for the step before.
+                let index = self.sampled[&chunk.request];
+                Ok(Some(
+                    self.slots[self.latest].results.slice::<SamplerOutput>(index + 1)?[index].token,
+                ))
+            })?;
         self.forward(&packet, layout)?;
 
         let (base, ops) = (self.packet.address, &self.ops);
@@ -237,19 +248,25 @@ impl Backend for CudaBackend {
                 self.decoder.logits(ops, (rows.address(base).at::<u32>(first), count), count)?;
             // SAFETY: the batch was checked, and has at most one result for each row.
             unsafe {
-                choices.sample(&ops.kernels, base, first..first + count, logits, &ops.results)?
+                sampler_sections.sample(
+                    &ops.kernels,
+                    base,
+                    first..first + count,
+                    logits,
+                    &ops.results,
+                )?
             };
         }
-        self.slots[self.latest].results.download::<Picked>(
+        self.slots[self.latest].results.download::<SamplerOutput>(
             &ops.kernels,
             &ops.results,
             wanted.len(),
         )?;
 
-        let draws =
-            wanted.iter().enumerate().filter(|(_, wanted)| matches!(wanted.want, Want::Draw(_)));
-        self.drawn =
-            draws.map(|(index, wanted)| (batch.chunks[wanted.chunk].request, index)).collect();
+        let samples =
+            wanted.iter().enumerate().filter(|(_, wanted)| matches!(wanted.want, Want::Sample(_)));
+        self.sampled =
+            samples.map(|(index, wanted)| (batch.chunks[wanted.chunk].request, index)).collect();
         self.in_flight.push_back(InFlight {
             slot: self.latest,
             chunks: batch.chunks.len(),
@@ -266,12 +283,12 @@ impl Backend for CudaBackend {
             event.synchronize().during("running a step")?;
             self.report.iter().for_each(|report| report(written));
         }
-        let results = self.slots[slot].results.slice::<Picked>(wanted.len())?;
-        let picks = results
+        let results = self.slots[slot].results.slice::<SamplerOutput>(wanted.len())?;
+        let sampled_tokens = results
             .iter()
             .zip(&wanted)
-            .map(|(result, wanted)| result.pick(wanted, self.info.spec.vocab));
-        Ok(assemble(chunks, &wanted, picks))
+            .map(|(result, wanted)| result.sampled_token(wanted, self.info.spec.vocab));
+        Ok(assemble(chunks, &wanted, sampled_tokens))
     }
 }
 

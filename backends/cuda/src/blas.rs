@@ -1,4 +1,4 @@
-//! Large products through cuBLASLt.
+//! Large matmuls through cuBLASLt.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -20,7 +20,7 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// Plans are kept for this many sizes, and then chosen anew.
 const MAX_PLANS: usize = 4096;
 
-/// The types of a product.
+/// The types of a matmul.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Precision {
     /// 16-bit operands, and sums in `f32`.
@@ -193,7 +193,7 @@ impl Blas {
         Ok(plan)
     }
 
-    /// Queues a product, which is added to `out` or replaces it.
+    /// Queues a matmul, which is added to `out` or replaces it.
     ///
     /// # Safety
     /// The addresses must be those of live matrices of this size.
@@ -211,10 +211,10 @@ impl Blas {
         let plan = match plans.entry(size) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(self.plan(size, operands).during("planning a product")?)
+                entry.insert(self.plan(size, operands).during("planning a matmul")?)
             }
         };
-        plan.set_scales(operands).during("planning a product")?;
+        plan.set_scales(operands).during("planning a matmul")?;
         let (alpha, beta) = (1_f32, f32::from(u8::from(add)));
         // SAFETY: by the contract above, and the plan is for this size.
         unsafe {

@@ -33,7 +33,7 @@ pub(crate) struct KernelConfig<'a> {
     pub(crate) spec: &'a ModelSpec,
     pub(crate) block_size: usize,
     pub(crate) kv_dtype: KvDtype,
-    /// The precision of a product's inputs and of unquantized weights: BF16 or F16.
+    /// The precision of a matmul's inputs and of unquantized weights: BF16 or F16.
     pub(crate) dense: Format,
     /// The quantized formats that the model has.
     pub(crate) quantized: Vec<Format>,

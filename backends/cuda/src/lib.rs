@@ -1,4 +1,4 @@
-//! The CUDA backend: kernels compiled at start by NVRTC, cuBLASLt for large products, and decode
+//! The CUDA backend: kernels compiled at start by NVRTC, cuBLASLt for large matmuls, and decode
 //! steps replayed as graphs.
 //!
 //! The driver and libraries are loaded at run time, so this builds and links without CUDA.

@@ -19,14 +19,14 @@ use crate::fp8_mlp::Fp8Mlp;
 use crate::launch::{Grid, Kernels, arguments};
 use crate::linear::{Multiplier, silu_gate};
 use crate::memory::{Address, Buffer};
-use crate::sampler::Picked;
+use crate::sampler::SamplerOutput;
 use crate::single::{Finish, fits_single, multiply_single};
 use crate::stack::{Stack, is_quantized};
 use crate::step::padded;
 
 pub(crate) struct CudaOps {
     pub(crate) kernels: Kernels,
-    /// The sampler's results, where the next step finds the tokens that were drawn.
+    /// The sampler's results, where the next step finds the tokens that were sampled.
     pub(crate) results: Buffer,
     /// The most rows in a step, with padding.
     pub(crate) max_rows: usize,
@@ -61,7 +61,7 @@ impl CudaOps {
         let max_rows = capacity.max_tokens.max(max_decodes);
         Ok(Self {
             kernels: Kernels::load(gpu, code)?,
-            results: Buffer::zeroed(gpu, max_rows * size_of::<Picked>())?,
+            results: Buffer::zeroed(gpu, max_rows * size_of::<SamplerOutput>())?,
             max_rows,
             spec: spec.clone(),
             fits_single: fits_single(spec),

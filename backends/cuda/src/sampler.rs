@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use terrace_model::sampler::{adjustments, is_greedy, uniform};
 use terrace_model::{Result, Want, Wanted};
-use terrace_scheduler::{Logprobs, Pick, TokenId};
+use terrace_scheduler::{Logprobs, SampledToken, TokenId};
 
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
@@ -12,10 +12,10 @@ use crate::step::{Packet, Section};
 /// The most alternatives listed beside a token.
 pub(crate) const MAX_TOP: usize = terrace_scheduler::MAX_TOP_LOGPROBS;
 
-/// `Choice` in `sample.cu`.
+/// `SamplerInput` in `sample.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Choice {
+struct SamplerInput {
     target: i32,
     top: i32,
     sharpness: f32,
@@ -28,59 +28,60 @@ struct Choice {
     mask: i32,
 }
 
-/// `Picked` in `common.cu`.
+/// `SamplerOutput` in `common.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Picked {
+pub(crate) struct SamplerOutput {
     pub(crate) token: TokenId,
     logprob: f32,
     top_tokens: [TokenId; MAX_TOP],
     top_logprobs: [f32; MAX_TOP],
 }
 
-impl Picked {
-    pub(crate) fn pick(&self, wanted: &Wanted, vocab: usize) -> Pick {
+impl SamplerOutput {
+    pub(crate) fn sampled_token(&self, wanted: &Wanted, vocab: usize) -> SampledToken {
         let logprobs = wanted.top().map(|top| Logprobs {
             logprob: self.logprob,
             top: self.top_tokens.into_iter().zip(self.top_logprobs).take(top.min(vocab)).collect(),
         });
-        Pick { token: self.token, logprobs }
+        SampledToken { token: self.token, logprobs }
     }
 }
 
 /// The sections of a packet that the sampler reads.
-pub(crate) struct Choices {
-    choices: Section,
+pub(crate) struct SamplerSections {
+    inputs: Section,
     adjustments: Section,
     masks: Section,
 }
 
-impl Choices {
-    /// `drawn` gives the input of a row's chunk, if the step before drew it and a penalty needs it.
+impl SamplerSections {
+    /// `sampled` gives the input of a row's chunk, if the step before sampled it and a penalty
+    /// needs it.
     pub(crate) fn pack(
         packet: &mut Packet,
         wanted: &[Wanted],
         vocab: usize,
-        mut drawn: impl FnMut(&Wanted) -> Result<Option<TokenId>>,
+        mut sampled: impl FnMut(&Wanted) -> Result<Option<TokenId>>,
     ) -> Result<Self> {
-        let (mut choices, mut changes) = (Vec::with_capacity(wanted.len()), Vec::new());
+        let (mut inputs, mut changes) = (Vec::with_capacity(wanted.len()), Vec::new());
         let mut masks = Vec::new();
         for wanted in wanted {
             let top = wanted.top().map_or(-1, |top| top.min(vocab).min(MAX_TOP) as i32);
-            choices.push(match &wanted.want {
-                Want::Score { target, .. } => {
-                    Choice { target: *target as i32, top, ..Choice::zeroed() }
+            inputs.push(match &wanted.want {
+                Want::PromptLogprob { target, .. } => {
+                    SamplerInput { target: *target as i32, top, ..SamplerInput::zeroed() }
                 }
-                Want::Draw(draw) => {
-                    let (sampling, first) = (&draw.sampling, changes.len());
-                    changes.extend(adjustments(draw, drawn(wanted)?));
-                    let mask = draw.mask.as_ref().map_or(-1, |mask| {
+                Want::Sample(sample) => {
+                    let (sampling, first) = (&sample.sampling, changes.len());
+                    changes.extend(adjustments(sample, sampled(wanted)?));
+                    let mask = sample.mask.as_ref().map_or(-1, |mask| {
                         let start = masks.len();
                         masks.extend(mask.words());
                         masks.resize(start + vocab.div_ceil(32), 0_u32);
                         start as i32
                     });
-                    Choice {
+                    SamplerInput {
                         target: -1,
                         top,
                         sharpness: if is_greedy(sampling) {
@@ -100,13 +101,13 @@ impl Choices {
             });
         }
         Ok(Self {
-            choices: packet.push(&choices),
+            inputs: packet.push(&inputs),
             adjustments: packet.push(&changes),
             masks: packet.push(&masks),
         })
     }
 
-    /// Answers the choices in `range` from the top rows of `logits`, into the same range of `results`.
+    /// Samples the rows in `range` from the top rows of `logits`, into the same range of `results`.
     ///
     /// # Safety
     /// The packet must be at `base`, its tokens in the vocabulary, and both buffers large enough.
@@ -118,15 +119,15 @@ impl Choices {
         logits: &Buffer,
         results: &Buffer,
     ) -> Result<()> {
-        let choices = self.choices.address(base).at::<Choice>(range.start);
+        let inputs = self.inputs.address(base).at::<SamplerInput>(range.start);
         let (changes, results) =
-            (self.adjustments.address(base), results.address.at::<Picked>(range.start));
+            (self.adjustments.address(base), results.address.at::<SamplerOutput>(range.start));
         // SAFETY: by the contract above.
         unsafe {
             kernels.launch(
                 "sample",
                 Grid::new(range.len(), 1, 1024),
-                arguments![logits.address, choices, changes, self.masks.address(base), results],
+                arguments![logits.address, inputs, changes, self.masks.address(base), results],
             )
         }
     }

@@ -1,4 +1,4 @@
-//! Launches `single.cu`: a product with one token, and what comes before and after it.
+//! Launches `single.cu`: a matmul with one token, and what comes before and after it.
 
 use bytemuck::{Pod, Zeroable};
 use terrace_model::Result;

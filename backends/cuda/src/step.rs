@@ -73,14 +73,14 @@ pub(crate) struct BatchSections {
 }
 
 impl BatchSections {
-    /// `group` is the query heads for each key head, and `tile_rows` the most rows in a tile. `drawn`
-    /// finds a request among the results of the step before.
+    /// `group` is the query heads for each key head, and `tile_rows` the most rows in a tile.
+    /// `sampled` finds a request among the results of the step before.
     pub(crate) fn pack(
         packet: &mut Packet,
         batch: &Batch,
         group: usize,
         tile_rows: usize,
-        drawn: impl Fn(RequestId) -> usize,
+        sampled: impl Fn(RequestId) -> usize,
     ) -> Self {
         let (mut tokens, mut decodes, mut prefills) = (Vec::new(), Vec::new(), Vec::new());
         let mut tables = Vec::new();
@@ -92,10 +92,10 @@ impl BatchSections {
                 Input::Tokens(ids) => {
                     tokens.extend(ids.iter().map(|&id| id as i32).zip(chunk.start..).map(at))
                 }
-                Input::Drawn => tokens.push(at((!(drawn(chunk.request) as i32), chunk.start))),
+                Input::Sampled => tokens.push(at((!(sampled(chunk.request) as i32), chunk.start))),
                 Input::Opaque => unreachable!("the batch was checked"),
             }
-            tables.extend(chunk.blocks.iter().map(|block| block.0));
+            tables.extend(chunk.block_table.iter().map(|block| block.0));
             // Later rows see more keys. They go first, so that the short tiles fill the gaps.
             let tiles = (0..rows).step_by(tile_rows).rev().map(|first| Tile {
                 token,

@@ -11,7 +11,7 @@ const MAX_DEVICES: usize = 1024;
 
 /// A worker has `dp` ranks of `tp` devices. Its experts are split into `ep` groups over all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct ParallelLayout {
     /// The devices that split each matrix and the attention heads of one rank.
     pub tp: usize,
     /// The ranks, each with its own requests and KV cache.
@@ -20,7 +20,7 @@ pub struct Layout {
     pub ep: usize,
 }
 
-impl Layout {
+impl ParallelLayout {
     /// Checks a layout against a model. Without `ep`, experts are split like any other matrix in a
     /// worker of one rank, and spread over all devices in a worker of several.
     pub fn new(
@@ -76,7 +76,7 @@ impl Layout {
     }
 }
 
-impl fmt::Display for Layout {
+impl fmt::Display for ParallelLayout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "tp {}", self.tp)?;
         let others = [("dp", self.dp), ("ep", self.ep)];

@@ -12,10 +12,11 @@ pub mod links;
 mod memory;
 pub mod profile;
 mod step;
+mod subject;
 pub mod work;
 
 pub use deployment::{Deployment, Options, Pool, PoolOptions, Pools, Stack};
-pub use layout::Layout;
+pub use layout::ParallelLayout;
 pub use memory::{Footprint, KvFormat};
 pub use profile::Profile;
 pub use step::{Load, Part, Parts, Setup, Speculation, StepModel};

@@ -4,7 +4,7 @@ use terrace_kvcache::Bytes;
 use terrace_spec::{Attention, Formats, Mixer, Mlp, ModelSpec, Moe};
 
 use crate::profile::Precision;
-use crate::{Layout, Profile, TimingError};
+use crate::{ParallelLayout, Profile, TimingError};
 
 /// How keys and values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub struct Footprint {
 
 impl Footprint {
     /// The footprint of `model` on each device of a worker.
-    pub fn new(model: &ModelSpec, formats: Formats, kv: KvFormat, layout: Layout) -> Self {
+    pub fn new(model: &ModelSpec, formats: Formats, kv: KvFormat, layout: ParallelLayout) -> Self {
         let (hidden, tp) = (model.hidden as f64, layout.tp);
         let tables = if model.tied_embeddings { 1.0 } else { 2.0 };
         let mut weights = tables * 2.0 * hidden * model.vocab.div_ceil(tp) as f64;

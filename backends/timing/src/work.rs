@@ -6,6 +6,7 @@
 use terrace_spec::WeightFormat;
 
 use crate::links::shape_of;
+use crate::profile::KernelWork;
 use crate::profile::Precision;
 use crate::{KvFormat, Profile};
 
@@ -13,19 +14,6 @@ use crate::{KvFormat, Profile};
 const ATTENTION_TILE: f64 = 128.0;
 /// Linear attention is computed in chunks of this many tokens.
 const LINEAR_CHUNK: f64 = 64.0;
-
-/// One call of a kernel. Times are seconds at the datasheet's peak.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Work {
-    /// Its arithmetic.
-    pub compute: f64,
-    /// Its main traffic: weights, the KV cache, or a link's bytes.
-    pub memory: f64,
-    /// What overlaps with neither: converting and gathering activations, or a collective's hops.
-    pub side: f64,
-    /// Its place in a residual table: tokens, context, or KiB on a link.
-    pub size: f64,
-}
 
 /// Queries and the context that they attend to, summed over sequences.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -191,19 +179,19 @@ impl Device {
     }
 
     /// Reading or writing `bytes` of the device's memory.
-    pub fn stream(&self, bytes: f64) -> Work {
+    pub fn stream(&self, bytes: f64) -> KernelWork {
         self.work(0.0, Precision::Bf16, [bytes, 0.0], 1.0)
     }
 
     /// `m` tokens times a matrix of `n` outputs and `k` inputs.
-    pub fn product(&self, m: f64, n: f64, k: f64, format: WeightFormat) -> Work {
+    pub fn product(&self, m: f64, n: f64, k: f64, format: WeightFormat) -> KernelWork {
         let flops = 2.0 * m * self.padded(n) * self.padded(k);
         let bytes = n * k * format.bytes() + 2.0 * m * (n + k);
         self.work(flops, self.precision(format), [bytes, 3.0 * m * k], m)
     }
 
     /// Grouped-query attention over prompts, with or without a cached prefix.
-    pub fn prefill_attention(&self, h: GroupedHeads, load: &Attended, kv: KvFormat) -> Work {
+    pub fn prefill_attention(&self, h: GroupedHeads, load: &Attended, kv: KvFormat) -> KernelWork {
         let flops = 4.0 * h.heads * h.head_dim * load.tiled_pairs();
         let cache = 2.0 * h.kv_heads * h.head_dim * kv.bytes() * load.keys;
         let rows = 4.0 * (h.heads + h.kv_heads) * h.head_dim * load.queries;
@@ -211,7 +199,7 @@ impl Device {
     }
 
     /// Grouped-query attention of a few new tokens over their cache.
-    pub fn decode_attention(&self, h: GroupedHeads, load: &Attended, kv: KvFormat) -> Work {
+    pub fn decode_attention(&self, h: GroupedHeads, load: &Attended, kv: KvFormat) -> KernelWork {
         let flops = 4.0 * h.heads * h.head_dim * load.pairs;
         let cache = 2.0 * h.kv_heads * h.head_dim * kv.bytes() * load.keys;
         // Each sequence and key head fills a tile, however short the sequence is.
@@ -221,7 +209,7 @@ impl Device {
 
     /// Latent attention over prompts. A cached prefix is expanded to whole keys and values again,
     /// unless attending in the latent space is less work.
-    pub fn latent_prefill(&self, h: LatentHeads, load: &Attended, kv: KvFormat) -> Work {
+    pub fn latent_prefill(&self, h: LatentHeads, load: &Attended, kv: KvFormat) -> KernelWork {
         let head = h.nope_dim + h.rope_dim + h.value_dim;
         let expanding = h.kv_rank * (h.nope_dim + h.value_dim) * (load.keys - load.queries);
         let expanded = head * load.tiled_pairs() + expanding;
@@ -233,7 +221,7 @@ impl Device {
     }
 
     /// Latent attention of a few new tokens over their cache.
-    pub fn latent_decode(&self, h: LatentHeads, load: &Attended, kv: KvFormat) -> Work {
+    pub fn latent_decode(&self, h: LatentHeads, load: &Attended, kv: KvFormat) -> KernelWork {
         let flops = 2.0 * h.heads * (2.0 * h.kv_rank + h.rope_dim) * load.pairs;
         let cache = (h.kv_rank + h.rope_dim) * kv.bytes() * load.keys;
         let rows = 4.0 * h.heads * h.kv_rank * load.queries;
@@ -243,7 +231,7 @@ impl Device {
     /// Linear attention with a state of `state` numbers and values of `width`. The state is read
     /// and written in 32 bits for each sequence, and in 16 for each chunk of a prompt. No table
     /// measures it, so it takes the curve of attention at its longest contexts.
-    pub fn linear_attention(&self, state: f64, width: f64, load: &Attended) -> Work {
+    pub fn linear_attention(&self, state: f64, width: f64, load: &Attended) -> KernelWork {
         let chunks = (load.queries - load.sequences) / LINEAR_CHUNK;
         let flops = load.queries * 6.0 * state + chunks * 8.0 * LINEAR_CHUNK.powi(2) * width;
         let bytes = state * (8.0 * load.sequences + 4.0 * chunks) + 64.0 * width * load.queries;
@@ -251,7 +239,7 @@ impl Device {
     }
 
     /// One device's part of a layer of experts. It also sorts and sums `seen` tokens.
-    pub fn experts(&self, layer: &ExpertLayer, load: ExpertLoad, seen: f64) -> Work {
+    pub fn experts(&self, layer: &ExpertLayer, load: ExpertLoad, seen: f64) -> KernelWork {
         let rows = match self.expert_capacity {
             0.0 => load.pairs,
             capacity => load.touched * (load.pairs / load.touched / capacity).ceil() * capacity,
@@ -263,32 +251,32 @@ impl Device {
     }
 
     /// An all-gather or a reduce-scatter among `devices`, of `bytes` in all.
-    pub fn all_gather(&self, devices: usize, bytes: f64) -> Work {
+    pub fn all_gather(&self, devices: usize, bytes: f64) -> KernelWork {
         let chips = devices.div_ceil(self.per_chip);
         let (rate, hops) = self.group(chips);
         let on_chip = self.torus.map_or(0.0, |(_, rate)| {
             bytes * (1.0 - (devices.min(self.per_chip) as f64).recip()) / rate
         });
         let memory = on_chip.max(bytes * (1.0 - (chips as f64).recip()) / rate);
-        Work { compute: 0.0, memory, side: hops * self.hop, size: bytes / 1024.0 }
+        KernelWork { compute: 0.0, memory, side: hops * self.hop, size: bytes / 1024.0 }
     }
 
     /// An all-reduce of `bytes` among `devices`.
-    pub fn all_reduce(&self, devices: usize, bytes: f64) -> Work {
+    pub fn all_reduce(&self, devices: usize, bytes: f64) -> KernelWork {
         let half = self.all_gather(devices, bytes);
-        Work { memory: 2.0 * half.memory, side: 2.0 * half.side, ..half }
+        KernelWork { memory: 2.0 * half.memory, side: 2.0 * half.side, ..half }
     }
 
     /// One way of an all-to-all, in which each device sends `tokens` of `width` bytes to the groups
     /// that hold their experts.
-    pub fn all_to_all(&self, layer: &ExpertLayer, tokens: f64, width: f64) -> Work {
+    pub fn all_to_all(&self, layer: &ExpertLayer, tokens: f64, width: f64) -> KernelWork {
         let chips = (layer.ep as usize).div_ceil(self.per_chip);
         let (rate, hops) = self.group(chips);
         let bytes = tokens * width * layer.destinations();
         // On a torus a byte crosses half the diameter on average, and loads every link on its way.
         let crossings = if self.torus.is_some() { (hops / 2.0).max(1.0) } else { 1.0 };
         let memory = bytes * self.per_chip as f64 * crossings / rate;
-        Work { compute: 0.0, memory, side: hops * self.hop, size: tokens }
+        KernelWork { compute: 0.0, memory, side: hops * self.hop, size: tokens }
     }
 
     /// The rate at which each of `chips` neighbours can send to the others, and the hops or rounds
@@ -307,8 +295,14 @@ impl Device {
         (side / self.matrix_tile).ceil() * self.matrix_tile
     }
 
-    fn work(&self, flops: f64, precision: Precision, [main, side]: [f64; 2], size: f64) -> Work {
+    fn work(
+        &self,
+        flops: f64,
+        precision: Precision,
+        [main, side]: [f64; 2],
+        size: f64,
+    ) -> KernelWork {
         let compute = flops / self.flops[precision as usize];
-        Work { compute, memory: main / self.hbm, side: side / self.hbm, size }
+        KernelWork { compute, memory: main / self.hbm, side: side / self.hbm, size }
     }
 }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 
 use super::Cache;
 use crate::pool::Holder;
-use crate::{BlockId, BlockName, RankId};
+use crate::{BlockHash, BlockId, RankId};
 
 /// The most holds that hints may have on one rank.
 const MAX_HINT_HOLDS: usize = 1024;
@@ -28,13 +28,13 @@ impl Cache {
     }
 
     /// Holds as much of a prefix on the device as the prefetch budget allows, and says how much.
-    pub fn hold_for_hint(&mut self, rank: RankId, names: &[BlockName]) -> Option<(HoldId, usize)> {
+    pub fn hold_for_hint(&mut self, rank: RankId, hashes: &[BlockHash]) -> Option<(HoldId, usize)> {
         let hinted = self.hinted_blocks(rank);
         let mut room = self.prefetch_budget(rank).saturating_sub(hinted.len());
         let fits = |id: &BlockId| {
             hinted.contains(id) || room.checked_sub(1).inspect(|&left| room = left).is_some()
         };
-        let blocks: Vec<_> = self.prefix(rank, names).into_iter().take_while(fits).collect();
+        let blocks: Vec<_> = self.prefix(rank, hashes).into_iter().take_while(fits).collect();
         let count = blocks.len();
         // The latest hint about a chain decides how long it stays.
         let earlier = self.hinted(rank).find(|(_, hold)| hold.blocks == blocks);

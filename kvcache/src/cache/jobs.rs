@@ -1,8 +1,9 @@
 //! Groups transfers into jobs, and settles the books when they end.
 //!
-//! A job fills the target blocks of one pool. It names them only when all its transfers have ended,
-//! and only up to the first that failed, so a failure never leaves a hole in a chain. It pins whole
-//! chains and lets go of them at once, so that tails stay ahead of heads in the eviction order.
+//! A job fills the target blocks of one pool. It publishes them only when all its transfers have
+//! ended, and only up to the first that failed, so a failure never leaves a hole in a chain. It
+//! pins whole chains and lets go of them at once, so that tails stay ahead of heads in the eviction
+//! order.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use super::{Cache, PoolId};
 use crate::pool::{Holder, Prefetched};
 use crate::{
-    BlockCopy, BlockId, BlockName, PeerId, PerTier, Place, Purpose, RankId, Tier, Traffic,
+    BlockCopy, BlockHash, BlockId, PeerId, PerTier, Place, Purpose, RankId, Tier, Traffic,
     Transfer, TransferId,
 };
 
@@ -42,7 +43,7 @@ pub(super) enum Source {
 pub(super) struct Job {
     purpose: Purpose,
     pool: PoolId,
-    targets: Vec<(BlockName, BlockId)>,
+    targets: Vec<(BlockHash, BlockId)>,
     /// Of the targets for which every layer has been sent for.
     sources: Vec<Source>,
     /// The layers that have been sent for of the targets after those.
@@ -67,15 +68,15 @@ pub(super) struct Part {
 }
 
 impl Cache {
-    /// Starts a job. `chain` is pinned already and includes the targets, which get their names.
+    /// Starts a job. `chain` is pinned already and includes the targets, which get their hashes.
     pub(super) fn open_job(
         &mut self,
         purpose: Purpose,
         pool: PoolId,
         chain: Vec<BlockId>,
-        targets: Vec<(BlockName, BlockId)>,
+        targets: Vec<(BlockHash, BlockId)>,
     ) -> JobId {
-        targets.iter().for_each(|&(name, id)| self.pool_mut(pool).announce(id, name));
+        targets.iter().for_each(|&(hash, id)| self.pool_mut(pool).announce(id, hash));
         let job = Job {
             purpose,
             pool,
@@ -184,7 +185,7 @@ impl Cache {
         let loads = matches!(job.purpose, Purpose::Load | Purpose::Prefetch);
         let mut parts = Vec::<(Transfer, Part)>::new();
         for (index, &source) in (job.sources.len()..).zip(sources) {
-            let (name, target) = job.targets[index];
+            let (hash, target) = job.targets[index];
             let (to, target) = self.place(job.pool, target);
             let ((from, block), tier) = match source {
                 Source::Pool(pool, block) => (self.place(pool, block), loads.then_some(pool.1)),
@@ -200,7 +201,7 @@ impl Cache {
                 ));
                 parts.len() - 1
             });
-            parts[at].0.blocks.push(BlockCopy { name, from: block, to: target });
+            parts[at].0.blocks.push(BlockCopy { hash, from: block, to: target });
             parts[at].1.targets.push(index);
         }
         self.job(id).transfers += parts.len();
@@ -227,8 +228,8 @@ impl Cache {
         let (rank, blocks) = (job.pool.0, job.first_failure.min(job.sources.len()));
         let (pool, mut tiers) = (self.pool_mut(job.pool), PerTier::default());
         job.targets[blocks..].iter().for_each(|&(_, block)| pool.forget(block));
-        for (&(name, block), source) in job.targets[..blocks].iter().zip(&job.sources) {
-            pool.publish(block, name);
+        for (&(hash, block), source) in job.targets[..blocks].iter().zip(&job.sources) {
+            pool.publish(block, hash);
             match (job.purpose, *source) {
                 (Purpose::Load, Source::Pool((_, from), _)) => {
                     pool.note_reuse(block);

@@ -3,7 +3,7 @@
 use super::jobs::Source;
 use super::{Cache, HoldId, JobId};
 use crate::pool::Holder;
-use crate::{BlockId, BlockName, LoadPolicy, PeerId, PerTier, Purpose, RankId, Tier};
+use crate::{BlockHash, BlockId, LoadPolicy, PeerId, PerTier, Purpose, RankId, Tier};
 
 /// Where a request gets the blocks that its device lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,14 +39,14 @@ pub enum Prefetching {
 }
 
 impl Cache {
-    /// Takes hold of `prefix`, which [`prefix`](Self::prefix) just gave for `names`, and of enough
-    /// empty blocks to make `total`, and sends for further blocks of `names`.
+    /// Takes hold of `prefix`, which [`prefix`](Self::prefix) just gave for `hashes`, and of enough
+    /// empty blocks to make `total`, and sends for further blocks of `hashes`.
     ///
     /// It takes all or nothing, so two requests never wait for each other with half their blocks.
     pub fn admit(
         &mut self,
         rank: RankId,
-        names: &[BlockName],
+        hashes: &[BlockHash],
         prefix: Vec<BlockId>,
         total: usize,
         origin: Origin,
@@ -64,17 +64,17 @@ impl Cache {
         }
 
         let found = match origin {
-            Origin::Tiers => self.find_below(rank, &names[present..], false),
+            Origin::Tiers => self.find_below(rank, &hashes[present..], false),
             _ => Vec::new(),
         };
         let (purpose, end) = match origin {
             Origin::Tiers => (Purpose::Load, present + found.len()),
-            Origin::Held(id) => (Purpose::Handoff, names.len().min(self.holds[&id].blocks.len())),
-            Origin::Peer(_) | Origin::Push => (Purpose::Handoff, names.len()),
+            Origin::Held(id) => (Purpose::Handoff, hashes.len().min(self.holds[&id].blocks.len())),
+            Origin::Peer(_) | Origin::Push => (Purpose::Handoff, hashes.len()),
         };
         let job = (end > present).then(|| {
             self.device_mut(rank).hold(&blocks[..end], Holder::Copy);
-            let job = self.open_load(purpose, rank, names, blocks[..end].to_vec(), present);
+            let job = self.open_load(purpose, rank, hashes, blocks[..end].to_vec(), present);
             match origin {
                 Origin::Tiers => self.send_for(job, rank, &found),
                 Origin::Held(id) => {
@@ -101,10 +101,10 @@ impl Cache {
     pub fn prefetch_queued(
         &mut self,
         rank: RankId,
-        names: &[BlockName],
+        hashes: &[BlockHash],
         spare: usize,
     ) -> Prefetching {
-        self.prefetch(rank, names, Some(spare), true)
+        self.prefetch(rank, hashes, Some(spare), true)
     }
 
     /// Starts to bring a chain to the device for a request that has yet to arrive, and counts what
@@ -112,26 +112,26 @@ impl Cache {
     pub fn prefetch_ahead(
         &mut self,
         rank: RankId,
-        names: &[BlockName],
+        hashes: &[BlockHash],
         spare: Option<usize>,
     ) -> Prefetching {
-        self.prefetch(rank, names, spare, false)
+        self.prefetch(rank, hashes, spare, false)
     }
 
     fn prefetch(
         &mut self,
         rank: RankId,
-        names: &[BlockName],
+        hashes: &[BlockHash],
         spare: Option<usize>,
         queued: bool,
     ) -> Prefetching {
-        let prefix = self.prefix(rank, names);
+        let prefix = self.prefix(rank, hashes);
         let present = prefix.len();
-        if names.get(present).is_some_and(|name| self.device(rank).is_arriving(name)) {
+        if hashes.get(present).is_some_and(|hash| self.device(rank).is_arriving(hash)) {
             return Prefetching::Later;
         }
         // With no request waiting, even a slow load takes no one's time.
-        let mut found = self.find_below(rank, &names[present..], !queued);
+        let mut found = self.find_below(rank, &hashes[present..], !queued);
         if found.is_empty() && queued {
             return Prefetching::Started(0);
         }
@@ -148,7 +148,7 @@ impl Cache {
         self.pin_found(rank, &found, true);
         let chain = self.extend_chain(rank, prefix, present + found.len(), Holder::Copy);
         let outcome = chain.map_or(Prefetching::Later, |chain| {
-            let job = self.open_load(Purpose::Prefetch, rank, names, chain, present);
+            let job = self.open_load(Purpose::Prefetch, rank, hashes, chain, present);
             self.job(job).queued = queued;
             self.ranks[rank.index()].prefetching += found.len();
             self.send_for(job, rank, &found);
@@ -187,18 +187,18 @@ impl Cache {
         Some(chain)
     }
 
-    /// The nearest copies of the longest prefix of `names` that is worth loading.
+    /// The nearest copies of the longest prefix of `hashes` that is worth loading.
     fn find_below(
         &self,
         rank: RankId,
-        names: &[BlockName],
+        hashes: &[BlockHash],
         at_any_cost: bool,
     ) -> Vec<(Tier, BlockId)> {
         let always = at_any_cost || self.policy.load == LoadPolicy::Always;
         let pays =
             |&tier: &Tier| always || self.ranks[rank.index()].costs.load_pays(self.now, tier);
         let tiers: Vec<_> = self.lower_tiers(rank).filter(pays).collect();
-        self.locate(rank, &tiers, names).collect()
+        self.locate(rank, &tiers, hashes).collect()
     }
 
     fn pin_found(&mut self, rank: RankId, found: &[(Tier, BlockId)], pin: bool) {
@@ -217,11 +217,11 @@ impl Cache {
         &mut self,
         purpose: Purpose,
         rank: RankId,
-        names: &[BlockName],
+        hashes: &[BlockHash],
         chain: Vec<BlockId>,
         present: usize,
     ) -> JobId {
-        let targets = names.iter().copied().zip(chain.iter().copied()).skip(present).collect();
+        let targets = hashes.iter().copied().zip(chain.iter().copied()).skip(present).collect();
         self.open_job(purpose, (rank, Tier::Device), chain, targets)
     }
 

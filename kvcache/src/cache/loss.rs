@@ -21,7 +21,7 @@ impl Cache {
 
     /// Gives a rank that [is abandoned](Self::is_abandoned) empty memory.
     pub fn restore(&mut self, rank: RankId) {
-        // The steps that were in flight at the loss have named blocks since.
+        // The steps that were in flight at the loss have published blocks since.
         self.wipe(rank);
         let lent = self.ranks[rank.index()].lent_blocks;
         self.lenders.lend(&mut self.remote, Place::Lent(rank), lent);

@@ -24,7 +24,7 @@ use crate::cost::Costs;
 use crate::lenders::Lenders;
 use crate::pool::{BlockPool, Foresight, Holder, Oracle};
 use crate::{
-    BlockId, BlockName, CacheStats, Occupancy, PeerId, PerTier, Place, Policy, RankId, Tier,
+    BlockHash, BlockId, CacheStats, Occupancy, PeerId, PerTier, Place, Policy, RankId, Tier,
     Transfer, TransferId,
 };
 
@@ -122,7 +122,7 @@ impl Cache {
     pub fn preload_disk(
         &mut self,
         rank: RankId,
-        blocks: impl IntoIterator<Item = (BlockId, BlockName)>,
+        blocks: impl IntoIterator<Item = (BlockId, BlockHash)>,
     ) {
         self.ranks[rank.index()].disk.preload(blocks);
     }
@@ -142,18 +142,18 @@ impl Cache {
         self.stats.tiers[tier].stalled += waited;
     }
 
-    /// The device blocks of the longest prefix of `names` that a rank has there.
-    pub fn prefix(&self, rank: RankId, names: &[BlockName]) -> Vec<BlockId> {
-        self.device(rank).matching(names)
+    /// The device blocks of the longest prefix of `hashes` that a rank has there.
+    pub fn prefix(&self, rank: RankId, hashes: &[BlockHash]) -> Vec<BlockId> {
+        self.device(rank).matching(hashes)
     }
 
     /// Whether a block is on its way to one of a rank's tiers.
-    pub fn is_arriving(&self, rank: RankId, tier: Tier, name: &BlockName) -> bool {
-        self.pool((rank, tier)).is_arriving(name)
+    pub fn is_arriving(&self, rank: RankId, tier: Tier, hash: &BlockHash) -> bool {
+        self.pool((rank, tier)).is_arriving(hash)
     }
 
-    /// Counts the longest prefix of `names` that a rank has in `tiers`, each block in its nearest.
-    pub fn lookup(&self, rank: RankId, tiers: &[Tier], names: &[BlockName]) -> PerTier<usize> {
+    /// Counts the longest prefix of `hashes` that a rank has in `tiers`, each block in its nearest.
+    pub fn lookup(&self, rank: RankId, tiers: &[Tier], hashes: &[BlockHash]) -> PerTier<usize> {
         // Routing calls this for every rank, so it allocates nothing and sorts only if it must.
         let counts = |tier: &Tier| tiers.contains(tier) && self.occupancy(rank, *tier).total() > 0;
         let lower = match Tier::LOWER.into_iter().filter(counts).count() {
@@ -165,7 +165,7 @@ impl Cache {
             order[len] = tier;
             len += 1;
         }
-        self.locate(rank, &order[..len], names).for_each(|(tier, _)| found[tier] += 1);
+        self.locate(rank, &order[..len], hashes).for_each(|(tier, _)| found[tier] += 1);
         found
     }
 
@@ -213,8 +213,8 @@ impl Cache {
     }
 
     /// Makes a request's device block matchable, now that it is computed.
-    pub fn publish(&mut self, rank: RankId, id: BlockId, name: BlockName) {
-        self.device_mut(rank).publish(id, name);
+    pub fn publish(&mut self, rank: RankId, id: BlockId, hash: BlockHash) {
+        self.device_mut(rank).publish(id, hash);
     }
 
     /// Lets go of a request's device blocks.
@@ -268,15 +268,15 @@ impl Cache {
         })
     }
 
-    /// For each block of the longest prefix of `names` that is in `tiers`, the first that has it.
+    /// For each block of the longest prefix of `hashes` that is in `tiers`, the first that has it.
     fn locate<'a>(
         &'a self,
         rank: RankId,
         tiers: &'a [Tier],
-        names: &'a [BlockName],
+        hashes: &'a [BlockHash],
     ) -> impl Iterator<Item = (Tier, BlockId)> + 'a {
-        names.iter().map_while(move |name| {
-            tiers.iter().find_map(|&tier| Some((tier, self.pool((rank, tier)).find(name)?)))
+        hashes.iter().map_while(move |hash| {
+            tiers.iter().find_map(|&tier| Some((tier, self.pool((rank, tier)).find(hash)?)))
         })
     }
 

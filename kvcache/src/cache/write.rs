@@ -3,7 +3,7 @@
 use super::Cache;
 use super::jobs::Source;
 use crate::pool::Holder;
-use crate::{BlockId, BlockName, LoadPolicy, Purpose, RankId, Tier, WritePolicy};
+use crate::{BlockHash, BlockId, LoadPolicy, Purpose, RankId, Tier, WritePolicy};
 
 /// Under write-back, a pool saves its coldest blocks ahead of need, until one in this many is
 /// expendable. It then goes on to twice that, so that copies are large.
@@ -11,13 +11,13 @@ const RESERVE_SHARE: usize = 16;
 
 impl Cache {
     /// Writes a request's computed blocks, from the first on, if the policy writes them now.
-    pub fn write_through(&mut self, rank: RankId, names: &[BlockName], blocks: &[BlockId]) {
+    pub fn write_through(&mut self, rank: RankId, hashes: &[BlockHash], blocks: &[BlockId]) {
         let tiers = self.writable(rank, Tier::Device);
         if self.policy.write == WritePolicy::Back || tiers.is_empty() {
             return;
         }
         let (device, all) = (self.device(rank), self.policy.write == WritePolicy::Through);
-        let chain = names.iter().copied().zip(blocks.iter().copied());
+        let chain = hashes.iter().copied().zip(blocks.iter().copied());
         let chain: Vec<_> = chain.take_while(|&(_, id)| all || device.is_reused(id)).collect();
         for tier in tiers {
             self.store(rank, Tier::Device, tier, &chain, usize::MAX);
@@ -25,22 +25,22 @@ impl Cache {
     }
 
     /// Starts to copy what the device has of a chain to the nearest tier, and ends hints' holds on it.
-    pub fn start_demotion(&mut self, rank: RankId, names: &[BlockName]) {
-        let blocks = self.prefix(rank, names);
+    pub fn start_demotion(&mut self, rank: RankId, hashes: &[BlockHash]) {
+        let blocks = self.prefix(rank, hashes);
         self.revoke_hints_on(rank, &blocks);
         let costs = &self.ranks[rank.index()].costs;
         let nearest =
             self.lower_tiers(rank).min_by_key(|&tier| !costs.takes_writes(self.now, tier));
         if let Some(tier) = nearest {
-            let chain: Vec<_> = names.iter().copied().zip(blocks).collect();
+            let chain: Vec<_> = hashes.iter().copied().zip(blocks).collect();
             self.store(rank, Tier::Device, tier, &chain, usize::MAX);
         }
     }
 
     /// Frees the device blocks of a chain that a lower tier has too, and that no one is using.
-    pub fn finish_demotion(&mut self, rank: RankId, names: &[BlockName]) {
-        let saved = self.lookup(rank, &Tier::LOWER, names).total();
-        let blocks = self.prefix(rank, &names[..saved]);
+    pub fn finish_demotion(&mut self, rank: RankId, hashes: &[BlockHash]) {
+        let saved = self.lookup(rank, &Tier::LOWER, hashes).total();
+        let blocks = self.prefix(rank, &hashes[..saved]);
         let device = self.device_mut(rank);
         for block in blocks.into_iter().rev() {
             if !device.is_held(block) {
@@ -96,18 +96,18 @@ impl Cache {
         rank: RankId,
         from: Tier,
         to: Tier,
-        chain: &[(BlockName, BlockId)],
+        chain: &[(BlockHash, BlockId)],
         room: usize,
     ) -> usize {
         let pool = self.pool_mut((rank, to));
-        let there: Vec<_> = chain.iter().map(|(name, _)| pool.claimant(name)).collect();
+        let there: Vec<_> = chain.iter().map(|(hash, _)| pool.claimant(hash)).collect();
         let kept: Vec<_> = there.iter().flatten().copied().collect();
         let before = pool.expendable();
         pool.hold(&kept, Holder::Copy);
         let room = room.saturating_sub(before - pool.expendable());
 
         let (mut copies, mut targets, mut sources) = (Vec::new(), Vec::new(), Vec::new());
-        for (&(name, source), there) in chain.iter().zip(there) {
+        for (&(hash, source), there) in chain.iter().zip(there) {
             let copy = match there {
                 Some(copy) => copy,
                 None if targets.len() == room => break,
@@ -115,7 +115,7 @@ impl Cache {
                     let Some(copy) = self.pool_mut((rank, to)).allocate(Holder::Copy) else {
                         break;
                     };
-                    targets.push((name, copy));
+                    targets.push((hash, copy));
                     sources.push(Source::Pool((rank, from), source));
                     copy
                 }

@@ -1,9 +1,10 @@
-//! The blocks of one memory: who holds them, what they are named, and which to evict next.
+//! The blocks of one memory: who holds them, their hashes, and which to evict next.
 //!
 //! A block is in exactly one state. *Free*: it holds nothing. *Held*: at least one holder refers to
-//! it, and it is never evicted. *Cached*: it has a name and no holder, and can be evicted.
-//! *Withdrawn*: its memory is gone. A name can be matched only once the contents are complete.
+//! it, and it is never evicted. *Cached*: it has a hash and no holder, and can be evicted.
+//! *Withdrawn*: its memory is gone. A hash can be matched only once the contents are complete.
 
+mod block_id;
 mod foresight;
 mod order;
 #[cfg(test)]
@@ -13,21 +14,11 @@ use std::ops::Range;
 
 use hashbrown::HashTable;
 
+pub use self::block_id::BlockId;
 pub(crate) use self::foresight::Foresight;
 pub use self::foresight::Oracle;
-use self::order::{Order, Queue};
-use crate::{BlockName, Eviction, PerTier, Tier};
-
-/// The position of a block in its pool's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BlockId(pub u32);
-
-impl BlockId {
-    /// The position, for indexing.
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
+use self::order::{EvictionOrder, Queue};
+use crate::{BlockHash, Eviction, PerTier, Tier};
 
 /// How many blocks are in each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,10 +67,10 @@ pub(crate) struct Prefetched {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Slot {
-    name: Option<BlockName>,
+    hash: Option<BlockHash>,
     /// By [`Holder`].
     holders: [u32; 2],
-    /// It has claimed its name, but its contents are still on the way.
+    /// It has claimed its hash, but its contents are still on the way.
     arriving: bool,
     reused: bool,
     spent: bool,
@@ -107,10 +98,10 @@ pub(crate) struct BlockPool {
     slots: Vec<Slot>,
     /// A stack: reusing the latest block first keeps the touched memory small.
     freed: Vec<BlockId>,
-    /// The blocks that have a name, by its hash. The names stay in the slots, so that the table is
+    /// The blocks that have a hash. The hashes stay in the slots, so that the table is
     /// small enough for the processor's caches.
     index: HashTable<BlockId>,
-    order: Order,
+    order: EvictionOrder,
     /// Chooses victims in place of `order`, if the future is known.
     pub(crate) foresight: Option<Foresight>,
     held: usize,
@@ -129,7 +120,7 @@ impl BlockPool {
             slots: Vec::new(),
             freed: Vec::new(),
             index: HashTable::new(),
-            order: Order::new(),
+            order: EvictionOrder::new(),
             foresight: None,
             held: 0,
             draining: 0,
@@ -163,24 +154,24 @@ impl BlockPool {
         self.leaving
     }
 
-    /// The block that has this name, or will have it once it has arrived.
-    pub(crate) fn claimant(&self, name: &BlockName) -> Option<BlockId> {
-        let has_it = |id: &BlockId| self.slots[id.index()].name.as_ref() == Some(name);
-        self.index.find(name.key(), has_it).copied()
+    /// The block that has this hash, or will have it once it has arrived.
+    pub(crate) fn claimant(&self, hash: &BlockHash) -> Option<BlockId> {
+        let has_it = |id: &BlockId| self.slots[id.index()].hash.as_ref() == Some(hash);
+        self.index.find(hash.key(), has_it).copied()
     }
 
-    /// The block that holds this name's contents.
-    pub(crate) fn find(&self, name: &BlockName) -> Option<BlockId> {
-        self.claimant(name).filter(|id| !self.slots[id.index()].arriving)
+    /// The block that holds this hash's contents.
+    pub(crate) fn find(&self, hash: &BlockHash) -> Option<BlockId> {
+        self.claimant(hash).filter(|id| !self.slots[id.index()].arriving)
     }
 
-    pub(crate) fn is_arriving(&self, name: &BlockName) -> bool {
-        self.claimant(name).is_some_and(|id| self.slots[id.index()].arriving)
+    pub(crate) fn is_arriving(&self, hash: &BlockHash) -> bool {
+        self.claimant(hash).is_some_and(|id| self.slots[id.index()].arriving)
     }
 
-    /// The blocks of the longest prefix of `names` that is present.
-    pub(crate) fn matching(&self, names: &[BlockName]) -> Vec<BlockId> {
-        names.iter().map_while(|name| self.find(name)).collect()
+    /// The blocks of the longest prefix of `hashes` that is present.
+    pub(crate) fn matching(&self, hashes: &[BlockHash]) -> Vec<BlockId> {
+        hashes.iter().map_while(|hash| self.find(hash)).collect()
     }
 
     pub(crate) fn is_held(&self, id: BlockId) -> bool {
@@ -227,11 +218,11 @@ impl BlockPool {
     }
 
     /// Has a transfer hold the next block to be evicted, which is spent once that lets go.
-    pub(crate) fn spend(&mut self) -> Option<(BlockName, BlockId)> {
+    pub(crate) fn spend(&mut self) -> Option<(BlockHash, BlockId)> {
         let id = self.victim()?;
         self.hold(&[id], Holder::Copy);
         self.update(id, |slot| slot.spent = true);
-        Some((self.slots[id.index()].name.expect("a cached block has a name"), id))
+        Some((self.slots[id.index()].hash.expect("a cached block has a hash"), id))
     }
 
     /// Lets go of a chain of blocks, whose tail will be evicted before its head.
@@ -244,7 +235,7 @@ impl BlockPool {
             let slot = &self.slots[id.index()];
             let queue = match slot {
                 _ if slot.is_held() => continue,
-                Slot { name: None, .. } => {
+                Slot { hash: None, .. } => {
                     self.free(id);
                     continue;
                 }
@@ -254,33 +245,33 @@ impl BlockPool {
                 }
                 _ => Queue::Ordinary,
             };
-            if let (Some(foresight), Some(name), false) =
-                (&mut self.foresight, slot.name, slot.spent)
+            if let (Some(foresight), Some(hash), false) =
+                (&mut self.foresight, slot.hash, slot.spent)
             {
-                foresight.note(id, &name);
+                foresight.note(id, &hash);
             }
             self.order.push(id, queue);
         }
     }
 
-    /// Claims a name for a held block whose contents are on the way, so that no one else sends for
+    /// Claims a hash for a held block whose contents are on the way, so that no one else sends for
     /// them too.
-    pub(crate) fn announce(&mut self, id: BlockId, name: BlockName) {
-        if self.claimant(&name).is_none() {
-            self.name(id, name);
+    pub(crate) fn announce(&mut self, id: BlockId, hash: BlockHash) {
+        if self.claimant(&hash).is_none() {
+            self.set_hash(id, hash);
             self.slots[id.index()].arriving = true;
         }
     }
 
     /// Makes a held block matchable, now that its contents are complete.
-    pub(crate) fn publish(&mut self, id: BlockId, name: BlockName) {
+    pub(crate) fn publish(&mut self, id: BlockId, hash: BlockHash) {
         let slot = &mut self.slots[id.index()];
         slot.arriving = false;
-        if slot.name.is_some() || slot.withdrawn {
+        if slot.hash.is_some() || slot.withdrawn {
             return;
         }
-        // Of two equal blocks the one in use keeps the name, so a parent outlives its children.
-        if let Some(twin) = self.claimant(&name) {
+        // Of two equal blocks the one in use keeps the hash, so a parent outlives its children.
+        if let Some(twin) = self.claimant(&hash) {
             if self.is_held(twin) {
                 return;
             }
@@ -289,39 +280,39 @@ impl BlockPool {
             self.slots[id.index()].reused |= old.reused;
             self.forget(twin);
         }
-        self.name(id, name);
+        self.set_hash(id, hash);
     }
 
-    /// Takes a block's name away. It is free at once, or when its last holder lets go.
+    /// Takes a block's hash away. It is free at once, or when its last holder lets go.
     pub(crate) fn forget(&mut self, id: BlockId) {
         let slot = &mut self.slots[id.index()];
-        let Some(name) = slot.name.take() else { return };
+        let Some(hash) = slot.hash.take() else { return };
         slot.arriving = false;
-        let entry = self.index.find_entry(name.key(), |&other| other == id);
-        entry.expect("a block with a name is in the index").remove();
+        let entry = self.index.find_entry(hash.key(), |&other| other == id);
+        entry.expect("a block with a hash is in the index").remove();
         if !slot.is_held() {
             self.order.remove(id);
             self.free(id);
         }
     }
 
-    /// Takes every name away.
+    /// Takes every hash away.
     pub(crate) fn forget_all(&mut self) {
         (0..self.slots.len() as u32).for_each(|id| self.forget(BlockId(id)));
     }
 
     /// Fills an unused pool with what its memory still holds, the first to evict first.
-    pub(crate) fn preload(&mut self, blocks: impl IntoIterator<Item = (BlockId, BlockName)>) {
+    pub(crate) fn preload(&mut self, blocks: impl IntoIterator<Item = (BlockId, BlockHash)>) {
         let end = self.end;
-        for (id, name) in blocks.into_iter().filter(|(id, _)| id.index() < end) {
+        for (id, hash) in blocks.into_iter().filter(|(id, _)| id.index() < end) {
             self.slots.resize(self.slots.len().max(id.index() + 1), Slot::default());
-            if self.slots[id.index()].name.is_none() && self.claimant(&name).is_none() {
-                self.name(id, name);
+            if self.slots[id.index()].hash.is_none() && self.claimant(&hash).is_none() {
+                self.set_hash(id, hash);
                 self.order.push(id, Queue::Ordinary);
             }
         }
         let ids = (0..self.slots.len() as u32).rev().map(BlockId);
-        self.freed = ids.filter(|id| self.slots[id.index()].name.is_none()).collect();
+        self.freed = ids.filter(|id| self.slots[id.index()].hash.is_none()).collect();
     }
 
     /// Adds free blocks, and returns their ids.
@@ -361,19 +352,19 @@ impl BlockPool {
         let mut listed = vec![0; self.slots.len()];
         self.freed.iter().for_each(|id| listed[id.index()] += 1);
         for (slot, id) in self.slots.iter().zip((0..).map(BlockId)) {
-            let (idle, named) = (!slot.is_held(), slot.name.is_some());
+            let (idle, hashed) = (!slot.is_held(), slot.hash.is_some());
             let sound = slot.holders == holders[id.index()]
-                && listed[id.index()] == u32::from(idle && !named && !slot.withdrawn)
-                && self.order.contains(id) == (idle && named)
-                && !(slot.arriving && idle || slot.withdrawn && named)
-                && slot.name.is_none_or(|name| self.claimant(&name) == Some(id));
+                && listed[id.index()] == u32::from(idle && !hashed && !slot.withdrawn)
+                && self.order.contains(id) == (idle && hashed)
+                && !(slot.arriving && idle || slot.withdrawn && hashed)
+                && slot.hash.is_none_or(|hash| self.claimant(&hash) == Some(id));
             if !sound {
                 return Err(format!("{id:?} is {slot:?}, held by {:?}", holders[id.index()]));
             }
         }
         let count = |test: fn(&Slot) -> bool| self.slots.iter().filter(|slot| test(slot)).count();
         let counted = [
-            count(|slot| slot.name.is_some()),
+            count(|slot| slot.hash.is_some()),
             count(Slot::is_held),
             count(Slot::is_draining),
             count(|slot| slot.is_draining() && slot.spent),
@@ -398,18 +389,18 @@ impl BlockPool {
         self.leaving = self.leaving + after[2] - before[2];
     }
 
-    /// Gives a block without a name one that no other block has.
-    fn name(&mut self, id: BlockId, name: BlockName) {
-        self.slots[id.index()].name = Some(name);
+    /// Gives a block without a hash one that no other block has.
+    fn set_hash(&mut self, id: BlockId, hash: BlockHash) {
+        self.slots[id.index()].hash = Some(hash);
         let hash =
-            |id: &BlockId| self.slots[id.index()].name.expect("it is indexed by its name").key();
-        // Routing asks every pool for names that it lacks, which is slow in a crowded table.
+            |id: &BlockId| self.slots[id.index()].hash.expect("it is indexed by its hash").key();
+        // Routing asks every pool for hashes that it lacks, which is slow in a crowded table.
         self.index.reserve(self.index.len() / 2, hash);
         self.index.insert_unique(hash(&id), id, hash);
     }
 
     fn victim(&mut self) -> Option<BlockId> {
-        let cached = |id: BlockId| self.slots[id.index()].name.filter(|_| self.order.contains(id));
+        let cached = |id: BlockId| self.slots[id.index()].hash.filter(|_| self.order.contains(id));
         let foreseen = self.foresight.as_mut().and_then(|foresight| foresight.victim(cached));
         foreseen.or_else(|| self.order.victim(self.available()))
     }

@@ -24,12 +24,12 @@ struct Link {
 
 /// Circular lists through one array, so that every operation takes constant time.
 #[derive(Debug)]
-pub(super) struct Order {
+pub(super) struct EvictionOrder {
     links: Vec<Link>,
     lengths: [usize; QUEUES],
 }
 
-impl Order {
+impl EvictionOrder {
     pub(super) fn new() -> Self {
         let heads = (0..QUEUES as u32).map(|at| Link { before: at, after: at, queue: None });
         Self { links: heads.collect(), lengths: [0; QUEUES] }

@@ -2,26 +2,26 @@
 
 use super::*;
 
-fn names(ids: &[u8]) -> Vec<BlockName> {
-    ids.iter().map(|&id| BlockName::from_bytes([id; 32])).collect()
+fn hashes(ids: &[u8]) -> Vec<BlockHash> {
+    ids.iter().map(|&id| BlockHash::from_bytes([id; 32])).collect()
 }
 
 /// Uses a sequence as a request would: reuses what is there, computes the rest, and lets go.
 fn visit(pool: &mut BlockPool, ids: &[u8]) {
-    let names = names(ids);
-    let mut blocks = pool.matching(&names);
+    let hashes = hashes(ids);
+    let mut blocks = pool.matching(&hashes);
     pool.hold(&blocks, Holder::User);
     blocks.iter().for_each(|&id| _ = pool.note_reuse(id));
-    for &name in &names[blocks.len()..] {
+    for &hash in &hashes[blocks.len()..] {
         blocks.push(pool.allocate(Holder::User).unwrap());
-        pool.publish(blocks[blocks.len() - 1], name);
+        pool.publish(blocks[blocks.len() - 1], hash);
     }
     pool.release(&blocks, Holder::User);
     assert_eq!(pool.audit(&[]), Ok(()));
 }
 
 fn present(pool: &BlockPool, ids: &[u8]) -> usize {
-    pool.matching(&names(ids)).len()
+    pool.matching(&hashes(ids)).len()
 }
 
 #[test]
@@ -61,19 +61,19 @@ fn a_block_computed_twice_is_kept_once() {
     let mut pool = BlockPool::new(4, Eviction::Lru);
     visit(&mut pool, &[1]);
     let twin = pool.allocate(Holder::User).unwrap();
-    pool.publish(twin, names(&[1])[0]);
+    pool.publish(twin, hashes(&[1])[0]);
     pool.release(&[twin], Holder::User);
     assert_eq!(pool.occupancy(), Occupancy { free: 3, held: 0, cached: 1 });
 }
 
 #[test]
 fn an_arriving_block_cannot_be_matched() {
-    let (mut pool, name) = (BlockPool::new(1, Eviction::Lru), names(&[1])[0]);
+    let (mut pool, hash) = (BlockPool::new(1, Eviction::Lru), hashes(&[1])[0]);
     let id = pool.allocate(Holder::Copy).unwrap();
-    pool.announce(id, name);
-    assert!(pool.is_arriving(&name) && pool.find(&name).is_none());
-    pool.publish(id, name);
-    assert_eq!(pool.find(&name), Some(id));
+    pool.announce(id, hash);
+    assert!(pool.is_arriving(&hash) && pool.find(&hash).is_none());
+    pool.publish(id, hash);
+    assert_eq!(pool.find(&hash), Some(id));
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn withdrawn_blocks_lose_their_contents_and_come_back_empty() {
     visit(&mut pool, &[1]);
     let held = pool.allocate(Holder::Copy).unwrap();
     pool.withdraw(0..3);
-    pool.publish(held, names(&[2])[0]);
+    pool.publish(held, hashes(&[2])[0]);
     pool.release(&[held], Holder::Copy);
     assert_eq!(pool.occupancy(), Occupancy { free: 1, held: 0, cached: 0 });
     pool.restore(0..3);

@@ -1,8 +1,9 @@
 //! The disk tier: one file of fixed slots, each of which proves its own contents.
 //!
 //! There is no index to keep consistent. A slot is a label and a block, and the label's checksum
-//! covers the name and the block, so whatever a crash or a bad disk leaves is found when it is read.
-//! Reads go through a memory map. Writes do not, because a full disk would then end the process.
+//! covers the hash and the block, so whatever a crash or a bad disk leaves is found when it is
+//! read. Reads go through a memory map. Writes do not, because a full disk would then end the
+//! process.
 
 use std::cmp::Reverse;
 use std::fs::{File, OpenOptions, TryLockError};
@@ -13,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::{BlockId, BlockName, Bytes, Namespace};
+use crate::{BlockHash, BlockId, Bytes, Namespace};
 
 /// The version of the file format. It is part of each file's name.
 pub const DISK_VERSION: u32 = 1;
@@ -24,7 +25,7 @@ const LABEL_BYTES: usize = 64;
 
 /// What stands before each block.
 struct Label {
-    name: BlockName,
+    hash: BlockHash,
     /// The transfer that wrote it, from 1, and its place in that. Higher places are nearer the tail.
     transfer: u64,
     place: u32,
@@ -37,7 +38,7 @@ impl Label {
             std::array::from_fn(|index| bytes[start + index])
         }
         Self {
-            name: BlockName::from_bytes(at(bytes, 0)),
+            hash: BlockHash::from_bytes(at(bytes, 0)),
             transfer: u64::from_le_bytes(at(bytes, 32)),
             place: u32::from_le_bytes(at(bytes, 40)),
             checksum: u32::from_le_bytes(at(bytes, 44)),
@@ -46,14 +47,14 @@ impl Label {
 
     fn bytes(&self) -> Vec<u8> {
         let (place, checksum) = (self.place.to_le_bytes(), self.checksum.to_le_bytes());
-        [&self.name.to_bytes()[..], &self.transfer.to_le_bytes(), &place, &checksum, &[0; 16]]
+        [&self.hash.to_bytes()[..], &self.transfer.to_le_bytes(), &place, &checksum, &[0; 16]]
             .concat()
     }
 }
 
-fn checksum(name: BlockName, block: &[u8]) -> u32 {
+fn checksum(hash: BlockHash, block: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&name.to_bytes());
+    hasher.update(&hash.to_bytes());
     hasher.update(block);
     hasher.finalize()
 }
@@ -104,7 +105,7 @@ impl DiskStore {
         DiskFile { path, mut file, digest }: DiskFile,
         block_bytes: usize,
         blocks: u32,
-    ) -> io::Result<(Self, Vec<(BlockId, BlockName)>)> {
+    ) -> io::Result<(Self, Vec<(BlockId, BlockHash)>)> {
         let len = (LABEL_BYTES + block_bytes).checked_mul(blocks as usize);
         let len = HEADER_BYTES + len.ok_or(io::ErrorKind::FileTooLarge)?;
         let (version, size) = (DISK_VERSION.to_le_bytes(), (block_bytes as u64).to_le_bytes());
@@ -135,7 +136,7 @@ impl DiskStore {
             block_bytes,
             transfers: AtomicU64::new(latest.unwrap_or(0)),
         };
-        Ok((store, labels.into_iter().map(|(id, label)| (id, label.name)).collect()))
+        Ok((store, labels.into_iter().map(|(id, label)| (id, label.hash)).collect()))
     }
 
     /// Its file.
@@ -147,14 +148,14 @@ impl DiskStore {
     pub fn write(
         &self,
         id: BlockId,
-        name: BlockName,
+        hash: BlockHash,
         place: usize,
         block: &[u8],
     ) -> io::Result<()> {
         assert_eq!(block.len(), self.block_bytes);
         let new = u64::from(place == 0);
         let transfer = self.transfers.fetch_add(new, Ordering::Relaxed) + new;
-        let label = Label { name, transfer, place: place as u32, checksum: checksum(name, block) };
+        let label = Label { hash, transfer, place: place as u32, checksum: checksum(hash, block) };
         let (start, mut file) = (self.start(id) as u64, self.file());
         // The label goes last, so that a new slot is not listed before it is whole.
         file.seek(SeekFrom::Start(start + LABEL_BYTES as u64))?;
@@ -163,8 +164,8 @@ impl DiskStore {
         file.write_all(&label.bytes())
     }
 
-    /// Reads a block into `out`. It fails unless the slot holds an intact block of that name.
-    pub fn read(&self, id: BlockId, name: BlockName, out: &mut [u8]) -> io::Result<()> {
+    /// Reads a block into `out`. It fails unless the slot holds an intact block of that hash.
+    pub fn read(&self, id: BlockId, hash: BlockHash, out: &mut [u8]) -> io::Result<()> {
         assert_eq!(out.len(), self.block_bytes);
         let (start, len) = (self.start(id), LABEL_BYTES + self.block_bytes);
         // Touching a page that is past the file's end, or unreadable, would end the process.
@@ -185,7 +186,7 @@ impl DiskStore {
             slot.add(LABEL_BYTES).copy_to(out.as_mut_ptr(), out.len());
         }
         match Label::parse(&label) {
-            label if label.name == name && label.checksum == checksum(name, out) => Ok(()),
+            label if label.hash == hash && label.checksum == checksum(hash, out) => Ok(()),
             _ => Err(io::Error::other("a block fails its checksum")),
         }
     }
@@ -225,11 +226,11 @@ fn claim(folder: &Path, namespace: &Namespace) -> io::Result<(PathBuf, File)> {
 mod tests {
     use super::*;
 
-    fn name(byte: u8) -> BlockName {
-        BlockName::from_bytes([byte; 32])
+    fn hash(byte: u8) -> BlockHash {
+        BlockHash::from_bytes([byte; 32])
     }
 
-    fn open(folder: &Path, model: &[u8], blocks: u32) -> (DiskStore, Vec<(BlockId, BlockName)>) {
+    fn open(folder: &Path, model: &[u8], blocks: u32) -> (DiskStore, Vec<(BlockId, BlockHash)>) {
         let file = DiskFile::claim(folder, &Namespace::new(model, "", "", 16)).unwrap();
         DiskStore::open(file, 100, blocks).unwrap()
     }
@@ -238,7 +239,7 @@ mod tests {
     fn filled(folder: &Path) -> DiskStore {
         let (store, _) = open(folder, b"a", 4);
         for (place, (slot, byte)) in [(2, 1), (0, 2), (3, 3)].into_iter().enumerate() {
-            store.write(BlockId(slot), name(byte), place, &[byte; 100]).unwrap();
+            store.write(BlockId(slot), hash(byte), place, &[byte; 100]).unwrap();
         }
         store
     }
@@ -247,10 +248,10 @@ mod tests {
     fn blocks_outlive_the_store_and_come_back_tail_first_in_a_pool_of_any_size() {
         let folder = tempfile::tempdir().unwrap();
         drop(filled(folder.path()));
-        let listed = [(3, 3), (0, 2), (2, 1)].map(|(slot, byte)| (BlockId(slot), name(byte)));
+        let listed = [(3, 3), (0, 2), (2, 1)].map(|(slot, byte)| (BlockId(slot), hash(byte)));
         assert_eq!(open(folder.path(), b"a", 9).1, listed);
         let ((store, found), mut block) = (open(folder.path(), b"a", 3), [0; 100]);
-        store.read(BlockId(0), name(2), &mut block).unwrap();
+        store.read(BlockId(0), hash(2), &mut block).unwrap();
         assert_eq!((&found[..], block), (&listed[1..], [2; 100]));
     }
 
@@ -275,9 +276,9 @@ mod tests {
             for (bytes, at_least) in [(&flipped[..], 2), (&whole[..at], 0)] {
                 std::fs::write(&path, bytes).unwrap();
                 let ((store, found), mut block) = (open(folder.path(), b"a", 4), [0; 100]);
-                let intact = found.iter().filter(|&&(id, name)| {
-                    let read = store.read(id, name, &mut block).is_ok();
-                    assert!(!read || block == [name.to_bytes()[0]; 100], "byte {at}");
+                let intact = found.iter().filter(|&&(id, hash)| {
+                    let read = store.read(id, hash, &mut block).is_ok();
+                    assert!(!read || block == [hash.to_bytes()[0]; 100], "byte {at}");
                     read
                 });
                 assert!(intact.count() >= at_least, "byte {at}");
@@ -290,7 +291,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = filled(folder.path());
         File::create(store.path()).unwrap();
-        assert!(store.read(BlockId(3), name(3), &mut [0; 100]).is_err());
+        assert!(store.read(BlockId(3), hash(3), &mut [0; 100]).is_err());
     }
 
     #[test]

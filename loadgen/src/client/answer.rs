@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use serde_json::value::RawValue;
 use sse_core::{SseDecoder, SseEvent};
 
-use super::error_message;
 use crate::report::{Failure, FailureKind, HitTokens};
 
 const MAX_EVENT_BYTES: NonZeroUsize = NonZeroUsize::new(16 << 20).expect("it is not zero");
@@ -30,14 +30,14 @@ pub(crate) struct Answer {
 #[derive(Deserialize)]
 struct Chunk<'a> {
     #[serde(borrow)]
-    choices: Option<Vec<Choice<'a>>>,
+    choices: Option<Vec<StreamedChoice<'a>>>,
     usage: Option<Usage>,
     error: Option<&'a RawValue>,
     object: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
-struct Choice<'a> {
+struct StreamedChoice<'a> {
     #[serde(borrow)]
     text: Option<&'a RawValue>,
     delta: Option<Delta<'a>>,
@@ -77,7 +77,7 @@ fn is_filled(value: Option<&RawValue>) -> bool {
     value.is_some_and(|json| !matches!(json.get(), "\"\"" | "[]"))
 }
 
-impl Choice<'_> {
+impl StreamedChoice<'_> {
     fn has_output(&self) -> bool {
         let none = Delta::default();
         let Delta { content, reasoning, reasoning_content, refusal, tool_calls } =
@@ -213,4 +213,11 @@ impl Answer {
 fn stream_error(data: &str) -> Failure {
     let message = serde_json::from_str(data).map_or(data.to_owned(), |json| error_message(&json));
     Failure::new(FailureKind::Stream, &message)
+}
+
+/// The words in an error of OpenAI's shape, or of one of the shapes that others use.
+pub(super) fn error_message(json: &Value) -> String {
+    let places = ["/error/message", "/error", "/message", "/detail"].into_iter();
+    let words = places.filter_map(|place| json.pointer(place)?.as_str()).next();
+    words.map_or_else(|| json.to_string(), str::to_owned)
 }

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, RequestBuilder, Response, redirect};
-use serde_json::Value;
 
 pub(crate) use answer::Answer;
 pub use probe::Served;
 pub use routes::Endpoint;
 use routes::Routes;
 
+use self::answer::error_message;
 use crate::report::{Failure, FailureKind};
 
 /// The most bytes that are read of a body that is no stream.
@@ -232,11 +232,4 @@ async fn bounded_body(mut response: Response) -> Vec<u8> {
         body.extend_from_slice(&bytes);
     }
     body
-}
-
-/// The words in an error of OpenAI's shape, or of one of the shapes that others use.
-fn error_message(json: &Value) -> String {
-    let places = ["/error/message", "/error", "/message", "/detail"].into_iter();
-    let words = places.filter_map(|place| json.pointer(place)?.as_str()).next();
-    words.map_or_else(|| json.to_string(), str::to_owned)
 }

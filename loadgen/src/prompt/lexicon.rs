@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::json;
 
-use super::{PromptFormat, Tokenizer};
+use super::format::{PromptFormat, Tokenizer};
 use crate::client::{Client, Endpoint, SetupError, invalid};
 use crate::expected::Frame;
 

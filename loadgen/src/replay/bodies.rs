@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 use terrace_traces::Invalid;
 
-use super::Settings;
+use super::settings::Settings;
 use crate::client::Endpoint;
 use crate::load::Workload;
 use crate::prompt::Prompts;

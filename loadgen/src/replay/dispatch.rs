@@ -11,9 +11,9 @@ use reqwest::Response;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::Progress;
 use super::bodies::Bodies;
 use super::hinter::Hinter;
+use super::progress::Progress;
 use crate::client::{Answer, Client};
 use crate::hints::Hints;
 use crate::report::{Failure, FailureKind, HintReport, Outcome, Tally};

@@ -3,22 +3,25 @@
 mod bodies;
 mod dispatch;
 mod hinter;
+mod progress;
+mod settings;
 
 use std::num::NonZeroU32;
 use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use serde_json::{Map, Value};
 use terrace_traces::{Invalid, Trace};
 use tokio::sync::watch;
 
-use crate::client::{Client, Connection, Served, SetupError};
+pub use self::progress::Progress;
+pub use self::settings::Settings;
+use crate::client::{Client, Served, SetupError};
 use crate::expected::ExpectedHits;
 use crate::load::{Load, Workload};
-use crate::prompt::{Counter, Lexicon, PromptFormat, Prompts, Tokenizer};
+use crate::prompt::{Counter, Lexicon, Prompts, Tokenizer};
 use crate::report::{Failure, HintReport, Outcome, Report, Tally, Targets};
-use crate::sweep::{Step, Sweep};
+use crate::sweep::{Sweep, SweepRun};
 use bodies::{Bodies, Template};
 use dispatch::{Dispatcher, Event, Gathered};
 use hinter::Hinter;
@@ -29,50 +32,6 @@ const DEFAULT_TIMEOUT_S: f64 = 600.0;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).expect("it is not zero");
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
-
-/// What to ask of the server, and how to judge its answers.
-#[derive(Clone, Default)]
-pub struct Settings {
-    /// The server.
-    pub connection: Connection,
-    /// The model to ask for. By default the first that the server lists.
-    pub model: Option<String>,
-    /// How prompts are sent to completions. By default as ids wherever those are known.
-    pub prompt_format: Option<PromptFormat>,
-    /// More fields for every request. Null removes one of ours.
-    pub extra_body: Map<String, Value>,
-    /// Send the answer's length as `max_completion_tokens`, in place of `max_tokens`.
-    pub max_completion_tokens: bool,
-    /// How many seconds a request may take. By default 600.
-    pub timeout_s: Option<f64>,
-    /// The size of the server's cache blocks. By default what its metrics say, or else 16.
-    pub server_block_size: Option<NonZeroU32>,
-    /// Makes the prompts the same in every run with this seed. By default no two runs share any.
-    pub prompt_seed: Option<u64>,
-    /// The latency targets.
-    pub targets: Targets,
-}
-
-/// How far a run has come.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Progress {
-    /// The requests of the workload.
-    pub total: u64,
-    /// Those that have ended, well or not.
-    pub ended: u64,
-    /// Those that have failed.
-    pub failed: u64,
-    /// Those that wait for their answer.
-    pub in_flight: u64,
-}
-
-impl Progress {
-    fn end(&mut self, failed: bool) {
-        self.in_flight -= 1;
-        self.ended += 1;
-        self.failed += u64::from(failed);
-    }
-}
 
 /// Follows a run as it goes. The unit type follows nothing.
 pub trait Observer {
@@ -85,7 +44,7 @@ pub trait Observer {
     /// Called ten times a second.
     fn progress(&mut self, _progress: Progress) {}
     /// A run of a sweep has ended.
-    fn step(&mut self, _step: &Step) {}
+    fn step(&mut self, _step: &SweepRun) {}
 }
 
 impl Observer for () {}

@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Formatter};
 
-use super::{HitTokens, Latency, Report, Targets};
+use super::outcome::HitTokens;
+use super::{Latency, Report, Targets};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -19,6 +19,8 @@ pub use outcome::{Failure, FailureKind, Outcome, Targets};
 pub use rows::{RowFormat, write_rows};
 pub use tally::Tally;
 
+pub use self::outcome::HitTokens;
+
 /// The version of the report and of the rows. Keys may be added without changing it.
 pub const VERSION: u32 = 1;
 
@@ -84,29 +86,6 @@ pub struct Report {
     pub error_examples: BTreeMap<String, String>,
     /// What a reader must know before trusting the figures.
     pub warnings: Vec<String>,
-}
-
-/// Cached prompt tokens by the tier that held them.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HitTokens {
-    /// The accelerator's own memory.
-    pub device: u64,
-    /// The host's memory.
-    pub host: u64,
-    /// Memory lent by another worker.
-    pub remote: u64,
-    /// The disk.
-    pub disk: u64,
-}
-
-impl std::ops::AddAssign for HitTokens {
-    /// The counts come from a server, and may be anything.
-    fn add_assign(&mut self, other: Self) {
-        self.device = self.device.saturating_add(other.device);
-        self.host = self.host.saturating_add(other.host);
-        self.remote = self.remote.saturating_add(other.remote);
-        self.disk = self.disk.saturating_add(other.disk);
-    }
 }
 
 /// Differences between the server's count of prompt tokens and the trace's.

@@ -6,8 +6,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use terrace_traces::Invalid;
 
-use super::HitTokens;
-
 /// What became of one request. Times count from the start of the run.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Outcome {
@@ -149,4 +147,27 @@ impl Targets {
 /// `time` in milliseconds.
 pub(super) fn millis(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e6
+}
+
+/// Cached prompt tokens by the tier that held them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HitTokens {
+    /// The accelerator's own memory.
+    pub device: u64,
+    /// The host's memory.
+    pub host: u64,
+    /// Memory lent by another worker.
+    pub remote: u64,
+    /// The disk.
+    pub disk: u64,
+}
+
+impl std::ops::AddAssign for HitTokens {
+    /// The counts come from a server, and may be anything.
+    fn add_assign(&mut self, other: Self) {
+        self.device = self.device.saturating_add(other.device);
+        self.host = self.host.saturating_add(other.host);
+        self.remote = self.remote.saturating_add(other.remote);
+        self.disk = self.disk.saturating_add(other.disk);
+    }
 }

@@ -44,9 +44,9 @@ pub fn evaluate(
                 start,
                 len: targets.len(),
                 input: Input::Tokens(window[start..][..targets.len()].to_vec()),
-                blocks: Arc::clone(&blocks),
-                score: None,
-                draw: None,
+                block_table: Arc::clone(&blocks),
+                prompt_logprobs: None,
+                sample: None,
             };
             let batch = Batch { chunks: vec![chunk] };
             let logits = model.logits(&batch)?;

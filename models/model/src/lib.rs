@@ -20,6 +20,7 @@ pub mod reference;
 pub mod sampler;
 mod unread;
 mod wanted;
+mod weight_stats;
 mod weights;
 
 pub use calibrate::{CALIBRATION_WINDOW, Calibration, Probe};
@@ -27,13 +28,13 @@ pub use decoder::{Decoder, is_reported};
 pub use eval::{Quality, evaluate};
 pub use exp::exp;
 pub use export::{Entry, Record, Rounded, Source, Staging};
-pub use loader::WeightStats;
 pub use matrix::{FP8_BLOCK, Format, MXFP4_BLOCK, Matrix, NVFP4_BLOCK};
 pub use model::{Capacity, KvDtype, Model, ModelInfo};
 pub use modules::Projection;
 pub use ops::{AttentionParams, FP8_INPUT_TOKENS, MlpBuffers, MlpWeights, MoeWeights, Norm, Ops};
 pub use terrace_scheduler::BackendError;
 pub use wanted::{Want, Wanted, assemble, wanted};
+pub use weight_stats::WeightStats;
 pub use weights::{LoadFormat, Quant, Weights};
 
 /// The result of anything that loads or runs a model.

@@ -115,21 +115,22 @@ impl ModelInfo {
             let end = chunk.start + chunk.len;
             let input = match &chunk.input {
                 Input::Tokens(tokens) => tokens.len() == chunk.len && tokens.iter().all(known),
-                Input::Drawn => chunk.len == 1,
+                Input::Sampled => chunk.len == 1,
                 Input::Opaque => false,
             };
-            let score = chunk.score.as_ref().is_none_or(|score| {
-                let scored = score.start + score.targets.len() + usize::from(chunk.draw.is_some());
-                chunk.start <= score.start && scored <= end && score.targets.iter().all(known)
+            let asked = chunk.prompt_logprobs.as_ref().is_none_or(|asked| {
+                let needed =
+                    asked.start + asked.targets.len() + usize::from(chunk.sample.is_some());
+                chunk.start <= asked.start && needed <= end && asked.targets.iter().all(known)
             });
-            let draw = chunk.draw.as_ref().is_none_or(|draw| {
-                let biased = draw.sampling.logit_bias.iter().map(|(token, _)| *token);
-                let history = draw.history.iter().flat_map(|history| history.iter().copied());
+            let sample = chunk.sample.as_ref().is_none_or(|sample| {
+                let biased = sample.sampling.logit_bias.iter().map(|(token, _)| *token);
+                let history = sample.history.iter().flat_map(|history| history.iter().copied());
                 biased.chain(history).all(|token| known(&token))
             });
-            let blocks = end <= chunk.blocks.len() * self.block_size
-                && chunk.blocks.iter().all(|block| block.0 < self.blocks);
-            chunk.len > 0 && input && score && draw && blocks
+            let blocks = end <= chunk.block_table.len() * self.block_size
+                && chunk.block_table.iter().all(|block| block.0 < self.blocks);
+            chunk.len > 0 && input && asked && sample && blocks
         };
         let fits = (1..=capacity.max_seqs).contains(&batch.chunks.len())
             && batch.tokens() <= capacity.max_tokens;

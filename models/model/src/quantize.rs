@@ -10,7 +10,7 @@ use crate::minifloat::{
 };
 use crate::{FP8_BLOCK, Format, MXFP4_BLOCK, Matrix, NVFP4_BLOCK};
 
-/// The least MXFP4 scale that is written, 2^-63. Products with less could be subnormal, and slow.
+/// The least MXFP4 scale that is written, 2^-63. Matmuls with less could be subnormal, and slow.
 const LEAST_E8M0: u32 = 64;
 
 impl Matrix<'_> {

@@ -1,19 +1,19 @@
 //! Which rows of a batch need logits, and how their results go back to its chunks.
 
-use terrace_scheduler::{Batch, ChunkOutput, Draw, Pick, TokenId};
+use terrace_scheduler::{Batch, ChunkOutput, SampledToken, SamplingMetadata, TokenId};
 
 /// What to do with a row's logits.
 #[derive(Clone, Debug)]
 pub enum Want {
-    /// Rate a given token.
-    Score {
+    /// Give the logprob of a prompt's token.
+    PromptLogprob {
         /// The token.
         target: TokenId,
         /// How many alternatives to list.
         top: usize,
     },
-    /// Draw a token.
-    Draw(Draw),
+    /// Sample the next token.
+    Sample(SamplingMetadata),
 }
 
 /// A row whose logits are needed.
@@ -33,8 +33,8 @@ impl Wanted {
     /// How many alternatives to list, if logprobs are to be reported.
     pub fn top(&self) -> Option<usize> {
         match &self.want {
-            Want::Score { top, .. } => Some(*top),
-            Want::Draw(draw) => draw.sampling.logprobs,
+            Want::PromptLogprob { top, .. } => Some(*top),
+            Want::Sample(sample) => sample.sampling.logprobs,
         }
     }
 }
@@ -50,28 +50,30 @@ pub fn wanted(batch: &Batch) -> Vec<Wanted> {
             position,
             want,
         };
-        if let Some(score) = &chunk.score {
-            let targets = score.targets.iter().zip(score.start..);
-            rows.extend(targets.map(|(&target, p)| at(p, Want::Score { target, top: score.top })));
+        if let Some(asked) = &chunk.prompt_logprobs {
+            let targets = asked.targets.iter().zip(asked.start..);
+            rows.extend(
+                targets.map(|(&target, p)| at(p, Want::PromptLogprob { target, top: asked.top })),
+            );
         }
         let last = chunk.start + chunk.len - 1;
-        rows.extend(chunk.draw.clone().map(|draw| at(last, Want::Draw(draw))));
+        rows.extend(chunk.sample.clone().map(|sample| at(last, Want::Sample(sample))));
         first_row += chunk.len;
     }
     rows
 }
 
-/// Sorts the picks for `wanted` into the outputs of `chunks` chunks.
+/// Sorts the results for `wanted` into the outputs of `chunks` chunks.
 pub fn assemble(
     chunks: usize,
     wanted: &[Wanted],
-    picks: impl IntoIterator<Item = Pick>,
+    sampled_tokens: impl IntoIterator<Item = SampledToken>,
 ) -> Vec<ChunkOutput> {
     let mut outputs = vec![ChunkOutput::default(); chunks];
-    for (wanted, pick) in wanted.iter().zip(picks) {
+    for (wanted, sampled) in wanted.iter().zip(sampled_tokens) {
         match wanted.want {
-            Want::Score { .. } => outputs[wanted.chunk].scored.push(pick),
-            Want::Draw(_) => outputs[wanted.chunk].drawn = Some(pick),
+            Want::PromptLogprob { .. } => outputs[wanted.chunk].prompt_logprobs.push(sampled),
+            Want::Sample(_) => outputs[wanted.chunk].sampled = Some(sampled),
         }
     }
     outputs

@@ -11,7 +11,7 @@ use terrace_timing::Deployment;
 use terrace_timing::cluster::Cluster;
 
 use super::service::{Goal, Sample};
-use crate::sim::{Observer, Step};
+use crate::sim::{FinishedStep, Observer};
 
 /// Past this many snapshots, every other one is dropped.
 const SNAPSHOTS: usize = 240;
@@ -117,7 +117,7 @@ impl Observer for Watch<'_> {
         self.inner.ended(outcome);
     }
 
-    fn step(&mut self, step: &Step) {
+    fn step(&mut self, step: &FinishedStep) {
         self.inner.step(step);
     }
 

@@ -6,8 +6,8 @@ use rayon::prelude::*;
 use terrace_timing::Profile;
 use terrace_timing::profile::{Coverage, HeldOut, Traits};
 
+use super::digits::rounded;
 use super::software::{Fit, Run};
-use super::{Progress, rounded};
 use crate::validate::{Figures, Row, Score};
 
 /// Sweeps are dealt into this many folds.
@@ -95,3 +95,6 @@ pub(super) fn coverage(profile: &Profile, runs: &[Run], sweeps: &Predicted) -> V
     };
     groups.into_iter().map(describe).collect()
 }
+
+/// Is told how many more runs have been simulated.
+pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);

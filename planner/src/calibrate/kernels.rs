@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rayon::prelude::*;
 use terrace_timing::Profile;
-use terrace_timing::profile::{Basis, Curve, Figure, Kernel, Op};
-use terrace_timing::work::{Device, Work};
+use terrace_timing::profile::{Basis, Curve, Figure, Kernel, KernelWork, Op};
+use terrace_timing::work::Device;
 
-use super::rounded;
+use super::digits::rounded;
 use super::solve::{Observation, solve};
 use super::tables::{Call, KernelKey, Sample, Table};
 
@@ -101,7 +101,7 @@ fn sort(profile: &mut Profile) {
     profile.kernels.sort_by_key(|kernel| (kernel.op, kernel.precision, kernel.name.clone()));
 }
 
-fn work(device: &Device, call: Call, skew: f64) -> Work {
+fn work(device: &Device, call: Call, skew: f64) -> KernelWork {
     match call {
         Call::Plain(work) => work,
         Call::Routed(layer, tokens) => {
@@ -165,7 +165,7 @@ fn held_out_error(samples: &[Sample], points: &[Point]) -> Option<f64> {
 
 /// A call and its seconds.
 #[derive(Clone, Copy)]
-struct Point(Work, f64);
+struct Point(KernelWork, f64);
 
 impl Observation for Point {
     fn terms(&self) -> &[(usize, usize)] {

@@ -1,5 +1,6 @@
 //! Fits profiles: kernels to their tables, and then serving stacks to end-to-end rows.
 
+mod digits;
 mod held_out;
 mod kernels;
 mod response;
@@ -22,6 +23,7 @@ use response::Response;
 use software::{Fit, Run};
 use tables::Tables;
 
+pub use self::held_out::Progress;
 use crate::PlannerError;
 use crate::validate::{Case, Figures, Library, Row, Scores, read_rows};
 
@@ -29,9 +31,6 @@ use crate::validate::{Case, Figures, Library, Row, Scores, read_rows};
 pub const VERSION: u32 = 1;
 /// How often the rows are simulated and the factors fitted to those runs.
 const ROUNDS: usize = 3;
-
-/// Is told how many more runs have been simulated.
-pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
 
 /// How to fit.
 #[derive(Clone, Copy)]
@@ -214,11 +213,6 @@ fn record(
             .or(calibration.sweeps);
     calibration.new_model = held_out::error(models, |_| true).or(calibration.new_model);
     calibration.new_chip = held_out::error(machines, |_| true).or(calibration.new_chip);
-}
-
-/// To three significant digits, which is more than any fit knows.
-fn rounded(value: f64) -> f64 {
-    format!("{value:.2e}").parse().expect("a formatted number parses")
 }
 
 impl fmt::Display for Findings {

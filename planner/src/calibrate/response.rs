@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use terrace_timing::{Part, Parts, StepModel};
 
-use crate::sim::{Observer, Step};
+use crate::sim::{FinishedStep, Observer};
 use crate::validate::{Case, Figures};
 
 /// How much slower the prefill pool is in the second run.
@@ -91,7 +91,7 @@ impl Observer for Recorder {
         self.count(request, -1.0);
     }
 
-    fn step(&mut self, step: &Step) {
+    fn step(&mut self, step: &FinishedStep) {
         let size = (step.prefill_tokens + 1).ilog2() / 2;
         let class = self.classes.entry((step.pool, size)).or_default();
         let seconds = step.duration.as_secs_f64();

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use terrace_timing::profile::{Adjustment, Traits};
 use terrace_timing::{Part, Parts, Profile};
 
+use super::digits::rounded;
 use super::response::{Metric, Response};
-use super::rounded;
 use super::solve::{Observation, fill, solve};
 use crate::validate::{Case, Row};
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use terrace_spec::WeightFormat;
-use terrace_timing::profile::{Op, Precision};
-use terrace_timing::work::{Attended, Device, ExpertLayer, GroupedHeads, LatentHeads, Work};
+use terrace_timing::profile::{KernelWork, Op, Precision};
+use terrace_timing::work::{Attended, Device, ExpertLayer, GroupedHeads, LatentHeads};
 use terrace_timing::{KvFormat, Profile};
 use terrace_traces::read::{Problem, ReadError, ReadOptions, SheetRow, read_sheet};
 
@@ -38,7 +38,7 @@ pub(super) type KernelKey = (Op, Precision, bool, String);
 /// What one call had to do.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Call {
-    Plain(Work),
+    Plain(KernelWork),
     /// Experts under uneven routing, whose work depends on the skew that is being fitted.
     Routed(ExpertLayer, f64),
 }

@@ -16,7 +16,7 @@ use crate::assess::{Assessment, Goal, Sample, Service};
 use crate::compare::Comparison;
 use crate::cost::Terms;
 use crate::flags::simulate_command;
-use crate::plan::{Choice, Plan, frontier};
+use crate::plan::{Plan, PlanCandidate, frontier};
 use crate::words::{counted, dollars, number, percent};
 
 /// More lines than this cannot be told apart.
@@ -109,7 +109,8 @@ pub fn comparison(subject: &Subject, comparison: &Comparison) -> String {
 /// The report of `terrace plan`.
 pub fn plan(subject: &Subject, plan: &Plan) -> String {
     let (points, table) = plan.points();
-    let name = |(at, c): (usize, &&Choice)| format!("#{}, {} x {}", at + 1, c.chips, c.hardware);
+    let name =
+        |(at, c): (usize, &&PlanCandidate)| format!("#{}, {} x {}", at + 1, c.chips, c.hardware);
     let names: Vec<_> = points.iter().enumerate().map(name).collect();
     let runs: Vec<_> = names.iter().zip(&points).map(|(name, c)| (&**name, &c.report)).collect();
     let reports: Vec<_> = plan.subject().iter().map(|c| &c.report.simulation.report).collect();
@@ -137,10 +138,10 @@ pub fn plan(subject: &Subject, plan: &Plan) -> String {
     page("plan", subject, &plan.answer(), &sections)
 }
 
-fn cost_frontier(plan: &Plan, points: &[&Choice]) -> Option<String> {
+fn cost_frontier(plan: &Plan, points: &[&PlanCandidate]) -> Option<String> {
     // A run that has collapsed would squeeze all others into a corner.
     let highest = points.iter().map(|choice| choice.strain()).fold(4.0, f64::max);
-    let at = |choice: &Choice| (choice.usd_per_hour, 100.0 * choice.strain());
+    let at = |choice: &PlanCandidate| (choice.usd_per_hour, 100.0 * choice.strain());
     let mut series = Vec::new();
     for (colour, machine) in plan.machines.iter().enumerate() {
         let shown = machine.finished.iter().filter(|choice| choice.strain() <= highest);
@@ -152,8 +153,8 @@ fn cost_frontier(plan: &Plan, points: &[&Choice]) -> Option<String> {
             Series::new(&format!("{name}, misses"), colour, Mark::Rings, missed.map(at)),
         ]);
     }
-    let label = |(index, choice): (usize, &&Choice)| {
-        let is_best = |best: &Choice| best.simulate_args == choice.simulate_args;
+    let label = |(index, choice): (usize, &&PlanCandidate)| {
+        let is_best = |best: &PlanCandidate| best.simulate_args == choice.simulate_args;
         let chips = plan.machines.iter().flat_map(|machine| &machine.best).any(is_best);
         let chips = if chips {
             format!(", {}", counted(choice.chips as f64, "chip"))

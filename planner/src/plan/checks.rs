@@ -3,7 +3,7 @@
 use serde::Serialize;
 use terrace_loadgen::load::Workload;
 
-use super::Choice;
+use super::candidate::PlanCandidate;
 use super::search::{Point, Search};
 use crate::PlannerError;
 use crate::assess::Assessment;
@@ -43,13 +43,13 @@ pub struct Robustness {
     /// Whether the choice still meets the targets.
     pub survives: bool,
     /// The choice under those errors.
-    pub slowed: Choice,
+    pub slowed: PlanCandidate,
     /// If it does not survive: the first larger size that does.
-    pub safe: Option<Choice>,
+    pub safe: Option<PlanCandidate>,
 }
 
 /// What the figures of `best` do not show. `asked` are the flags of the question.
-pub(super) fn cautions(best: &Choice, asked: &Flags, workload: &Workload) -> Vec<String> {
+pub(super) fn cautions(best: &PlanCandidate, asked: &Flags, workload: &Workload) -> Vec<String> {
     let chosen: Vec<_> = ["quant", "kv-cache-dtype"]
         .into_iter()
         .filter(|name| best.flags.has(name) && !asked.has(name))
@@ -124,12 +124,12 @@ pub(super) fn robustness(
     let mut larger: Vec<_> = SIZES.iter().filter_map(|&f| search.resized(best, f)).collect();
     larger.dedup();
     for flags in larger.into_iter().filter(|_| !survives).map(slowed) {
-        safe = passes(&flags, workload, reader)?.map(|run| Choice::new(&flags, &run));
+        safe = passes(&flags, workload, reader)?.map(|run| PlanCandidate::new(&flags, &run));
         if safe.is_some() {
             break;
         }
     }
-    let slowed = Choice::new(&slowed(best), &run);
+    let slowed = PlanCandidate::new(&slowed(best), &run);
     Ok(Some(Robustness { tpot_error, ttft_error, survives, slowed, safe }))
 }
 

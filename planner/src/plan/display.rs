@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use super::{Choice, Headroom, Machine, Plan, Robustness};
+use super::candidate::PlanCandidate;
+use super::{Headroom, Machine, Plan, Robustness};
 use crate::flags::simulate_command;
 use crate::table::Table;
 use crate::words::{counted, dollars, labelled, millis, number, plain};
 
-impl Choice {
+impl PlanCandidate {
     /// `4 x tp2, fp8 weights, fp8 KV, host tier`.
     pub(crate) fn describe(&self) -> String {
         let (flags, report) = (&self.flags, &self.report);
@@ -38,7 +39,7 @@ impl Choice {
 
 impl Plan {
     /// The deployment that the report is about.
-    pub fn subject(&self) -> Option<&Choice> {
+    pub fn subject(&self) -> Option<&PlanCandidate> {
         self.best.as_ref().or(self.nearest_miss.as_ref())
     }
 
@@ -80,7 +81,7 @@ impl Plan {
     }
 
     /// The frontier and then each other machine's best or nearest miss, with a table of them.
-    pub(crate) fn points(&self) -> (Vec<&Choice>, Table) {
+    pub(crate) fn points(&self) -> (Vec<&PlanCandidate>, Table) {
         let mut points: Vec<_> = self.frontier.iter().collect();
         for choice in
             self.machines.iter().filter_map(|m| m.best.as_ref().or(m.nearest_miss.as_ref()))
@@ -89,7 +90,7 @@ impl Plan {
                 points.push(choice);
             }
         }
-        let row = |(at, choice): (usize, &&Choice)| {
+        let row = |(at, choice): (usize, &&PlanCandidate)| {
             let service = &choice.report.service;
             let is_own_best = |m: &Machine| m.best.iter().any(|best| best.flags == choice.flags);
             let role = match at {

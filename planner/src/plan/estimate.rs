@@ -152,9 +152,10 @@ impl Estimate {
         let busiest = (slack / (slack + residual)).clamp(SHARES[0], 0.8);
 
         let mut needed = |max_num_seqs: usize| {
-            let seats = max_num_seqs.min(rank_tokens / demand.context.max(1)).max(1);
-            let batches =
-                std::iter::successors(Some(1), |&n| (n < seats).then(|| seats.min(n + n / 3 + 1)));
+            let max_batch = max_num_seqs.min(rank_tokens / demand.context.max(1)).max(1);
+            let batches = std::iter::successors(Some(1), |&n| {
+                (n < max_batch).then(|| max_batch.min(n + n / 3 + 1))
+            });
             let steps: Vec<_> = batches
                 .map(|n| (n, decode(&mut model, demand.context, n, ranks) / yields))
                 .collect();
@@ -172,7 +173,7 @@ impl Estimate {
             [decoders(demand.aims[1]), shares.map(both).fold(f64::INFINITY, f64::min)]
         };
         let [decode_workers, workers] = needed(pool.max_num_seqs);
-        // Where each seat takes memory, more of them may not fit.
+        // Where each sequence has state of its own, a larger `max_num_seqs` may not fit.
         let is_free = pool.footprint.state_per_request == 0.0;
         Ok(Self {
             floors,

@@ -2,9 +2,11 @@
 //!
 //! Analysis orders the candidates and rules some out. Every figure of the answer is simulated.
 
+mod candidate;
 mod checks;
 mod display;
 pub(crate) mod estimate;
+mod question;
 mod search;
 pub(crate) mod space;
 
@@ -19,8 +21,10 @@ use estimate::Demand;
 use search::Search;
 use space::Space;
 
+pub use self::candidate::PlanCandidate;
+pub use self::question::{Pooling, Question};
 use crate::PlannerError;
-use crate::assess::{Assessment, Goal};
+use crate::assess::Goal;
 use crate::cost::{Flip, Terms};
 use crate::flags::{Flags, Reader};
 
@@ -31,90 +35,15 @@ const EFFORT: usize = 1_500_000;
 const UNIFORM_EFFORT: usize = 300_000;
 const SIMULATIONS: (usize, usize) = (16, 600);
 
-/// Whether workers prefill and decode alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pooling {
-    /// They do.
-    One,
-    /// Each does one of the two.
-    Split,
-}
-
-/// What to plan.
-#[derive(Clone, Debug)]
-pub struct Question {
-    /// The load, the goal, and whatever is decided already. `hardware` may be a list.
-    pub flags: Flags,
-    /// Only one pool or only split pools, in place of both.
-    pub pools: Option<Pooling>,
-    /// The most chips, spares included.
-    pub max_chips: usize,
-    /// About how many simulations each machine's search may take.
-    pub simulations: Option<usize>,
-}
-
-impl Question {
-    fn pooling(&self) -> Result<Option<Pooling>, PlannerError> {
-        let one = self.pools == Some(Pooling::One) || self.flags.has("workers");
-        let split =
-            self.pools == Some(Pooling::Split) || Flags::SPLIT.iter().any(|f| self.flags.has(f));
-        match (one, split) {
-            (true, true) => Err(PlannerError::Invalid(
-                "the flags ask for one pool (--workers, --pools one) and for split pools at once"
-                    .into(),
-            )),
-            _ => Ok(one.then_some(Pooling::One).or(split.then_some(Pooling::Split))),
-        }
-    }
-}
-
-/// A deployment that was simulated.
-#[derive(Clone, Debug, Serialize)]
-pub struct Choice {
-    /// The name of its machine.
-    pub hardware: String,
-    /// The chips that are paid for.
-    pub chips: usize,
-    /// What they cost.
-    pub usd_per_hour: f64,
-    /// That for each million tokens of answers, if there were any.
-    pub usd_per_million_output_tokens: Option<f64>,
-    /// The arguments with which `terrace simulate` gives `report`.
-    pub simulate_args: Vec<String>,
-    /// What happened.
-    pub report: Assessment,
-    #[serde(skip)]
-    flags: Flags,
-}
-
-impl Choice {
-    fn new(flags: &Flags, report: &Assessment) -> Self {
-        let cost = report.cost.as_ref().expect("a machine without a price is not searched");
-        Self {
-            hardware: report.hardware().into(),
-            chips: cost.chips,
-            usd_per_hour: cost.usd_per_hour,
-            usd_per_million_output_tokens: cost.usd_per_million_output_tokens,
-            simulate_args: flags.words(),
-            report: report.clone(),
-            flags: flags.clone(),
-        }
-    }
-
-    pub(crate) fn strain(&self) -> f64 {
-        self.report.service.whole.strain
-    }
-}
-
 /// The search on one machine.
 #[derive(Clone, Debug, Serialize)]
 pub struct Machine {
     /// Its name.
     pub hardware: String,
     /// Its cheapest deployment that meets the goal.
-    pub best: Option<Choice>,
+    pub best: Option<PlanCandidate>,
     /// If it has none, the one that came nearest.
-    pub nearest_miss: Option<Choice>,
+    pub nearest_miss: Option<PlanCandidate>,
     /// If it has neither, why nothing could run.
     pub refusal: Option<String>,
     /// The combinations of layouts, formats, batch limits and tiers.
@@ -127,7 +56,7 @@ pub struct Machine {
     pub exhaustive: bool,
     /// Those that were simulated to their end.
     #[serde(skip)]
-    pub(crate) finished: Vec<Choice>,
+    pub(crate) finished: Vec<PlanCandidate>,
 }
 
 /// The answer.
@@ -136,11 +65,11 @@ pub struct Plan {
     /// The version of this report.
     pub version: u32,
     /// The cheapest deployment that was found to meet the goal.
-    pub best: Option<Choice>,
+    pub best: Option<PlanCandidate>,
     /// Those that meet it and that no cheaper one beats in strain, from `best` on.
-    pub frontier: Vec<Choice>,
+    pub frontier: Vec<PlanCandidate>,
     /// If there is no `best`, the deployment with the least strain.
-    pub nearest_miss: Option<Choice>,
+    pub nearest_miss: Option<PlanCandidate>,
     /// The load at which `best` gives way.
     pub headroom: Option<Headroom>,
     /// Whether `best` survives the model's error, if that is known.
@@ -194,7 +123,8 @@ pub fn plan(
     }
     let bests = searches.iter().filter_map(|search| Some((search, search.best()?)));
     let winner = bests.min_by(|a, b| a.1.1.usd_per_hour().total_cmp(&b.1.1.usd_per_hour()));
-    let best = winner.map(|(search, (at, report))| Choice::new(&search.trials[&at].flags, report));
+    let best =
+        winner.map(|(search, (at, report))| PlanCandidate::new(&search.trials[&at].flags, report));
     let (headroom, robustness) = rayon::join(
         || best.as_ref().map(|best| checks::headroom(&best.flags, workload, reader)),
         || winner.map(|(search, best)| checks::robustness(search, best, workload, reader)),
@@ -222,9 +152,10 @@ impl Machine {
     fn new(search: &Search, question: &Question) -> Self {
         let trials = search.trials.values();
         let finished: Vec<_> = trials
-            .filter_map(|trial| Some(Choice::new(&trial.flags, trial.assessment()?)))
+            .filter_map(|trial| Some(PlanCandidate::new(&trial.flags, trial.assessment()?)))
             .collect();
-        let best = search.best().map(|(at, report)| Choice::new(&search.trials[&at].flags, report));
+        let best =
+            search.best().map(|(at, report)| PlanCandidate::new(&search.trials[&at].flags, report));
         let combinations = search.space.families().count();
         let refusal = || {
             let cause = search.refusal().map_or(String::new(), |cause| format!("; {cause}"));
@@ -244,12 +175,12 @@ impl Machine {
     }
 }
 
-fn nearest<'a>(misses: impl Iterator<Item = &'a Choice>) -> Option<Choice> {
+fn nearest<'a>(misses: impl Iterator<Item = &'a PlanCandidate>) -> Option<PlanCandidate> {
     misses.min_by(|one, other| one.strain().total_cmp(&other.strain())).cloned()
 }
 
 /// Of those that meet the goal, each that has less strain than all that cost no more.
-pub(crate) fn frontier<'a>(choices: impl Iterator<Item = &'a Choice>) -> Vec<Choice> {
+pub(crate) fn frontier<'a>(choices: impl Iterator<Item = &'a PlanCandidate>) -> Vec<PlanCandidate> {
     let mut met: Vec<_> = choices.filter(|choice| choice.report.service.meets).collect();
     met.sort_by(|a, b| {
         a.usd_per_hour.total_cmp(&b.usd_per_hour).then(a.strain().total_cmp(&b.strain()))

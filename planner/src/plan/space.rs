@@ -5,10 +5,10 @@ use std::ops::RangeInclusive;
 
 use rayon::prelude::*;
 use terrace_spec::WeightFormat;
-use terrace_timing::{Layout, Profile};
+use terrace_timing::{ParallelLayout, Profile};
 
 use super::estimate::{Demand, Estimate, MANY_SEQS};
-use super::{Pooling, Question};
+use super::question::{Pooling, Question};
 use crate::PlannerError;
 use crate::assess::Scenario;
 use crate::flags::{Flags, Reader};
@@ -265,7 +265,11 @@ fn layouts(scenario: &Scenario, flags: &Flags, prefix: &str) -> Vec<Spread> {
     {
         let tp = tp.unwrap_or(1);
         let dp = dp.unwrap_or(ep.map_or(1, |ep| ep.div_ceil(tp)));
-        return vec![[tp, dp, Layout::new(model, tp, dp, ep).map_or(ep.unwrap_or(1), |l| l.ep)]];
+        return vec![[
+            tp,
+            dp,
+            ParallelLayout::new(model, tp, dp, ep).map_or(ep.unwrap_or(1), |l| l.ep),
+        ]];
     }
     let per_chip = scenario.profile.devices_per_chip();
     let up_to =
@@ -276,7 +280,7 @@ fn layouts(scenario: &Scenario, flags: &Flags, prefix: &str) -> Vec<Spread> {
         all.extend(up_to(32).skip(1).map(|dp| [1, dp, dp]));
         all.extend(up_to(8).skip(1).map(|dp| [4, dp, 4 * dp]));
     }
-    all.retain(|&[tp, dp, ep]| Layout::new(model, tp, dp, Some(ep)).is_ok());
+    all.retain(|&[tp, dp, ep]| ParallelLayout::new(model, tp, dp, Some(ep)).is_ok());
     all
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use terrace_kvcache::{BlockName, PerTier};
+use terrace_kvcache::{BlockHash, PerTier};
 use terrace_loadgen::expected::{ExpectedHits, Frame};
 use terrace_loadgen::hints::Hints;
 use terrace_loadgen::load::Workload;
@@ -19,9 +19,11 @@ use terrace_scheduler::{
     Content, Event, FinishReason, Hint, Limits, Refusal, Request, RequestId, Sampling, Scheduler,
     Stopping,
 };
-use terrace_timing::cluster::{Cluster, Step};
+use terrace_timing::cluster::{Cluster, FinishedStep};
 
-use super::{Future, Observer, Settings, names};
+use super::observer::Observer;
+use super::settings::Settings;
+use super::{Future, block_hashes};
 
 /// A router is taken to need this long to send a request again after its worker was lost.
 const RETRY: Duration = Duration::from_secs(1);
@@ -109,7 +111,9 @@ impl<'a> Clients<'a> {
             self.hints.as_mut().and_then(|hints| Some((hints.poll(now)?, hints.ttl())))
         {
             let taken = self.check(index).is_ok()
-                && core.hint(Hint::Prefetch(ttl), Arc::new(self.names(index, false))).is_ok();
+                && core
+                    .hint(Hint::Prefetch(ttl), Arc::new(self.block_hashes(index, false)))
+                    .is_ok();
             self.failed_hints += u64::from(!taken);
         }
         while let Some(due) = self.schedule.poll(now) {
@@ -122,7 +126,12 @@ impl<'a> Clients<'a> {
     }
 
     /// Takes in what has happened to requests, in `step` if one has just ended.
-    pub(super) fn hear(&mut self, core: &mut Scheduler, step: Option<&Step>, now: Duration) {
+    pub(super) fn hear(
+        &mut self,
+        core: &mut Scheduler,
+        step: Option<&FinishedStep>,
+        now: Duration,
+    ) {
         for id in step.iter().flat_map(|step| &step.prefilled) {
             self.flight(id.0 as usize).marks[2] = Some(now);
         }
@@ -156,7 +165,7 @@ impl<'a> Clients<'a> {
                     self.end(index, Some(cut), now);
                 }
                 Event::Finished(_) => self.end(index, None, now),
-                Event::Scored(_) => {}
+                Event::PromptLogprobs(_) => {}
             }
         }
         if repeated > 0 {
@@ -193,7 +202,10 @@ impl<'a> Clients<'a> {
         let added = self.check(index).and_then(|(prompt, output)| {
             core.add(Request {
                 id: RequestId(index as u64),
-                content: Content::from_names(prompt, self.names(index, self.caches_answers)),
+                content: Content::from_block_hashes(
+                    prompt,
+                    self.block_hashes(index, self.caches_answers),
+                ),
                 sampling: self.sampling.clone(),
                 stopping: Stopping::after(output),
             })
@@ -203,7 +215,7 @@ impl<'a> Clients<'a> {
         match added {
             Ok(()) if is_retry => {}
             Ok(()) => self.observer.entered(index),
-            // A step still computes its other leg.
+            // A step still computes its other part.
             Err(Refusal::DuplicateId) => self.entering.push(Reverse((now + RETRY, index))),
             Err(refusal) => {
                 let status = if matches!(refusal, Refusal::QueueFull { .. }) { 429 } else { 400 };
@@ -256,9 +268,9 @@ impl<'a> Clients<'a> {
         self.limits.check(prompt, output).map(|()| (prompt, output))
     }
 
-    fn names(&self, index: usize, with_answer: bool) -> Vec<BlockName> {
+    fn block_hashes(&self, index: usize, with_answer: bool) -> Vec<BlockHash> {
         let trace = self.workload.trace();
-        names::names(
+        block_hashes::of_request(
             &trace.requests()[index],
             index,
             trace.block_size(),

@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use terrace_kvcache::{BlockName, Oracle};
+use terrace_kvcache::{BlockHash, Oracle};
 use terrace_traces::Trace;
 
-use super::names;
+use super::block_hashes;
 
 /// Only one thread uses it. It is atomic because the cache and the clients both refer to it.
 #[derive(Debug)]
@@ -33,8 +33,8 @@ impl Future {
 }
 
 impl Oracle for Future {
-    fn next_use(&self, name: &BlockName) -> u64 {
-        let Some((block, position)) = names::origin(name) else { return u64::MAX };
+    fn next_use(&self, hash: &BlockHash) -> u64 {
+        let Some((block, position)) = block_hashes::origin(hash) else { return u64::MAX };
         let (users, skipped) = &self.users[block];
         while let Some(&user) = users.get(skipped.load(Relaxed)) {
             if !self.passed[user as usize].load(Relaxed) {

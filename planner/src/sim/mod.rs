@@ -1,23 +1,23 @@
 //! Drives the server's own scheduler in virtual time, on a modelled cluster.
 
+mod block_hashes;
 mod clients;
 mod failures;
 mod future;
-mod names;
+mod observer;
 mod report;
+mod settings;
 mod trust;
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use terrace_kvcache::Oracle;
 use terrace_loadgen::load::Workload;
-use terrace_loadgen::report::{Outcome, Targets};
 use terrace_scheduler::{Command, Scheduler};
 use terrace_timing::Deployment;
 use terrace_timing::cluster::Cluster;
-pub use terrace_timing::cluster::{Shortcuts, Step};
+pub use terrace_timing::cluster::{FinishedStep, Shortcuts};
 
 use clients::Clients;
 use failures::Outages;
@@ -26,47 +26,9 @@ use future::Future;
 pub use report::{Breakdown, Described, PoolReport, Simulation, TierReport};
 pub use trust::Trust;
 
+pub use self::observer::Observer;
+pub use self::settings::{Settings, WhatIf};
 use crate::PlannerError;
-
-/// What a simulation needs beside its deployment and its load.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Settings {
-    /// The latencies that a good request stays within.
-    pub targets: Targets,
-    /// The work that may be spared.
-    pub shortcuts: Shortcuts,
-}
-
-/// What is supposed of a run, beyond its deployment.
-#[derive(Clone, Debug, Default)]
-pub struct WhatIf {
-    /// Whether the cache knows the whole trace, and evicts the block that is needed last.
-    pub oracle: bool,
-    /// The hardware that is lost.
-    pub failures: Failures,
-}
-
-/// Is told of a simulation as it goes. Requests are positions in the trace; `()` ignores all.
-pub trait Observer {
-    /// A request has reached the scheduler.
-    fn entered(&mut self, _request: usize) {}
-
-    /// It has had its first token.
-    fn first_token(&mut self, _request: usize) {}
-
-    /// It has ended, well or not.
-    fn ended(&mut self, _outcome: &Outcome) {}
-
-    /// A step has ended. Its tokens are reported after this.
-    fn step(&mut self, _step: &Step) {}
-
-    /// All that was due at `now` has been done. A break ends the run with [`PlannerError::Stopped`].
-    fn moment(&mut self, _now: Duration, _core: &Scheduler, _cluster: &Cluster) -> ControlFlow<()> {
-        ControlFlow::Continue(())
-    }
-}
-
-impl Observer for () {}
 
 /// Offers `workload` to `deployment`. The same arguments give the same result.
 pub fn simulate(

@@ -13,7 +13,7 @@ use terrace_timing::links::LinkUse;
 use terrace_timing::{Deployment, Pool};
 
 use super::clients::Phases;
-use super::{Step, Trust};
+use super::{FinishedStep, Trust};
 use crate::words::counted;
 
 /// What a simulation predicts.
@@ -113,7 +113,7 @@ pub struct TierReport {
 pub(super) struct Usage(u64, Duration);
 
 impl Usage {
-    pub(super) fn add(&mut self, step: &Step) {
+    pub(super) fn add(&mut self, step: &FinishedStep) {
         *self = Self(self.0 + u64::from(step.repeats), self.1 + step.duration);
     }
 }

@@ -128,7 +128,13 @@ impl<'a> Case<'a> {
             (nominal.0 + nominal.1) as f64 * (1.0 + shortest) / 2.0 + options.block_size as f64;
         let wanted = setup.stated.max_num_seqs.or(users).unwrap_or(OFFLINE_BATCH);
         let deploy = |memory_share| {
-            seated(profile, model, Options { memory_share, ..options.clone() }, tokens, wanted)
+            with_max_num_seqs(
+                profile,
+                model,
+                Options { memory_share, ..options.clone() },
+                tokens,
+                wanted,
+            )
         };
         let roomy =
             |usual: &Deployment| usual.pools.iter().all(|pool| pool.max_num_seqs >= wanted.min(8));
@@ -137,15 +143,17 @@ impl<'a> Case<'a> {
             usual.map_or_else(|| deploy(Some(TIGHT_MEMORY)), Ok).map_err(|error| error.0)?;
 
         let pool = &deployment.pools[0];
-        let seats = (pool.max_num_seqs * pool.layout.dp * pool.workers.len()).min(MAX_CONCURRENCY);
+        let max_running =
+            (pool.max_num_seqs * pool.layout.dp * pool.workers.len()).min(MAX_CONCURRENCY);
         // At maximum load, requests of one length start and end together: each batch repeats the first.
-        let requests = users.map_or(seats, |users| setup.stated.prompts.unwrap_or(WAVES * users));
+        let requests =
+            users.map_or(max_running, |users| setup.stated.prompts.unwrap_or(WAVES * users));
         if requests > WAVES * MAX_CONCURRENCY || requests * nominal.0.max(nominal.1) > MAX_TOKENS {
             return Err(format!("{requests} requests of these lengths are too many to simulate"));
         }
         Ok(Self {
             deployment,
-            users: users.unwrap_or(seats),
+            users: users.unwrap_or(max_running),
             requests,
             nominal,
             shortest,
@@ -161,7 +169,7 @@ impl<'a> Case<'a> {
 
 /// A deployment that runs at most `wanted` requests on a rank. As an operator would have it, it runs
 /// no more than its cache holds to their end, at `tokens` each.
-fn seated<'a>(
+fn with_max_num_seqs<'a>(
     profile: &'a Profile,
     model: &'a ModelSpec,
     mut options: Options,

@@ -8,7 +8,7 @@ use terrace_traces::Trace;
 use super::case::MAX_DRIFT;
 use super::{Case, Effort, Figures};
 use crate::PlannerError;
-use crate::sim::{Observer, Settings, Shortcuts, Step, simulate};
+use crate::sim::{FinishedStep, Observer, Settings, Shortcuts, simulate};
 
 /// Beyond this many requests fewer waves are run, and those in the middle stand for the rest.
 const FULL_RUN: usize = 640;
@@ -57,7 +57,7 @@ impl Observer for Outcomes<'_> {
         self.0.push(outcome.clone());
     }
 
-    fn step(&mut self, step: &Step) {
+    fn step(&mut self, step: &FinishedStep) {
         self.1.step(step);
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use terrace_kvcache::{Size, WritePolicy};
 use terrace_loadgen::load::Load;
-use terrace_planner::sim::{Observer, Step};
+use terrace_planner::sim::{FinishedStep, Observer};
 use terrace_scheduler::{Handoff, Prefetch};
 use terrace_timing::Pools;
 
@@ -17,7 +17,7 @@ use crate::{
 struct Decoding(Duration);
 
 impl Observer for Decoding {
-    fn step(&mut self, step: &Step) {
+    fn step(&mut self, step: &FinishedStep) {
         self.0 += step.duration * step.decoding as u32;
     }
 }
@@ -36,7 +36,7 @@ fn littles_law_holds_between_the_workers_and_the_clients() {
 }
 
 #[test]
-fn the_wait_for_one_seat_is_that_of_an_m_d_1_queue() {
+fn the_wait_with_one_sequence_at_a_time_is_that_of_an_m_d_1_queue() {
     let mut rig = Rig::llama(Pools::One(terrace_timing::PoolOptions {
         max_num_seqs: Some(1),
         ..pool(1, 4, 1)

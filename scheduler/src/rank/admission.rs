@@ -8,7 +8,7 @@ use terrace_kvcache::{Admission, Cache, Landed, Origin, PerTier, Prefetching, Ti
 
 use super::{Notice, Rank, Shared};
 use crate::Event;
-use crate::legs::Duty;
+use crate::kv_transfer::KvTransfer;
 use crate::sequence::Sequence;
 
 /// Requests further back in the queue than this are not prefetched for yet.
@@ -21,8 +21,8 @@ pub(super) const MAX_PASSED: usize = 256;
 pub(super) struct Scan {
     /// The requests that stay in the queue.
     skipped: usize,
-    /// Those of them that wait for a prefix, and keep their seats.
-    seated: usize,
+    /// Those of them that wait for a prefix, and count against `max_num_seqs`.
+    reserved: usize,
     /// Whether any of them may start at a later step with no more room.
     deferred: bool,
     /// The arrival of the oldest of them that did not fit.
@@ -54,8 +54,8 @@ impl Rank {
             return false;
         }
         let reclaimable = self.reclaimable_blocks(shared);
-        while self.running.len() + scan.seated < self.limits.max_num_seqs {
-            let in_reach = scan.skipped - scan.seated <= MAX_PASSED;
+        while self.running.len() + scan.reserved < self.limits.max_num_seqs {
+            let in_reach = scan.skipped - scan.reserved <= MAX_PASSED;
             let Some(seq) = self.waiting.get(scan.skipped).filter(|_| in_reach) else { break };
             let (arrival, passes) = (seq.arrival, scan.oldest_unfit.is_some());
             let attempt = if !is_due(seq, &shared.cache) {
@@ -71,7 +71,7 @@ impl Rank {
                     return true;
                 }
                 Attempt::NotDue => scan.deferred = true,
-                Attempt::AwaitsPrefix => (scan.seated, scan.deferred) = (scan.seated + 1, true),
+                Attempt::AwaitsPrefix => (scan.reserved, scan.deferred) = (scan.reserved + 1, true),
                 Attempt::AwaitsCopies => {
                     scan.oldest_unfit.get_or_insert(arrival);
                     break;
@@ -95,7 +95,7 @@ impl Rank {
         }
         scan.oldest_unfit = Some(seq.arrival);
         let older = self.running.iter().filter(|other| other.arrival < seq.arrival);
-        let mut taken: usize = older.map(|other| other.blocks().len()).sum();
+        let mut taken: usize = older.map(|other| other.block_table().len()).sum();
         // Hints keep their holds against a waiting request until it is alone.
         if taken > 0 {
             taken += shared.cache.hinted_count(self.id);
@@ -111,8 +111,8 @@ impl Rank {
         let Some(last_shared) = seq.known().div_ceil(block_size).checked_sub(room + 1) else {
             return false;
         };
-        let name = seq.reusable(block_size).get(last_shared..=last_shared);
-        name.is_none_or(|name| cache.prefix(self.id, name).is_empty())
+        let hash = seq.reusable(block_size).get(last_shared..=last_shared);
+        hash.is_none_or(|hash| cache.prefix(self.id, hash).is_empty())
     }
 
     /// Tries to get blocks for `waiting[index]`, from leases and hints if need be.
@@ -120,18 +120,18 @@ impl Rank {
         let (block_size, running) = (self.limits.block_size, self.running.len());
         let seq = &mut self.waiting[index];
         // A peer is farther away than any tier of our own.
-        if matches!(seq.duty.origin(), Origin::Peer(_))
+        if matches!(seq.kv_transfer.origin(), Origin::Peer(_))
             && !std::mem::replace(&mut seq.prefetched, true)
         {
             shared.cache.prefetch_queued(self.id, seq.reusable(block_size), running);
         }
         loop {
             let (seq, cache) = (&mut self.waiting[index], &mut shared.cache);
-            let names = seq.reusable(block_size);
-            let prefix = cache.prefix(self.id, names);
+            let hashes = seq.reusable(block_size);
+            let prefix = cache.prefix(self.id, hashes);
             // Requests that arrive together load or compute their common prefix once: the later
-            // ones keep their seats and wait for it.
-            if let Some(next) = names.get(prefix.len()) {
+            // ones keep their places in the batch and wait for it.
+            if let Some(next) = hashes.get(prefix.len()) {
                 let arriving = cache.is_arriving(self.id, Tier::Device, next);
                 if arriving
                     || self.running.iter().any(|s| s.is_computing(prefix.len(), next, block_size))
@@ -140,13 +140,13 @@ impl Rank {
                     return Attempt::AwaitsPrefix;
                 }
             }
-            let (total, origin) = (seq.known().div_ceil(block_size), seq.duty.origin());
+            let (total, origin) = (seq.known().div_ceil(block_size), seq.kv_transfer.origin());
             // One that passes leaves each running request a block to grow into, or it would only be
             // the next to be preempted.
             let needed = total - prefix.len() + if passes { running } else { 0 };
             let lacking = needed.saturating_sub(cache.room_beside(self.id, &prefix));
             if lacking == 0 {
-                let admission = cache.admit(self.id, names, prefix, total, origin);
+                let admission = cache.admit(self.id, hashes, prefix, total, origin);
                 seq.stalled = seq.stalled.filter(|_| admission.is_some());
                 return admission.map_or(Attempt::AwaitsCopies, Attempt::Admitted);
             }
@@ -168,8 +168,8 @@ impl Rank {
         seq.start(admission.blocks, admission.hits.total() * self.limits.block_size);
         (seq.hits, seq.loading) = (admission.hits, admission.job);
         match admission.job {
-            Some(job) if seq.duty.origin() == Origin::Push => {
-                // The prefill leg reports the start.
+            Some(job) if seq.kv_transfer.origin() == Origin::Push => {
+                // The prefill request reports the start.
                 seq.started = true;
                 shared.notices.push_back(Notice::Reserved(seq.id, job));
             }
@@ -201,7 +201,7 @@ impl Rank {
             if device.free + device.cached <= spare {
                 return;
             }
-            if !seq.prefetched && seq.duty.origin() == Origin::Tiers {
+            if !seq.prefetched && seq.kv_transfer.origin() == Origin::Tiers {
                 let outcome = cache.prefetch_queued(self.id, seq.reusable(block_size), spare);
                 seq.prefetched = outcome != Prefetching::Later;
             }
@@ -230,8 +230,8 @@ impl Rank {
                 .events
                 .push((seq.id, Event::Started { cached_tokens, hit_tokens, pulled_tokens }));
         }
-        if seq.duty.origin() != Origin::Tiers {
-            std::mem::replace(&mut seq.duty, Duty::Answer).wind_up(shared);
+        if seq.kv_transfer.origin() != Origin::Tiers {
+            std::mem::replace(&mut seq.kv_transfer, KvTransfer::None).finish(shared);
         }
         seq.feed(self.id, 0, shared.layers, block_size, shared);
     }

@@ -1,4 +1,4 @@
-//! The blocks that finished prefill legs have left on a rank, and taking leased ones back.
+//! The blocks that finished prefill requests have left on a rank, and taking leased ones back.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::RequestId;
 /// worker would overwrite each prompt before its decode worker could ask for it.
 pub(crate) const LEASE_GRACE: Duration = Duration::from_secs(1);
 
-/// The hold of one prefill leg, which may have ended.
+/// The hold of one prefill request, which may have ended.
 #[derive(Debug)]
 pub(super) struct Kept {
     pub(super) request: RequestId,
@@ -47,7 +47,7 @@ impl Rank {
     }
 
     /// Ends the oldest lease that may be reclaimed, and says whether there was one. Its blocks stay
-    /// cached, and a peer asks for blocks by name, so a late pull gets those that are still there.
+    /// cached, and a peer asks for blocks by hash, so a late pull gets those that are still there.
     pub(super) fn reclaim_lease(&mut self, shared: &mut Shared) -> bool {
         self.kept.retain(|kept| !shared.cache.held(kept.hold).is_empty());
         let oldest = self.kept.iter().find(|kept| kept.is_reclaimable(shared.now));

@@ -5,8 +5,9 @@
 
 mod admission;
 mod budget;
+mod fast_forward;
+mod handoff;
 mod kept;
-mod leap;
 mod pace;
 mod speed;
 
@@ -17,12 +18,12 @@ use terrace_kvcache::{BlockId, Cache, HoldId, JobId, Occupancy, RankId, Tier};
 
 use self::kept::Kept;
 pub(crate) use self::kept::LEASE_GRACE;
-use self::speed::{Speed, Work};
-use crate::legs::Duty;
+use self::speed::{Speed, StepWork};
+use crate::kv_transfer::KvTransfer;
 use crate::sequence::Sequence;
 use crate::{Batch, ChunkOutput, Command, Event, Limits, RankConfig, RequestId, Role};
 
-/// With more, a chunk could depend on a token that is not drawn by the step just before it.
+/// With more, a chunk could depend on a token that is not sampled by the step just before it.
 const MAX_IN_FLIGHT: usize = 2;
 
 /// A snapshot of the load on one rank, or on all.
@@ -58,19 +59,19 @@ pub(crate) enum Notice {
     Answered,
     /// A lease has ended early, for a request that needed its room.
     Reclaimed(RequestId),
-    /// A sequence has left its rank. A prefill leg's blocks are kept under the hold.
+    /// A sequence has left its rank. A prefill request's blocks are kept under the hold.
     Left(RankId, Box<Sequence>, Option<HoldId>),
 }
 
 #[derive(Debug)]
-struct Step {
+struct StepInFlight {
     scheduled: Duration,
     /// The request and length of each chunk.
     chunks: Vec<(RequestId, usize)>,
-    /// The positions of those that a leap added.
-    leapt: usize,
+    /// The positions of those that fast-forwarding added.
+    fast_forwarded: usize,
     /// What it computes, on a rank that sizes its steps by time.
-    work: Option<Work>,
+    work: Option<StepWork>,
 }
 
 #[derive(Debug)]
@@ -88,7 +89,7 @@ pub(crate) struct Rank {
     running: Vec<Sequence>,
     /// Oldest first.
     kept: VecDeque<Kept>,
-    in_flight: VecDeque<Step>,
+    in_flight: VecDeque<StepInFlight>,
     /// The list of a finished step, kept for its memory.
     spare_chunks: Vec<(RequestId, usize)>,
     last_completed: Duration,
@@ -149,7 +150,7 @@ impl Rank {
     }
 
     pub(crate) fn holdings(&self) -> impl Iterator<Item = (RankId, &[BlockId])> {
-        self.running.iter().chain(&self.waiting).map(|seq| (self.id, seq.blocks()))
+        self.running.iter().chain(&self.waiting).map(|seq| (self.id, seq.block_table()))
     }
 
     pub(crate) fn add(&mut self, mut seq: Sequence) {
@@ -194,8 +195,13 @@ impl Rank {
         }
         let mut chunks = std::mem::take(&mut self.spare_chunks);
         chunks.extend(batch.chunks.iter().map(|chunk| (chunk.request, chunk.len)));
-        let work = self.max_step.map(|_| Work::of(&batch));
-        self.in_flight.push_back(Step { scheduled: shared.now, chunks, leapt: 0, work });
+        let work = self.max_step.map(|_| StepWork::of(&batch));
+        self.in_flight.push_back(StepInFlight {
+            scheduled: shared.now,
+            chunks,
+            fast_forwarded: 0,
+            work,
+        });
         Some(batch)
     }
 
@@ -213,7 +219,7 @@ impl Rank {
         let mut step = self.in_flight.pop_front().expect("a step is in flight");
         assert_eq!(step.chunks.len(), outputs.len(), "each chunk has one output");
         let block_size = self.limits.block_size;
-        let tokens = step.chunks.iter().map(|&(_, len)| len).sum::<usize>() - step.leapt;
+        let tokens = step.chunks.iter().map(|&(_, len)| len).sum::<usize>() - step.fast_forwarded;
         let took = shared.now.saturating_sub(step.scheduled.max(self.last_completed));
         if let Some(work) = step.work {
             self.speed.note(work, took);
@@ -228,18 +234,18 @@ impl Rank {
             let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
             seq.advance(len, block_size, self.id, &mut shared.cache);
             seq.feed(self.id, 0, shared.layers, block_size, shared);
-            if !seq.ended && !output.scored.is_empty() {
-                shared.events.push((id, Event::Scored(output.scored)));
+            if !seq.ended && !output.prompt_logprobs.is_empty() {
+                shared.events.push((id, Event::PromptLogprobs(output.prompt_logprobs)));
             }
-            if let Some(pick) = output.drawn.filter(|_| !seq.ended) {
+            if let Some(sampled) = output.sampled.filter(|_| !seq.ended) {
                 if seq.known() == seq.prompt_len() {
                     self.backlog -= std::mem::take(&mut seq.backlog);
                     seq.write_through(block_size, self.id, &mut shared.cache);
                 }
-                let finish = seq.push(pick.token);
+                let finish = seq.push(sampled.token);
                 seq.ended = finish.is_some();
-                if seq.duty.answers() {
-                    shared.events.push((id, Event::Token(pick)));
+                if seq.kv_transfer.answers() {
+                    shared.events.push((id, Event::Token(sampled)));
                     if let Some(reason) = finish {
                         shared.events.push((id, Event::Finished(reason)));
                         shared.notices.push_back(Notice::Answered);
@@ -297,15 +303,17 @@ impl Rank {
 
     fn dismiss(&mut self, mut seq: Sequence, shared: &mut Shared) {
         let block_size = self.limits.block_size;
-        let hands_over = matches!(seq.duty, Duty::Keep | Duty::Lease) && !seq.cancelled;
+        let hands_over =
+            matches!(seq.kv_transfer, KvTransfer::Keep | KvTransfer::Lease) && !seq.cancelled;
         let kept = hands_over.then(|| seq.full_blocks(0, block_size).to_vec());
         let hold = kept.map(|blocks| shared.cache.hold(self.id, blocks));
         if let Some(hold) = hold {
-            let safe_until = (seq.duty == Duty::Lease).then(|| shared.now + LEASE_GRACE);
+            let safe_until =
+                (seq.kv_transfer == KvTransfer::Lease).then(|| shared.now + LEASE_GRACE);
             let kept = Kept { request: seq.id, arrival: seq.arrival, hold, safe_until };
             self.keep(kept, &shared.cache);
         }
-        seq.duty.wind_up(shared);
+        seq.kv_transfer.finish(shared);
         seq.release(block_size, self.id, &mut shared.cache);
         self.context -= seq.prompt_len();
         self.backlog -= seq.backlog;

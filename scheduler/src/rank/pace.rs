@@ -9,7 +9,7 @@ use std::time::Duration;
 use terrace_kvcache::{Cache, Tier};
 
 use super::admission::Scan;
-use super::speed::{Speed, Work};
+use super::speed::{Speed, StepWork};
 use super::{Rank, Shared};
 use crate::Batch;
 use crate::sequence::Sequence;
@@ -53,7 +53,7 @@ impl Rank {
             if !self.make_room(lens.len(), len, shared) {
                 break;
             }
-            decodes += self.speed.cost(Work::chunk(start, len));
+            decodes += self.speed.cost(StepWork::chunk(start, len));
             budget -= len;
             lens.push(len);
         }
@@ -68,7 +68,7 @@ impl Rank {
             let is_due = |seq: &Sequence, cache: &Cache| {
                 let cached = cache.lookup(id, &Tier::ALL, seq.reusable(block_size)).total();
                 let start = cached * block_size;
-                let cost = speed.cost(Work::chunk(start, seq.known() - start));
+                let cost = speed.cost(StepWork::chunk(start, seq.known() - start));
                 is_due(seq.arrival, cost, &prompts, allowance)
             };
             if budget == 0 || !self.admit(&mut scan, shared, is_due) {
@@ -76,7 +76,7 @@ impl Rank {
             }
             let seq = &self.running[lens.len()];
             let len = usize::from(seq.remaining() == 1);
-            decodes += self.speed.cost(Work::chunk(seq.scheduled(), len));
+            decodes += self.speed.cost(StepWork::chunk(seq.scheduled(), len));
             budget -= len;
             prompts.extend(self.prompt(lens.len()));
             lens.push(len);
@@ -91,7 +91,7 @@ impl Rank {
     fn prompt(&self, index: usize) -> Option<Prompt> {
         let seq = &self.running[index];
         let (arrival, start, len) = (seq.arrival, seq.scheduled(), seq.remaining());
-        let cost = self.speed.cost(Work::chunk(start, len));
+        let cost = self.speed.cost(StepWork::chunk(start, len));
         (len > 1).then_some(Prompt { index, arrival, start, len, cost })
     }
 
@@ -100,7 +100,7 @@ impl Rank {
         let (budget, fixed) = (self.limits.max_num_batched_tokens, self.speed.fixed());
         // Cutting prompts that one step can take whole would only cost throughput.
         let most = match prompts.iter().all(|prompt| prompt.start + prompt.len <= budget) {
-            true => self.speed.cost(Work::chunk(0, budget + 1)),
+            true => self.speed.cost(StepWork::chunk(0, budget + 1)),
             false => LONGEST * budget as f64,
         };
         if !self.running.iter().any(Sequence::is_streaming) {
@@ -139,7 +139,7 @@ fn share_out(
         true => prompt.len,
         false => speed.tokens_for(cost, prompt.start) / CHUNK_UNIT * CHUNK_UNIT,
     };
-    let cost_of = |prompt: &Prompt, len| speed.cost(Work::chunk(prompt.start, len));
+    let cost_of = |prompt: &Prompt, len| speed.cost(StepWork::chunk(prompt.start, len));
 
     let overtaken = OVERTAKEN_SHARE * allowance;
     let kept = cut(&oldest, overtaken).max(CHUNK_UNIT).min(oldest.len).min(tokens.div_ceil(2));

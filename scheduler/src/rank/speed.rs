@@ -29,13 +29,13 @@ const COST_DRIFT: f64 = 1e-4;
 
 /// What a step computes.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Work {
+pub(super) struct StepWork {
     tokens: f64,
     prompt_keys: f64,
     decode_keys: f64,
 }
 
-impl Work {
+impl StepWork {
     /// `len` positions of one request, from `start` on.
     pub(super) fn chunk(start: usize, len: usize) -> Self {
         let (tokens, keys) = (len as f64, len as f64 * (start as f64 + len as f64 / 2.0));
@@ -84,7 +84,7 @@ impl Speed {
     }
 
     /// The token times that `work` adds to a step.
-    pub(super) fn cost(&self, work: Work) -> f64 {
+    pub(super) fn cost(&self, work: StepWork) -> f64 {
         work.tokens + self.costs[1] * work.prompt_keys + self.costs[2] * work.decode_keys
     }
 
@@ -96,7 +96,7 @@ impl Speed {
     }
 
     /// Notes that a step of `work` took this long.
-    pub(super) fn note(&mut self, work: Work, took: Duration) {
+    pub(super) fn note(&mut self, work: StepWork, took: Duration) {
         let (total, seconds) = (self.fixed() + self.cost(work), took.as_secs_f64());
         if took.is_zero() {
             return;

@@ -8,8 +8,8 @@ use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
 use terrace_kvcache::{Eviction, LoadPolicy, PeerId, Policy, Purpose, Tier, WritePolicy};
 use terrace_scheduler::{
-    Command, FinishReason, Handoff, Hint, Leg, Prefetch, RankId, Refusal, RequestId, Role, Routing,
-    Stopping, Strategy, TokenId,
+    Command, FinishReason, Handoff, Hint, Prefetch, RankId, Refusal, RequestId, RequestPart, Role,
+    Routing, Stopping, Strategy, TokenId,
 };
 
 use crate::rig::{Rig, rank};
@@ -76,24 +76,24 @@ impl Run {
         let (prompt, id) = (self.any_prompt(), self.accepted.len() as u64);
         let stop_tokens = (0..self.rng.random_range(0..2)).collect();
         let stopping = Stopping { stop_tokens, ..Stopping::after(self.rng.random_range(1..12)) };
-        let leg = match self.rng.random_range(0..12) {
-            0 => Leg::Prefill,
-            1 => Leg::Decode { peer: PeerId(9), lease: id },
-            _ => Leg::Whole,
+        let part = match self.rng.random_range(0..12) {
+            0 => RequestPart::Prefill,
+            1 => RequestPart::Decode { peer: PeerId(9), lease: id },
+            _ => RequestPart::Whole,
         };
         let request = self.rig.request(id, &prompt, stopping.clone());
-        match self.rig.scheduler.add_leg(request, leg) {
+        match self.rig.scheduler.add_part(request, part) {
             Ok(()) => self.accepted.push((prompt, stopping)),
             Err(refusal) => return assert!(matches!(refusal, Refusal::CacheTooSmall { .. })),
         }
-        self.owed[0] += usize::from(matches!(leg, Leg::Decode { .. }));
+        self.owed[0] += usize::from(matches!(part, RequestPart::Decode { .. }));
     }
 
     fn hint(&mut self) {
         let ttl = Duration::from_secs(any(&mut self.rng, &[0, 2, 3600]));
         let hint = any(&mut self.rng, &[Hint::Demote, Hint::Prefetch(ttl)]);
-        let names = content(&self.any_prompt(), 4).names().clone();
-        self.owed[1] += usize::from(self.rig.scheduler.hint(hint, names).is_ok());
+        let hashes = content(&self.any_prompt(), 4).block_hashes().clone();
+        self.owed[1] += usize::from(self.rig.scheduler.hint(hint, hashes).is_ok());
     }
 
     fn act(&mut self, copy_weight: u32) {

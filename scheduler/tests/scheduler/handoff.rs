@@ -2,7 +2,7 @@
 
 use terrace_kvcache::{PeerId, Place, Purpose};
 use terrace_scheduler::{
-    Command, FinishReason, Handoff, Leg, RankId, RequestId, Role, Stopping, Strategy,
+    Command, FinishReason, Handoff, RankId, RequestId, RequestPart, Role, Stopping, Strategy,
 };
 
 use crate::rig::{Rig, limits, rank};
@@ -89,7 +89,7 @@ fn a_cancel_at_any_point_of_a_handoff_returns_the_blocks_of_both_sides() {
 fn a_prefill_peer_that_stops_costs_a_recompute() {
     let (mut rig, peer) = (Rig::new(limits(4, 32)), PeerId(3));
     let request = rig.request(0, &[1; 42], Stopping::after(2));
-    rig.scheduler.add_leg(request, Leg::Decode { peer, lease: 7 }).unwrap();
+    rig.scheduler.add_part(request, RequestPart::Decode { peer, lease: 7 }).unwrap();
     rig.check();
     rig.run_steps(2);
     assert_eq!(
@@ -107,7 +107,7 @@ fn a_lease_ends_when_it_is_released_or_its_time_is_up() {
     let mut rig = Rig::new(limits(4, 32));
     for id in 0..2 {
         let request = rig.request(id, &[id as u32; 42], Stopping::after(1));
-        rig.scheduler.add_leg(request, Leg::Prefill).unwrap();
+        rig.scheduler.add_part(request, RequestPart::Prefill).unwrap();
     }
     rig.drain(2);
     assert_eq!(rig.held_blocks(), 20);
@@ -138,12 +138,12 @@ fn a_prompt_stays_on_the_decode_rank_that_has_nearly_all_of_it() {
 }
 
 #[test]
-fn a_decode_leg_loads_what_its_own_tiers_have_and_pulls_the_rest() {
+fn a_decode_request_loads_what_its_own_tiers_have_and_pulls_the_rest() {
     let mut rig = Rig::with(vec![rank(Role::Both, [16, 64, 0])], Strategy::default());
     rig.serve(&[1; 25]);
     rig.serve(&[2; 64]);
     let request = rig.request(0, &[1; 41], Stopping::after(1));
-    rig.scheduler.add_leg(request, Leg::Decode { peer: PeerId(0), lease: 0 }).unwrap();
+    rig.scheduler.add_part(request, RequestPart::Decode { peer: PeerId(0), lease: 0 }).unwrap();
     rig.drain(2);
     assert_eq!((rig.outcome(0).hit_tokens.0, handed_over(&rig)), ([0, 24, 0, 0], 4));
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use terrace_scheduler::{Leg, Stopping};
+use terrace_scheduler::{RequestPart, Stopping};
 
 use crate::rig::{FIRST, Rig, limits};
 use crate::toy::{content, expected};
@@ -14,7 +14,7 @@ fn leased() -> Rig {
     let mut rig = Rig::new(limits(4, 32));
     for id in 0..3 {
         let request = rig.request(id, &[id as u32; 41], Stopping::after(1));
-        rig.scheduler.add_leg(request, Leg::Prefill).unwrap();
+        rig.scheduler.add_part(request, RequestPart::Prefill).unwrap();
         rig.drain(2);
     }
     rig
@@ -22,7 +22,7 @@ fn leased() -> Rig {
 
 /// The blocks that a peer gets of a leased prompt.
 fn pull(rig: &mut Rig, id: u32) -> usize {
-    let (hold, _, blocks) = rig.scheduler.hold_for_peer(content(&[id; 41], 4).names());
+    let (hold, _, blocks) = rig.scheduler.hold_for_peer(content(&[id; 41], 4).block_hashes());
     rig.scheduler.let_go(hold);
     rig.check();
     blocks.len()

@@ -1,9 +1,8 @@
 //! Drives the scheduler against a toy model whose output depends on what its blocks really hold.
 
+mod fast_forward;
 mod faults;
-mod guided;
 mod handoff;
-mod leaps;
 mod leases;
 mod pace;
 mod passing;
@@ -11,5 +10,6 @@ mod prefetch;
 mod properties;
 mod rig;
 mod scenarios;
+mod structured_output;
 mod tiers;
 mod toy;

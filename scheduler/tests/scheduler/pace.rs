@@ -6,8 +6,8 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use terrace_scheduler::{
-    Batch, CPU_BATCHED_TOKENS, CPU_MAX_STEP, ChunkOutput, Config, Content, Event, Limits, Pick,
-    Request, RequestId, Scheduler, Stopping,
+    Batch, CPU_BATCHED_TOKENS, CPU_MAX_STEP, ChunkOutput, Config, Content, Event, Limits, Request,
+    RequestId, SampledToken, Scheduler, Stopping,
 };
 
 use crate::rig::FIRST;
@@ -95,7 +95,7 @@ impl Device {
         let mut run = Run { tokens: BTreeMap::new(), steps: Vec::new(), end: 0.0 };
         loop {
             while let Some((id, &(_, prompt, output))) = coming.pop_front_if(|a| a.1.0 <= run.end) {
-                let (id, content) = (RequestId(id), Content::from_names(prompt, Vec::new()));
+                let (id, content) = (RequestId(id), Content::from_block_hashes(prompt, Vec::new()));
                 let (sampling, stopping) = (Default::default(), Stopping::after(output));
                 scheduler.add(Request { id, content, sampling, stopping }).unwrap();
             }
@@ -109,8 +109,8 @@ impl Device {
             run.end += self.seconds(&batch) * slowdown(run.steps.len());
             run.steps.push(batch.chunks.iter().map(|chunk| chunk.len).collect());
             let outputs = batch.chunks.iter().map(|chunk| ChunkOutput {
-                scored: Vec::new(),
-                drawn: chunk.draw.as_ref().map(|_| Pick { token: 0, logprobs: None }),
+                prompt_logprobs: Vec::new(),
+                sampled: chunk.sample.as_ref().map(|_| SampledToken { token: 0, logprobs: None }),
             });
             scheduler.set_time(Duration::from_secs_f64(run.end));
             scheduler.complete(FIRST, outputs.collect());

@@ -1,6 +1,6 @@
 //! Small requests pass one that does not fit, and cannot starve it.
 
-use terrace_scheduler::{CPU_MAX_STEP, Leg, Limits, RequestId, Role, Stopping, Strategy};
+use terrace_scheduler::{CPU_MAX_STEP, Limits, RequestId, RequestPart, Role, Stopping, Strategy};
 
 use crate::rig::{FIRST, Rig, limits, rank};
 use crate::toy::{VOCAB, expected};
@@ -78,7 +78,7 @@ fn blocks_that_passing_requests_leave_for_peers_do_not_starve_it_either() {
         let mut id = 2;
         while !has_started(&rig, 1) {
             let request = rig.request(id, &[&small(id)[..], &[5; 3]].concat(), Stopping::after(1));
-            rig.scheduler.add_leg(request, Leg::Prefill).unwrap();
+            rig.scheduler.add_part(request, RequestPart::Prefill).unwrap();
             step(&mut rig);
             // Each lease is collected three steps later.
             rig.scheduler.end_lease(RequestId(id.saturating_sub(3)));

@@ -14,7 +14,7 @@ use crate::toy::{VOCAB, expected};
 
 #[derive(Clone, Debug)]
 enum Action {
-    Add { prompt: Vec<TokenId>, stopping: Stopping, score: bool },
+    Add { prompt: Vec<TokenId>, stopping: Stopping, asked: bool },
     Cancel(u64),
     Schedule,
     Complete,
@@ -35,7 +35,7 @@ fn any_action() -> impl Strategy<Value = Action> {
     );
     prop_oneof![
         3 => (prompt, stopping, proptest::bool::weighted(0.2))
-            .prop_map(|(prompt, stopping, score)| Action::Add { prompt, stopping, score }),
+            .prop_map(|(prompt, stopping, asked)| Action::Add { prompt, stopping, asked }),
         1 => (0..20_u64).prop_map(Action::Cancel),
         6 => Just(Action::Schedule),
         5 => Just(Action::Complete),
@@ -62,13 +62,13 @@ proptest! {
         let mut accepted = Vec::new();
         for action in actions {
             match action {
-                Action::Add { prompt, stopping, score } => {
+                Action::Add { prompt, stopping, asked } => {
                     let mut request = rig.request(accepted.len() as u64, &prompt, stopping.clone());
-                    let prompt_logprobs = score.then_some(0);
+                    let prompt_logprobs = asked.then_some(0);
                     request.sampling = Arc::new(Sampling { prompt_logprobs, ..Sampling::default() });
                     let fits = prompt.len() + stopping.max_tokens - 1 <= limits.cache_tokens();
                     match rig.scheduler.add(request) {
-                        Ok(()) => accepted.push((prompt, stopping, score)),
+                        Ok(()) => accepted.push((prompt, stopping, asked)),
                         Err(Refusal::CacheTooSmall { .. }) => prop_assert!(!fits),
                         Err(other) => prop_assert!(false, "{other}"),
                     }
@@ -81,7 +81,7 @@ proptest! {
         rig.drain(depth);
         prop_assert_eq!(rig.held_blocks(), 0);
 
-        for (id, (prompt, stopping, score)) in (0..).zip(&accepted) {
+        for (id, (prompt, stopping, asked)) in (0..).zip(&accepted) {
             let (outcome, tokens) = (rig.outcome(id), expected(prompt, stopping));
             if outcome.finish == Some(FinishReason::Cancelled) {
                 prop_assert!(tokens.starts_with(&outcome.tokens));
@@ -91,7 +91,7 @@ proptest! {
             let reason = if stopped { FinishReason::Stop } else { FinishReason::Length };
             prop_assert_eq!(outcome.finish, Some(reason));
             prop_assert_eq!(&outcome.tokens, &tokens);
-            prop_assert_eq!(&outcome.scored, if *score { &prompt[1..] } else { &[] });
+            prop_assert_eq!(&outcome.prompt_logprobs, if *asked { &prompt[1..] } else { &[] });
         }
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use terrace_kvcache::{PeerId, PerTier, Place, RankTiers, Transfer};
 use terrace_scheduler::{
     Batch, Chunk, ChunkOutput, Command, Config, Event, FinishReason, Hint, HintId, Input, Limits,
-    Pick, RankConfig, RankId, Request, RequestId, Role, Sampling, Scheduler, Stopping, Strategy,
-    TokenId,
+    RankConfig, RankId, Request, RequestId, Role, SampledToken, Sampling, Scheduler, Stopping,
+    Strategy, TokenId,
 };
 
 use crate::toy::{LAYERS, Memories, content, expected, predict};
@@ -19,7 +19,7 @@ pub(crate) const FIRST: RankId = RankId(0);
 pub(crate) struct Outcome {
     pub(crate) cached_tokens: Option<usize>,
     pub(crate) hit_tokens: PerTier<usize>,
-    pub(crate) scored: Vec<TokenId>,
+    pub(crate) prompt_logprobs: Vec<TokenId>,
     pub(crate) tokens: Vec<TokenId>,
     pub(crate) finish: Option<FinishReason>,
 }
@@ -120,14 +120,14 @@ impl Rig {
     }
 
     pub(crate) fn hint(&mut self, hint: Hint, tokens: &[TokenId]) -> HintId {
-        let id = self.scheduler.hint(hint, content(tokens, 4).names().clone()).unwrap();
+        let id = self.scheduler.hint(hint, content(tokens, 4).block_hashes().clone()).unwrap();
         self.check();
         id
     }
 
     /// The tokens of a prompt in each tier.
     pub(crate) fn lookup(&self, tokens: &[TokenId]) -> [usize; 4] {
-        self.scheduler.lookup(content(tokens, 4).names()).1.0.map(|blocks| 4 * blocks)
+        self.scheduler.lookup(content(tokens, 4).block_hashes()).1.0.map(|blocks| 4 * blocks)
     }
 
     pub(crate) fn outcome(&self, id: u64) -> &Outcome {
@@ -294,10 +294,12 @@ impl Rig {
                     assert_eq!(outcome.cached_tokens.replace(cached_tokens), None);
                     outcome.hit_tokens = hit_tokens;
                 }
-                Event::Scored(picks) => outcome.scored.extend(picks.iter().map(|pick| pick.token)),
-                Event::Token(pick) => {
+                Event::PromptLogprobs(sampled_tokens) => outcome
+                    .prompt_logprobs
+                    .extend(sampled_tokens.iter().map(|sampled| sampled.token)),
+                Event::Token(sampled) => {
                     assert!(outcome.cached_tokens.is_some(), "a token before the start");
-                    outcome.tokens.push(pick.token);
+                    outcome.tokens.push(sampled.token);
                 }
                 Event::Finished(reason) => outcome.finish = Some(reason),
             }
@@ -317,17 +319,17 @@ impl Rig {
     }
 
     fn outputs(&self, batch: &Batch) -> Vec<ChunkOutput> {
-        let pick = |token| Pick { token, logprobs: None };
+        let plain = |token| SampledToken { token, logprobs: None };
         let output = |chunk: &Chunk| {
             let (end, mut output) = (chunk.start + chunk.len, ChunkOutput::default());
-            if let Some(score) = &chunk.score {
-                assert!(chunk.start <= score.start && score.start + score.targets.len() <= end);
-                output.scored.extend(score.targets.iter().copied().map(pick));
+            if let Some(asked) = &chunk.prompt_logprobs {
+                assert!(chunk.start <= asked.start && asked.start + asked.targets.len() <= end);
+                output.prompt_logprobs.extend(asked.targets.iter().copied().map(plain));
             }
-            output.drawn = chunk.draw.as_ref().map(|draw| {
-                let banned: Vec<_> = draw.mask.iter().flat_map(|mask| mask.banned()).collect();
+            output.sampled = chunk.sample.as_ref().map(|sample| {
+                let banned: Vec<_> = sample.mask.iter().flat_map(|mask| mask.banned()).collect();
                 let tokens = self.sequences[&chunk.request].get(..end).unwrap_or_default();
-                pick(predict(tokens, &banned))
+                plain(predict(tokens, &banned))
             });
             output
         };

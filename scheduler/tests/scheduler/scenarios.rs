@@ -1,7 +1,9 @@
 //! Each rule of the scheduler, shown on a small case.
 
-use terrace_kvcache::BlockName;
-use terrace_scheduler::{Content, FinishReason, Input, Leg, Limits, Refusal, Request, Stopping};
+use terrace_kvcache::BlockHash;
+use terrace_scheduler::{
+    Content, FinishReason, Input, Limits, Refusal, Request, RequestPart, Stopping,
+};
 
 use crate::rig::{FIRST, Rig, limits};
 use crate::toy::expected;
@@ -67,7 +69,7 @@ fn the_next_step_is_scheduled_before_its_token_is_known() {
     let request = rig.request(0, &[1; 4], stopping);
     rig.scheduler.add(request).unwrap();
     rig.schedule(FIRST).unwrap();
-    assert_eq!(rig.schedule(FIRST).unwrap().chunks[0].input, Input::Drawn);
+    assert_eq!(rig.schedule(FIRST).unwrap().chunks[0].input, Input::Sampled);
     assert!(rig.schedule(FIRST).is_none());
 
     rig.complete(FIRST);
@@ -119,11 +121,11 @@ fn the_queue_is_bounded() {
 }
 
 #[test]
-fn requests_without_tokens_share_blocks_by_name() {
+fn requests_without_tokens_share_blocks_by_hash() {
     let mut rig = Rig::new(limits(4, 32));
-    for (id, names) in [(0, [1, 2, 3]), (1, [1, 2, 9])] {
-        let names = names.map(|name| BlockName::from_bytes([name; 32])).to_vec();
-        let content = Content::from_names(14, names);
+    for (id, hashes) in [(0, [1, 2, 3]), (1, [1, 2, 9])] {
+        let hashes = hashes.map(|hash| BlockHash::from_bytes([hash; 32])).to_vec();
+        let content = Content::from_block_hashes(14, hashes);
         let request = Request { content, ..rig.request(id, &[], Stopping::after(5)) };
         rig.scheduler.add(request).unwrap();
         rig.drain(2);
@@ -136,7 +138,7 @@ fn requests_without_tokens_share_blocks_by_name() {
 fn cancelling_the_head_of_the_queue_lets_the_next_request_start() {
     let mut rig = Rig::new(limits(4, 8));
     let leased = rig.request(0, &[1; 16], Stopping::after(1));
-    rig.scheduler.add_leg(leased, Leg::Prefill).unwrap();
+    rig.scheduler.add_part(leased, RequestPart::Prefill).unwrap();
     rig.drain(1);
     rig.add(1, &[2; 30], 1);
     rig.add(2, &[3; 4], 1);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use terrace_kvcache::{BlockCopy, BlockId, BlockName, Namespace, PeerId, Place, RankId, Transfer};
+use terrace_kvcache::{BlockCopy, BlockHash, BlockId, Namespace, PeerId, Place, RankId, Transfer};
 use terrace_scheduler::{Chunk, Content, Stopping, TokenId};
 
 pub(crate) const VOCAB: TokenId = 7;
@@ -28,8 +28,8 @@ pub(crate) fn predict(tokens: &[TokenId], banned: &[TokenId]) -> TokenId {
 /// What the toy answers with no scheduler, batch or cache.
 pub(crate) fn expected(prompt: &[TokenId], stopping: &Stopping) -> Vec<TokenId> {
     let mut tokens = prompt.to_vec();
-    for drawn in 0..stopping.max_tokens.min(200) {
-        let banned: &[_] = if drawn < stopping.min_tokens { &stopping.stop_tokens } else { &[] };
+    for sampled in 0..stopping.max_tokens.min(200) {
+        let banned: &[_] = if sampled < stopping.min_tokens { &stopping.stop_tokens } else { &[] };
         tokens.push(predict(&tokens, banned));
         if stopping.stop_tokens.contains(&tokens[tokens.len() - 1]) {
             break;
@@ -39,15 +39,15 @@ pub(crate) fn expected(prompt: &[TokenId], stopping: &Stopping) -> Vec<TokenId> 
 }
 
 pub(crate) fn content(tokens: &[TokenId], block_size: usize) -> Content {
-    Content::from_tokens(tokens.to_vec(), Namespace::new(b"toy", "", "", block_size).namer(None))
+    Content::from_tokens(tokens.to_vec(), Namespace::new(b"toy", "", "", block_size).hasher(None))
 }
 
 /// Every place's blocks, layer by layer.
 pub(crate) struct Memories {
     block_size: usize,
     pages: HashMap<(Place, BlockId, usize), Vec<u64>>,
-    /// What a block of each name must hold.
-    truth: HashMap<BlockName, Vec<u64>>,
+    /// What a block of each hash must hold.
+    truth: HashMap<BlockHash, Vec<u64>>,
 }
 
 impl Memories {
@@ -56,9 +56,10 @@ impl Memories {
     }
 
     pub(crate) fn learn(&mut self, tokens: &[TokenId]) {
-        let (names, entries) = (content(tokens, self.block_size).names().clone(), digests(tokens));
+        let (hashes, entries) =
+            (content(tokens, self.block_size).block_hashes().clone(), digests(tokens));
         self.truth
-            .extend(names.iter().copied().zip(entries.chunks(self.block_size).map(Vec::from)));
+            .extend(hashes.iter().copied().zip(entries.chunks(self.block_size).map(Vec::from)));
     }
 
     /// Computes one layer of a chunk of the sequence `tokens`, after checking all that it reads.
@@ -71,7 +72,7 @@ impl Memories {
     ) {
         let (size, entries) = (self.block_size, digests(&tokens[..chunk.start + chunk.len]));
         for (index, entries) in entries.chunks(size).enumerate() {
-            let key = (Place::Device(rank), chunk.blocks[index], layer);
+            let key = (Place::Device(rank), chunk.block_table[index], layer);
             let page = self.pages.entry(key).or_insert_with(|| vec![0; size]);
             let read = chunk.start.saturating_sub(index * size).min(size);
             assert_eq!(page[..read], entries[..read], "{:?} reads a wrong block", chunk.request);
@@ -100,7 +101,7 @@ impl Memories {
                 };
                 assert_eq!(*page, vec![transfer.id.0; self.block_size], "a target was reused");
                 if index < copied {
-                    page.clone_from(&self.truth[&block.name]);
+                    page.clone_from(&self.truth[&block.hash]);
                 }
             }
         }
@@ -126,7 +127,7 @@ impl Memories {
                     None => matches!(transfer.from, Place::Peer(_)),
                     Some(page) => {
                         assert_eq!(
-                            *page, self.truth[&block.name],
+                            *page, self.truth[&block.hash],
                             "a wrong source in {transfer:?}"
                         );
                         true

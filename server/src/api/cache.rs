@@ -57,7 +57,7 @@ async fn follow(
         Ok((hint(fields)?, fields.flag("wait", false)?, content(app, fields)?))
     };
     let (hint, wait, content) = body::parse(app, request, parse).await?;
-    let accepted = app.worker.core.hint(hint, content.names().clone()).await;
+    let accepted = app.worker.core.hint(hint, content.block_hashes().clone()).await;
     let end = accepted.ok_or_else(ApiError::worker_stopped)?.map_err(|refusal| {
         let status = match refusal {
             HintRefusal::TooMany => StatusCode::TOO_MANY_REQUESTS,
@@ -74,19 +74,19 @@ async fn follow(
 }
 
 async fn whereabouts(app: &App, content: &Content) -> ApiResult<Value> {
-    let names = content.names().clone();
-    let found = app.worker.core.ask(move |scheduler| scheduler.lookup(&names).1).await;
+    let hashes = content.block_hashes().clone();
+    let found = app.worker.core.ask(move |scheduler| scheduler.lookup(&hashes).1).await;
     let blocks = found.ok_or_else(ApiError::worker_stopped)?;
     let cached = by_tier(PerTier(blocks.0.map(|blocks| blocks * app.limits.block_size)));
     Ok(json!({"tokens": content.known(), "cached": cached}))
 }
 
-/// The prompt, tokenized and named as a completion of it would be.
+/// The prompt, tokenized and hashed as a completion of it would be.
 fn content(app: &App, fields: &mut Fields) -> ApiResult<Content> {
-    let namer = app.namespace.namer(params::cache_salt(fields)?.as_deref());
+    let hasher = app.namespace.hasher(params::cache_salt(fields)?.as_deref());
     let prompt = match fields.take("messages")? {
         Some(messages) => app.within_context("messages", app.chat_prompt(messages, fields)?.0)?,
         None => app.take_prompts(fields, 1)?.remove(0),
     };
-    Ok(Content::from_tokens(Arc::unwrap_or_clone(prompt.tokens), namer))
+    Ok(Content::from_tokens(Arc::unwrap_or_clone(prompt.tokens), hasher))
 }

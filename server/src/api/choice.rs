@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use terrace_scheduler::{Logprobs, Pick, TokenId};
+use terrace_scheduler::{Logprobs, SampledToken, TokenId};
 
 use super::params::Params;
 use super::prompt::Prompt;
@@ -61,7 +61,7 @@ impl Delta {
 #[derive(Debug, Default)]
 pub(super) struct Choice {
     /// The logprobs of the prompt from its second token on, until it is echoed.
-    pub(super) scored: Vec<Pick>,
+    pub(super) scored: Vec<SampledToken>,
     pub(super) tokens: usize,
     pub(super) finished: bool,
     stream: TextStream,
@@ -117,7 +117,7 @@ impl Choice {
 
     pub(super) fn push(
         &mut self,
-        Pick { token, logprobs }: Pick,
+        SampledToken { token, logprobs }: SampledToken,
         params: &Params,
         tokenizer: &Tokenizer,
     ) -> Delta {

@@ -166,7 +166,7 @@ impl Generation {
                 self.pulled_tokens += pulled_tokens;
             }
             Event::Started { .. } => {}
-            Event::Scored(picks) => choice.scored.extend(picks),
+            Event::PromptLogprobs(picks) => choice.scored.extend(picks),
             Event::Token(pick) => {
                 self.tokens_left -= 1;
                 if order.echo && choice.tokens == 0 {

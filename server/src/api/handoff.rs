@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use terrace_kvcache::PeerId;
-use terrace_scheduler::{Leg, RequestId, Role};
+use terrace_scheduler::{RequestId, RequestPart, Role};
 
 use super::App;
 use super::error::{ApiError, ApiResult};
@@ -30,7 +30,7 @@ struct TransferParams {
     do_remote_decode: Option<bool>,
     do_remote_prefill: Option<bool>,
     remote_engine_id: Option<String>,
-    /// The lease of each choice. Blocks themselves are asked for by name.
+    /// The lease of each choice. Blocks themselves are asked for by hash.
     remote_block_ids: Option<Vec<u64>>,
     remote_host: Option<String>,
     remote_port: Option<u16>,
@@ -107,15 +107,15 @@ impl Handover {
     }
 
     /// The leg of a choice.
-    pub(super) fn leg(&self, index: usize) -> Leg {
+    pub(super) fn leg(&self, index: usize) -> RequestPart {
         match self.source {
             Some((peer, _)) => {
                 let lease =
                     self.params.remote_block_ids.as_ref().and_then(|leases| leases.get(index));
-                Leg::Decode { peer, lease: lease.copied().unwrap_or(u64::MAX) }
+                RequestPart::Decode { peer, lease: lease.copied().unwrap_or(u64::MAX) }
             }
-            None if self.is_prefill() => Leg::Prefill,
-            None => Leg::Whole,
+            None if self.is_prefill() => RequestPart::Prefill,
+            None => RequestPart::Whole,
         }
     }
 

@@ -50,7 +50,7 @@ impl Order {
         }
         self.check_choices(app)?;
         self.check_logprobs()?;
-        let namer = app.namespace.namer(self.params.cache_salt.as_deref());
+        let hasher = app.namespace.hasher(self.params.cache_salt.as_deref());
         let mut prompts = Vec::new();
         for index in 0..self.prompts.len() {
             let stopping = Stopping {
@@ -60,7 +60,7 @@ impl Order {
             };
             // A request may wait long, so it keeps one copy of its tokens, and text only to echo it.
             let Prompt { tokens, text } = &mut self.prompts[index];
-            let content = Content::from_tokens(tokens.to_vec(), namer);
+            let content = Content::from_tokens(tokens.to_vec(), hasher);
             *tokens = content.tokens().expect("it was made from tokens").clone();
             text.take_if(|_| !self.echo);
             prompts.push((content, stopping));
@@ -137,7 +137,7 @@ impl Order {
         each.map_or(usize::MAX, |each| MAX_LOGPROBS / each)
     }
 
-    /// Whether the prompt is only echoed. The engine still draws one token, which is dropped.
+    /// Whether the prompt is only echoed. The engine still samples one token, which is dropped.
     pub(super) fn echo_only(&self) -> bool {
         self.echo && matches!(self.params.max_tokens, Some((0, _)))
     }

@@ -1,4 +1,4 @@
-//! The fields that decide how tokens are drawn, and a model's own defaults for them.
+//! The fields that decide how tokens are sampled, and a model's own defaults for them.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -4,14 +4,14 @@ use std::io;
 use std::path::Path;
 
 use terrace_kvcache::store::{DiskFile, DiskStore};
-use terrace_kvcache::{BlockId, BlockName, Bytes};
+use terrace_kvcache::{BlockHash, BlockId, Bytes};
 use terrace_model::{BackendError, ModelInfo, Result};
 
 use super::memory::suggestion;
 use super::{ClusterOptions, MAX_BLOCKS};
 
 /// A worker's pool, and what it holds from an earlier run.
-pub(super) type DiskPool = (DiskStore, Vec<(BlockId, BlockName)>);
+pub(super) type DiskPool = (DiskStore, Vec<(BlockId, BlockHash)>);
 
 /// One pool for each worker, or none without `--kv-disk`. `memory` is what the other tiers leave.
 pub(super) fn open(

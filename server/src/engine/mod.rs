@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use terrace_kvcache::store::DiskStore;
-use terrace_kvcache::{BlockId, BlockName, Bytes, Namespace, PerTier, RankTiers, Size};
+use terrace_kvcache::{BlockHash, BlockId, Bytes, Namespace, PerTier, RankTiers, Size};
 use terrace_model::{BackendError, Model, Result};
 use terrace_scheduler::{Backend, CPU_MAX_STEP, Config, Limits, RankConfig, Role, TokenId};
 use terrace_timing::Deployment;
@@ -40,7 +40,7 @@ pub struct Engine {
     pub transfers: Option<Box<dyn Transfers>>,
     /// The size of a block, for metrics.
     pub block_bytes: Bytes,
-    /// Names its blocks.
+    /// The root of its block hashes.
     pub namespace: Namespace,
     /// Token ids are below this.
     pub vocab: usize,
@@ -50,7 +50,7 @@ pub struct Engine {
     pub(crate) modelled: Option<Cluster>,
     pub(crate) network: Option<Arc<Network>>,
     /// What the disk pool of each rank holds from an earlier run.
-    pub(crate) on_disk: Vec<Vec<(BlockId, BlockName)>>,
+    pub(crate) on_disk: Vec<Vec<(BlockId, BlockHash)>>,
 }
 
 impl Engine {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use terrace_kvcache::store::{Memory, Span};
 use terrace_model::Model;
 
-use super::median;
+use super::timings::median;
 
 /// What one timed transfer moves, if the pool is large enough.
 const BYTES: usize = 256 << 20;

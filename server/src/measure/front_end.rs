@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use terrace_model::{BackendError, ModelInfo, Result};
-use terrace_scheduler::{Backend, Batch, ChunkOutput, Config, Limits, Pick};
+use terrace_scheduler::{Backend, Batch, ChunkOutput, Config, Limits, SampledToken};
 use tokio::net::TcpListener;
 
-use super::median;
+use super::timings::median;
 use crate::{ApiOptions, Engine, Server, Tokenizer};
 
 const ROUNDS: usize = 31;
@@ -25,9 +25,11 @@ impl Backend for Instantly {
     }
 
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        let pick = Pick { token: 0, logprobs: None };
-        let drawn = batch.chunks.iter().map(|chunk| chunk.draw.as_ref().map(|_| pick.clone()));
-        self.0.push_back(drawn.map(|drawn| ChunkOutput { scored: Vec::new(), drawn }).collect());
+        let token = SampledToken { token: 0, logprobs: None };
+        let sampled = batch.chunks.iter().map(|chunk| chunk.sample.as_ref().map(|_| token.clone()));
+        self.0.push_back(
+            sampled.map(|sampled| ChunkOutput { prompt_logprobs: Vec::new(), sampled }).collect(),
+        );
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 mod copies;
 mod front_end;
 mod steps;
+mod timings;
 
 use std::path::Path;
 
@@ -11,6 +12,7 @@ use terrace_spec::{ModelSpec, Purpose, WeightFormat};
 use terrace_timing::profile::{Measured, Rates, Subject};
 use terrace_timing::{KvFormat, Profile};
 
+use self::timings::rounded;
 use crate::{EngineOptions, load_model};
 
 /// What to call the results.
@@ -62,13 +64,4 @@ pub async fn measure(
         prefill,
     };
     Ok(Profile::of_measured(names.profile, &info.device, rates, measured))
-}
-
-fn rounded(value: f64) -> f64 {
-    (value * 1e4).round() / 1e4
-}
-
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2].midpoint(samples[(samples.len() - 1) / 2])
 }

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use terrace_kvcache::BlockId;
 use terrace_model::{BackendError, Model, Result};
-use terrace_scheduler::{Batch, Chunk, Draw, Input, Limits, RequestId, Sampling};
+use terrace_scheduler::{Batch, Chunk, Input, Limits, RequestId, Sampling, SamplingMetadata};
 use terrace_timing::profile::Series;
 
-use super::{copies, median, rounded};
+use super::copies;
+use super::timings::{median, rounded};
 
 /// Kernels change, or a batch is padded further, after most multiples of 8; hence the pairs.
 const DECODE_SIZES: [usize; 20] =
@@ -93,11 +94,11 @@ impl<'a> Timer<'a> {
             start: context,
             len,
             input: Input::Tokens((0..len).map(|at| ((index + at) * 7919 % vocab) as u32).collect()),
-            blocks: Arc::new(
+            block_table: Arc::new(
                 (index * blocks..(index + 1) * blocks).map(|id| BlockId(id as u32)).collect(),
             ),
-            score: None,
-            draw: Some(Draw {
+            prompt_logprobs: None,
+            sample: Some(SamplingMetadata {
                 sampling: sampling.clone(),
                 prompt_len: 0,
                 history: None,

@@ -1,19 +1,15 @@
 //! The Prometheus metrics. Those that vLLM also has keep its names, for gateways and dashboards.
 
 mod cache;
+mod register;
 
-use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use metrics::{Counter, Gauge, Histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use terrace_kvcache::Bytes;
 use terrace_scheduler::Limits;
 
 use self::cache::CacheMetrics;
-
-/// Seconds, from a GPU's decode step to a long answer on a CPU.
-const BUCKETS: [f64; 22] = [
-    0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5,
-    5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0,
-];
+use self::register::{BUCKETS, described_counter, described_gauge, described_histogram};
 
 /// Handles into a registry of this server's own.
 pub(crate) struct Metrics {
@@ -90,7 +86,7 @@ impl Metrics {
                 ),
                 generation_tokens: described_counter(
                     "vllm:generation_tokens_total",
-                    "Tokens drawn.",
+                    "Tokens sampled.",
                     &[],
                 ),
                 cache_queries: described_counter(
@@ -155,27 +151,4 @@ impl Metrics {
             }
         })
     }
-}
-
-fn described_gauge(
-    name: &'static str,
-    help: &'static str,
-    labels: &[(&'static str, String)],
-) -> Gauge {
-    metrics::describe_gauge!(name, help);
-    gauge!(name, labels)
-}
-
-fn described_counter(
-    name: &'static str,
-    help: &'static str,
-    labels: &[(&'static str, String)],
-) -> Counter {
-    metrics::describe_counter!(name, help);
-    counter!(name, labels)
-}
-
-fn described_histogram(name: &'static str, help: &'static str) -> Histogram {
-    metrics::describe_histogram!(name, help);
-    histogram!(name)
 }

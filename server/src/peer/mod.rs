@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
-use terrace_kvcache::{BlockId, BlockName, PeerId};
+use terrace_kvcache::{BlockHash, BlockId, PeerId};
 use terrace_model::ModelInfo;
 use terrace_scheduler::Role;
 
@@ -42,8 +42,8 @@ trait Transport: Send + Sync {
 trait Link: Send {
     /// The id of the peer's process.
     fn engine(&self) -> &str;
-    /// Reads the leading blocks of these names that the peer's device has, and says how many.
-    fn pull(&mut self, names: &[BlockName], out: &mut [u8]) -> io::Result<usize>;
+    /// Reads the leading blocks of these hashes that the peer's device has, and says how many.
+    fn pull(&mut self, hashes: &[BlockHash], out: &mut [u8]) -> io::Result<usize>;
     fn end_lease(&mut self, lease: u64) -> io::Result<()>;
     /// Asks for a share of what the peer lends. It lasts while this link keeps asking.
     fn borrow(&mut self) -> io::Result<Grant>;
@@ -85,7 +85,7 @@ impl Identity {
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct PeerOptions {
-    /// The legs that it takes from a router.
+    /// Whether it takes prefill requests, decode requests or both from a router.
     pub role: Role,
     /// The HTTP addresses of the servers that it may pull blocks from and borrow memory of.
     pub urls: Vec<Url>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
-use terrace_kvcache::{BlockName, Place, RankId};
+use terrace_kvcache::{BlockHash, Place, RankId};
 use terrace_scheduler::RequestId;
 use tokio::runtime::Handle;
 
@@ -109,17 +109,17 @@ impl Guest {
                 self.core.tell(move |scheduler| scheduler.end_lease(RequestId(lease)));
                 self.wire.send(&Ok::<_, String>(())).await
             }
-            Ask::Pull(mut names) => {
-                let stage = stage(&mut self.stage, &self.network, names.len())?;
-                let wanted: Vec<_> = names.iter().copied().map(BlockName::from_bytes).collect();
+            Ask::Pull(mut hashes) => {
+                let stage = stage(&mut self.stage, &self.network, hashes.len())?;
+                let wanted: Vec<_> = hashes.iter().copied().map(BlockHash::from_bytes).collect();
                 let held =
                     self.core.hold_for_peer(wanted).await.ok_or(io::ErrorKind::BrokenPipe)?;
                 // SAFETY: the blocks are complete, and held until `held` is dropped.
                 unsafe { stage.gather(Place::Device(held.rank), &held.blocks)? };
-                names.truncate(held.blocks.len());
+                hashes.truncate(held.blocks.len());
                 drop(held);
-                self.wire.send(&Ok::<_, String>(&names)).await?;
-                self.wire.send_frame(stage.buffer(names.len())).await
+                self.wire.send(&Ok::<_, String>(&hashes)).await?;
+                self.wire.send_frame(stage.buffer(hashes.len())).await
             }
             Ask::Put(grant, ids) => {
                 let stage = stage(&mut self.stage, &self.network, ids.len())?;

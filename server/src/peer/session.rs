@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use dashmap::DashMap;
 use reqwest::Url;
-use terrace_kvcache::{BlockCopy, BlockId, BlockName};
+use terrace_kvcache::{BlockCopy, BlockHash, BlockId};
 
 use super::{Grant, Link, PATIENCE, Transport, lock};
 
@@ -52,16 +52,16 @@ impl Session {
         Self { peer, link: None }
     }
 
-    /// Reads blocks from the peer's device by name, and says how many leading ones it had.
+    /// Reads blocks from the peer's device by hash, and says how many leading ones it had.
     pub(crate) fn pull(&mut self, blocks: &[BlockCopy], out: &mut [u8]) -> io::Result<usize> {
-        let names: Vec<_> = blocks.iter().map(|block| block.name).collect();
-        self.unless_silent(|link| link.pull(&names, out))
+        let hashes: Vec<_> = blocks.iter().map(|block| block.hash).collect();
+        self.unless_silent(|link| link.pull(&hashes, out))
     }
 
     /// Writes blocks to the memory that it lends.
     pub(crate) fn put(&mut self, blocks: &[BlockCopy], bytes: &[u8]) -> io::Result<()> {
         for (block, bytes) in blocks.iter().zip(bytes.chunks(self.peer.block_bytes)) {
-            self.peer.digests.insert(block.to, digest(block.name, bytes));
+            self.peer.digests.insert(block.to, digest(block.hash, bytes));
         }
         let ids: Vec<_> = blocks.iter().map(|block| block.to).collect();
         let grant = lock(&self.peer.state).grant;
@@ -75,7 +75,7 @@ impl Session {
         self.unless_silent(|link| link.get(grant, &ids, out))?;
         let intact = |(block, bytes): &(&BlockCopy, &[u8])| {
             let expected = self.peer.digests.get(&block.from).map(|known| *known);
-            expected == Some(digest(block.name, bytes))
+            expected == Some(digest(block.hash, bytes))
         };
         Ok(blocks.iter().zip(out.chunks(self.peer.block_bytes)).take_while(intact).count())
     }
@@ -128,6 +128,6 @@ impl Session {
     }
 }
 
-fn digest(name: BlockName, block: &[u8]) -> blake3::Hash {
-    blake3::keyed_hash(&name.to_bytes(), block)
+fn digest(hash: BlockHash, block: &[u8]) -> blake3::Hash {
+    blake3::keyed_hash(&hash.to_bytes(), block)
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use reqwest::header::{CONNECTION, UPGRADE};
 use reqwest::{StatusCode, Upgraded, Url};
-use terrace_kvcache::{BlockId, BlockName};
+use terrace_kvcache::{BlockHash, BlockId};
 use tokio::runtime::Handle;
 
 use super::wire::{Ask, Hello, Nonce, PROTOCOL, ROUTE, Welcome, Wire, invalid, within};
@@ -97,12 +97,12 @@ impl Link for TcpLink {
         &self.engine
     }
 
-    fn pull(&mut self, names: &[BlockName], out: &mut [u8]) -> io::Result<usize> {
-        let (names, block_bytes): (Vec<_>, _) =
-            (names.iter().map(|n| n.to_bytes()).collect(), self.block_bytes);
-        self.exchange(Ask::Pull(names.clone()), async |wire| {
+    fn pull(&mut self, hashes: &[BlockHash], out: &mut [u8]) -> io::Result<usize> {
+        let (hashes, block_bytes): (Vec<_>, _) =
+            (hashes.iter().map(|n| n.to_bytes()).collect(), self.block_bytes);
+        self.exchange(Ask::Pull(hashes.clone()), async |wire| {
             let offered: Vec<[u8; 32]> = wire.answer().await?;
-            if !names.starts_with(&offered) {
+            if !hashes.starts_with(&offered) {
                 return Err(invalid("it offered blocks of another prompt"));
             }
             wire.receive_frame(&mut out[..offered.len() * block_bytes]).await?;

@@ -40,7 +40,7 @@ pub(super) struct Welcome {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Ask {
-    /// Answered with the leading names that the server has, and their blocks.
+    /// Answered with the leading hashes that the server has, and their blocks.
     Pull(Vec<[u8; 32]>),
     EndLease(u64),
     /// Answered with a grant.

@@ -95,7 +95,7 @@ impl Lane {
             (Place::Disk(rank), _) => {
                 let (disk, buffer) = (self.storage.disk(rank), stage.buffer(batch.len()));
                 let blocks = batch.iter().zip(buffer.chunks_mut(self.storage.block_bytes));
-                let mut results = blocks.map(|(block, out)| disk.read(block.from, block.name, out));
+                let mut results = blocks.map(|(block, out)| disk.read(block.from, block.hash, out));
                 let failure =
                     results.by_ref().enumerate().find_map(|(at, read)| Some((at, read.err()?)));
                 return Ok(failure.map_or((batch.len(), None), |(at, error)| (at, Some(error))));
@@ -125,7 +125,7 @@ impl Lane {
                 let (disk, buffer) = (self.storage.disk(rank), stage.buffer(batch.len()));
                 let mut blocks = (first..).zip(batch).zip(buffer.chunks(self.storage.block_bytes));
                 blocks.try_for_each(|((at, block), bytes)| {
-                    disk.write(block.to, block.name, at, bytes)
+                    disk.write(block.to, block.hash, at, bytes)
                 })
             }
             (Place::Borrowed(_), Some(session)) => session.put(batch, stage.buffer(batch.len())),

@@ -9,7 +9,7 @@ use terrace_kvcache::{BlockId, Place, RankId, Transfer};
 
 /// What goes to or from a disk or a peer at once, unless one block is larger.
 const STAGE_BYTES: usize = 4 << 20;
-/// The most blocks in that, so that the list of their names stays small.
+/// The most blocks in that, so that the list of their hashes stays small.
 const STAGE_BLOCKS: usize = 512;
 /// Adjacent blocks are merged into copies of up to this size. Longer ones gain little, and would
 /// hold up the small copies of a step.

@@ -20,7 +20,7 @@ struct Client {
     outbox: Outbox,
     /// Absent while it computes a mask.
     matcher: Option<Box<GrammarMatcher>>,
-    /// Absent unless it is guided.
+    /// Absent unless it has structured output.
     masks: Option<MaskQueue>,
     prompt_tokens: u64,
     arrived: Instant,
@@ -36,13 +36,13 @@ pub(super) struct Clients {
     metrics: Arc<Metrics>,
     /// Our part of the gauge of waiting requests. The rest of it is in the inbox or with `siblings`.
     waiting: usize,
-    /// How many of them are guided.
-    guided: usize,
+    /// How many of them have structured output.
+    structured: usize,
 }
 
 impl Clients {
     pub(super) fn new(metrics: Arc<Metrics>, siblings: Siblings) -> Self {
-        Self { by_id: HashMap::new(), siblings, metrics, waiting: 0, guided: 0 }
+        Self { by_id: HashMap::new(), siblings, metrics, waiting: 0, structured: 0 }
     }
 
     pub(super) fn add(&mut self, submission: Submission, scheduler: &mut Scheduler) {
@@ -56,11 +56,11 @@ impl Clients {
             submission;
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
-        if let Err(refusal) = scheduler.add_leg(request, leg) {
+        if let Err(refusal) = scheduler.add_part(request, leg) {
             tracing::error!("the scheduler refused a request that had been checked: {refusal}");
             return self.replace(first, scheduler);
         }
-        self.guided += usize::from(matcher.is_some());
+        self.structured += usize::from(matcher.is_some());
         let (matcher, masks) = matcher.unzip();
         let client = Client {
             first,
@@ -85,12 +85,12 @@ impl Clients {
         }
     }
 
-    pub(super) fn any_guided(&self) -> bool {
-        self.guided > 0
+    pub(super) fn any_structured(&self) -> bool {
+        self.structured > 0
     }
 
     /// Takes a grammar matcher back, and acts on what it found.
-    pub(super) fn guided(
+    pub(super) fn mask_ready(
         &mut self,
         (id, matcher): (RequestId, Box<GrammarMatcher>),
         mask: Result<Option<TokenMask>, String>,
@@ -99,7 +99,7 @@ impl Clients {
         let Some(client) = self.by_id.get_mut(&id) else { return };
         client.matcher = Some(matcher);
         match mask {
-            Ok(Some(mask)) => scheduler.guide(id, Arc::new(mask)),
+            Ok(Some(mask)) => scheduler.set_mask(id, Arc::new(mask)),
             Ok(None) => self.cancel(id, true, scheduler),
             Err(cause) => {
                 client.outbox.fail(Failure::Grammar(cause));
@@ -150,7 +150,7 @@ impl Clients {
             if finished {
                 if let Some(masks) = &client.masks {
                     mask_threads.cancel(masks, id);
-                    self.guided -= 1;
+                    self.structured -= 1;
                 }
                 left.push(client.first);
                 self.by_id.remove(&id);
@@ -176,7 +176,7 @@ impl Client {
                     metrics.cache.hit_tokens[tier].increment(hit_tokens[tier] as u64);
                 }
             }
-            Event::Scored(_) => {}
+            Event::PromptLogprobs(_) => {}
             Event::Token(_) => {
                 metrics.generation_tokens.increment(1);
                 match self.last_token.replace(now) {

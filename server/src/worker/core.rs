@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crossbeam::channel::Sender;
-use terrace_kvcache::{BlockId, BlockName, HoldId, PeerId, RankId};
+use terrace_kvcache::{BlockHash, BlockId, HoldId, PeerId, RankId};
 use terrace_scheduler::{
     BackendError, ChunkOutput, Hint, HintRefusal, RequestId, Scheduler, TokenMask,
 };
@@ -27,7 +27,7 @@ pub(super) enum Message {
     Stepped(RankId, Vec<ChunkOutput>),
     /// A grammar matcher is back, with the result of [`GrammarMatcher::advance`].
     MaskReady(RequestId, Box<GrammarMatcher>, Result<Option<TokenMask>, String>),
-    Hint(Hint, Arc<Vec<BlockName>>, oneshot::Sender<HintReply>),
+    Hint(Hint, Arc<Vec<BlockHash>>, oneshot::Sender<HintReply>),
     EndLease(PeerId, u64),
     Call(Box<dyn FnOnce(&mut Scheduler) + Send>),
     /// A backend has failed, or the server is done.
@@ -58,9 +58,9 @@ impl Core {
         answer.await.ok()
     }
 
-    pub(crate) async fn hint(&self, hint: Hint, names: Arc<Vec<BlockName>>) -> Option<HintReply> {
+    pub(crate) async fn hint(&self, hint: Hint, hashes: Arc<Vec<BlockHash>>) -> Option<HintReply> {
         let (reply, answer) = oneshot::channel();
-        self.send(Message::Hint(hint, names, reply));
+        self.send(Message::Hint(hint, hashes, reply));
         answer.await.ok()
     }
 
@@ -69,11 +69,11 @@ impl Core {
         self.send(Message::EndLease(peer, lease));
     }
 
-    /// Holds the longest prefix of `names` that a device has.
-    pub(crate) async fn hold_for_peer(&self, names: Vec<BlockName>) -> Option<Held> {
+    /// Holds the longest prefix of `hashes` that a device has.
+    pub(crate) async fn hold_for_peer(&self, hashes: Vec<BlockHash>) -> Option<Held> {
         let core = self.clone();
         self.ask(move |scheduler| {
-            let (id, rank, blocks) = scheduler.hold_for_peer(&names);
+            let (id, rank, blocks) = scheduler.hold_for_peer(&hashes);
             Held { core, id, rank, blocks }
         })
         .await

@@ -86,11 +86,11 @@ impl Driver {
             }
             Message::MaskReady(id, matcher, mask) => {
                 self.mask_threads.done(id);
-                self.clients.guided((id, matcher), mask, scheduler);
+                self.clients.mask_ready((id, matcher), mask, scheduler);
             }
-            Message::Hint(hint, names, reply) => {
+            Message::Hint(hint, hashes, reply) => {
                 let (done, end) = oneshot::channel();
-                let accepted = scheduler.hint(hint, names).map(|id| self.hints.insert(id, done));
+                let accepted = scheduler.hint(hint, hashes).map(|id| self.hints.insert(id, done));
                 let _ = reply.send(accepted.map(|_| end));
             }
             Message::EndLease(peer, lease) => self.watcher.end_lease(peer, lease),
@@ -103,7 +103,7 @@ impl Driver {
     fn act(&mut self, now: Duration) {
         loop {
             // Steps go first, to keep the backends busy, unless new tokens are needed for masks.
-            if self.clients.any_guided() {
+            if self.clients.any_structured() {
                 self.publish(now);
             }
             if !self.mask_threads.hold_back(now) {

@@ -16,7 +16,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use crossbeam::channel::unbounded;
-use terrace_scheduler::{Handoff, Leg, RankConfig, RankId, Request, RequestId, Role, Scheduler};
+use terrace_scheduler::{
+    Handoff, RankConfig, RankId, Request, RequestId, RequestPart, Role, Scheduler,
+};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::clients::Clients;
@@ -40,13 +42,13 @@ pub(crate) struct Terms<F> {
     pub(crate) leg: F,
     pub(crate) arrived: Instant,
     pub(crate) streamed: bool,
-    /// Gives their masks, if they are guided.
+    /// Gives their masks, if they have structured output.
     pub(crate) matcher: Option<GrammarMatcher>,
 }
 
 struct Submission {
     request: Request,
-    leg: Leg,
+    leg: RequestPart,
     /// The id of the first of the requests that were submitted together, and its index among them.
     first: RequestId,
     index: usize,
@@ -136,7 +138,7 @@ impl Worker {
     pub(crate) fn submit(
         &self,
         requests: Vec<Request>,
-        terms: Terms<impl Fn(usize) -> Leg>,
+        terms: Terms<impl Fn(usize) -> RequestPart>,
     ) -> Result<Ticket, Rejection> {
         let count = requests.len() as u32;
         let mut seats = Arc::clone(&self.seats).try_acquire_many_owned(count).map_err(|_| {

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use super::Format;
 use super::blank::is_blank;
 use super::date::Dates;
 use super::error::{Fault, Place, Problem, excerpt};
-use super::layout::{Layout, unit_in_name};
+use super::format::Format;
+use super::layout::{ColumnLayout, unit_in_name};
 use super::number::{self, Numbers};
 use super::options::{Role, TimeUnit};
 use super::scan::{Row, Scan, Turn};
@@ -26,7 +26,7 @@ pub(crate) trait Cells {
 
 /// Reads the rows of one file.
 pub(crate) struct RowReader {
-    layout: Layout,
+    layout: ColumnLayout,
     numbers: Numbers,
     dates: Dates,
     /// The unit that the user named.
@@ -39,7 +39,7 @@ pub(crate) struct RowReader {
 }
 
 impl RowReader {
-    pub(crate) fn new(layout: Layout, separator: u8, scan: &mut Scan) -> Self {
+    pub(crate) fn new(layout: ColumnLayout, separator: u8, scan: &mut Scan) -> Self {
         let options = scan.options;
         let time = layout.column(Role::Time);
         scan.describe(layout.format, layout.timed, options.block_size.or(layout.block_size));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::Origin;
+use super::format::Origin;
 use super::scan::{Row, Turn};
 use crate::{Follows, Request, Trace};
 

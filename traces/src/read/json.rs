@@ -4,14 +4,16 @@ use std::borrow::Cow;
 use std::io::BufRead;
 
 use super::cells::{Cells, RowReader};
+use super::comment::{COMMENTS, is_comment};
 use super::error::{Fault, Place, Problem, excerpt};
-use super::layout::{Layout, unrecognised};
-use super::number::Numbers;
+use super::format::Format;
+use super::layout::{ColumnLayout, unrecognised};
+use super::number::positive;
 use super::object::Object;
 use super::options::{ReadOptions, Role};
 use super::records::{Record, Records};
 use super::scan::Scan;
-use super::{Format, text, weka, wrapper};
+use super::{text, weka, wrapper};
 use crate::write::VERSION;
 
 /// The key of our own header, whose value is the version.
@@ -21,14 +23,14 @@ const HEADER_KEY: &str = "terrace_trace";
 enum Kind {
     /// The header of our own format.
     Header,
-    Rows(Box<Layout>),
+    Rows(Box<ColumnLayout>),
     Weka,
     ShareGpt,
     Batch,
 }
 
 enum Reader {
-    Rows(Box<(Layout, RowReader)>),
+    Rows(Box<(ColumnLayout, RowReader)>),
     Weka,
     ShareGpt,
     Batch,
@@ -68,8 +70,8 @@ struct File {
 
 impl File {
     fn read_record(&mut self, record: &Record, scan: &mut Scan) -> Result<(), Problem> {
-        if super::is_comment(&record.bytes) {
-            scan.tally(super::COMMENTS, record.line);
+        if is_comment(&record.bytes) {
+            scan.tally(COMMENTS, record.line);
             return Ok(());
         }
         let object = match Object::parse(record) {
@@ -155,7 +157,7 @@ impl File {
     }
 }
 
-fn rows(layout: Layout, scan: &mut Scan) -> Reader {
+fn rows(layout: ColumnLayout, scan: &mut Scan) -> Reader {
     Reader::Rows(Box::new((layout.clone(), RowReader::new(layout, b',', scan))))
 }
 
@@ -164,7 +166,9 @@ fn kind(first: &Object, options: &ReadOptions) -> Option<Kind> {
     let has = |name: &str| first.json(name).is_some();
     if has(HEADER_KEY) {
         Some(Kind::Header)
-    } else if let Some(layout) = Layout::detect(options, |name| may_have(first, name, options)) {
+    } else if let Some(layout) =
+        ColumnLayout::detect(options, |name| may_have(first, name, options))
+    {
         Some(Kind::Rows(Box::new(layout)))
     } else if !options.columns.0.is_empty() {
         None
@@ -192,7 +196,7 @@ fn no_known_kind(first: &Object, options: &ReadOptions) -> Problem {
 }
 
 /// The layout that our own header announces.
-fn own_layout(header: &Object) -> Result<Layout, Problem> {
+fn own_layout(header: &Object) -> Result<ColumnLayout, Problem> {
     // Without its header the rows mean nothing, so a bad one is never skipped.
     let fatal = |problem: Problem| Problem::Format(problem.to_string());
     let version = header.required(HEADER_KEY, positive).map_err(fatal)?;
@@ -203,22 +207,11 @@ fn own_layout(header: &Object) -> Result<Layout, Problem> {
     }
     let boolean = |text: &str| text.parse().map_err(|_| Fault::is_not(text, "true or false"));
     let timed = header.optional("timed", boolean).map_err(fatal)?.unwrap_or(true);
-    Ok(Layout::terrace(timed, header.optional("block_size", positive).map_err(fatal)?))
-}
-
-/// A count of tokens in JSON.
-pub(crate) fn tokens(text: &str) -> Result<u32, Fault> {
-    Numbers::new(None, b',').tokens(text)
-}
-
-/// A whole number above zero in JSON.
-pub(crate) fn positive(text: &str) -> Result<u32, Fault> {
-    let number = tokens(text).ok().filter(|&number| number > 0);
-    number.ok_or_else(|| Fault::is_not(text, "a positive whole number"))
+    Ok(ColumnLayout::terrace(timed, header.optional("block_size", positive).map_err(fatal)?))
 }
 
 struct JsonRow<'a> {
-    layout: &'a Layout,
+    layout: &'a ColumnLayout,
     object: &'a Object<'a>,
 }
 

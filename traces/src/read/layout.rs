@@ -2,8 +2,8 @@
 //!
 //! A layout says nothing of the container: Mooncake's keys are found in a CSV file too.
 
-use super::Format;
 use super::error::{Problem, excerpt};
+use super::format::Format;
 use super::options::{Columns, ReadOptions, Role, TimeUnit};
 use super::sessions::History;
 
@@ -132,7 +132,7 @@ pub(crate) struct Column {
 
 /// How to read the rows of one file.
 #[derive(Clone)]
-pub(crate) struct Layout {
+pub(crate) struct ColumnLayout {
     pub(crate) format: Format,
     columns: [Option<Column>; Role::COUNT],
     /// The unit that the format gives its times.
@@ -145,7 +145,7 @@ pub(crate) struct Layout {
     pub(crate) is_sessions: bool,
 }
 
-impl Layout {
+impl ColumnLayout {
     /// The layout of a file in which `has` says whether a column exists. The user's names replace
     /// a known format's one by one.
     pub(crate) fn detect(options: &ReadOptions, has: impl Fn(&str) -> bool) -> Option<Self> {

@@ -6,8 +6,10 @@
 mod blank;
 mod cells;
 mod collect;
+mod comment;
 mod date;
 mod error;
+mod format;
 mod history;
 mod json;
 mod layout;
@@ -24,7 +26,6 @@ mod text;
 mod weka;
 mod wrapper;
 
-use std::fmt;
 use std::fs::{self, File};
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
@@ -35,12 +36,12 @@ pub(crate) use scan::Row;
 use scan::Scan;
 pub use sheet::{SheetRow, read_sheet};
 
+pub use self::format::{Format, Origin};
 use crate::{Invalid, MAX_TOKENS, Trace};
 
 /// How much of a file is searched for its header or its first record.
 const HEAD_BYTES: u64 = 256 << 10;
 const HEAD_LINES: usize = 100;
-const COMMENTS: &str = "comment lines, passed over";
 
 /// Where a trace comes from.
 #[derive(Debug, Clone, Copy)]
@@ -49,63 +50,6 @@ pub enum Source<'a> {
     Path(&'a Path),
     /// The content of a file.
     Bytes(&'a [u8]),
-}
-
-/// The formats that are told apart.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Format {
-    /// Our own JSONL.
-    Terrace,
-    /// Mooncake's JSONL, with or without aiperf's sessions.
-    Mooncake,
-    /// Azure's LLM inference traces of 2023 and 2024.
-    Azure,
-    /// BurstGPT's CSV.
-    BurstGpt,
-    /// Qwen Bailian's JSONL.
-    Bailian,
-    /// Vidur's CSV, with or without arrival times.
-    Vidur,
-    /// TraceLab's CSV of agent sessions.
-    TraceLab,
-    /// WEKA's agent conversations.
-    Weka,
-    /// ShareGPT's conversations.
-    ShareGpt,
-    /// The input file of OpenAI's batch API.
-    OpenAiBatch,
-    /// Any other rows, read by their column names.
-    Mapped,
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::BurstGpt => f.write_str("BurstGPT"),
-            Self::Bailian => f.write_str("Qwen Bailian"),
-            Self::Weka => f.write_str("WEKA"),
-            Self::ShareGpt => f.write_str("ShareGPT"),
-            Self::OpenAiBatch => f.write_str("OpenAI batch"),
-            Self::Mapped => f.write_str("mapped columns"),
-            Self::Terrace | Self::Mooncake | Self::Azure | Self::Vidur | Self::TraceLab => {
-                write!(f, "{self:?}")
-            }
-        }
-    }
-}
-
-/// What was learned about a file by reading it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Origin {
-    /// Its format.
-    pub format: Format,
-    /// Whether it has arrival times.
-    pub timed: bool,
-    /// The tokens in a block, if it has block ids.
-    pub block_size: Option<u32>,
-    /// What was passed over, sorted or assumed. Show these to the user.
-    pub notes: Vec<String>,
 }
 
 /// Reads a whole trace, or with `limit` only that many of its earliest requests.
@@ -229,12 +173,4 @@ fn scan_conversation(path: &Path, scan: &mut Scan) -> Result<(), Problem> {
         other => return Err(Problem::Format(format!("its format is {other}, but {FOLDERS}"))),
     }
     Ok(())
-}
-
-/// Whether a line is a comment or the fence that a copy from Markdown brings along.
-fn is_comment(line: &[u8]) -> bool {
-    // A spreadsheet's errors, #N/A and #DIV/0!, are values.
-    let is_error = str::from_utf8(line).is_ok_and(blank::is_blank)
-        || line.ends_with(b"!") && !line.contains(&b' ');
-    !is_error && [&b"#"[..], b"//", b"```"].iter().any(|mark| line.starts_with(mark))
 }

@@ -150,6 +150,17 @@ pub(crate) fn names(list: &str) -> Result<Vec<u64>, Fault> {
         .collect()
 }
 
+/// A count of tokens in JSON.
+pub(crate) fn tokens(text: &str) -> Result<u32, Fault> {
+    Numbers::new(None, b',').tokens(text)
+}
+
+/// A whole number above zero in JSON.
+pub(crate) fn positive(text: &str) -> Result<u32, Fault> {
+    let number = tokens(text).ok().filter(|&number| number > 0);
+    number.ok_or_else(|| Fault::is_not(text, "a positive whole number"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::error::{Fault, Problem};
+use super::format::{Format, Origin};
 use super::options::ReadOptions;
-use super::{Format, Origin};
 use crate::{BlockId, MAX_SPAN};
 
 pub(crate) const OUT_OF_ORDER: &str = "rows out of time order, now sorted";

@@ -9,6 +9,7 @@ use std::path::Path;
 use csv::ByteRecord;
 
 use super::blank::is_blank;
+use super::comment::is_comment;
 use super::error::{Fault, Place, Problem, ReadError};
 use super::layout::same_name;
 use super::number::Numbers;
@@ -172,7 +173,7 @@ impl SheetRow<'_> {
         let Some(last) = (0..self.record.len()).rfind(is_filled) else { return Ok(false) };
         let mut cells = self.record.iter().zip(&self.names);
         let first = self.record[0].trim_ascii();
-        if is_filled(&0) && (first.starts_with(b"#") || last == 0 && super::is_comment(first))
+        if is_filled(&0) && (first.starts_with(b"#") || last == 0 && is_comment(first))
             || cells.all(|(cell, name)| clean(cell) == **name)
         {
             return Ok(false);

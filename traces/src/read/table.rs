@@ -6,8 +6,9 @@ use std::io::{BufRead, Read};
 use csv::ByteRecord;
 
 use super::cells::{Cells, RowReader};
+use super::comment::{COMMENTS, is_comment};
 use super::error::{Fault, Place, Problem};
-use super::layout::{Layout, same_name, unrecognised};
+use super::layout::{ColumnLayout, same_name, unrecognised};
 use super::options::{ReadOptions, Role};
 use super::scan::Scan;
 use super::source::MAX_RECORD_BYTES;
@@ -17,7 +18,7 @@ pub(super) const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// The line that names a table's columns.
 pub(crate) struct Header {
     pub(crate) lines_above: usize,
-    layout: Layout,
+    layout: ColumnLayout,
     separator: u8,
     names: Vec<String>,
     /// The position of each role's column.
@@ -82,7 +83,7 @@ impl Header {
                 let names: Vec<String> =
                     record.iter().map(|cell| clean(cell).into_owned()).collect();
                 let has = |name: &str| names.iter().any(|other| same_name(other, name));
-                if let Some(layout) = Layout::detect(options, has) {
+                if let Some(layout) = ColumnLayout::detect(options, has) {
                     let positions = positions(&layout, &names)?;
                     return Ok(Self { lines_above, layout, separator, names, positions });
                 }
@@ -105,7 +106,10 @@ impl Header {
     }
 }
 
-fn positions(layout: &Layout, names: &[String]) -> Result<[Option<usize>; Role::COUNT], Problem> {
+fn positions(
+    layout: &ColumnLayout,
+    names: &[String],
+) -> Result<[Option<usize>; Role::COUNT], Problem> {
     let mut positions = [None; Role::COUNT];
     for (position, column) in positions.iter_mut().zip(layout.columns()) {
         let Some(column) = column else { continue };
@@ -144,8 +148,8 @@ impl TableRow<'_> {
             return Ok(());
         };
         let first = self.record[0].trim_ascii();
-        if first.starts_with(b"# ") || last == 0 && super::is_comment(first) {
-            scan.tally(super::COMMENTS, self.line);
+        if first.starts_with(b"# ") || last == 0 && is_comment(first) {
+            scan.tally(COMMENTS, self.line);
             return Ok(());
         }
         let width = self.header.names.len();

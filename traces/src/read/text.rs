@@ -1,9 +1,8 @@
 //! The formats that hold text, ShareGPT and OpenAI's batch input, reduced to lengths and block ids.
 
-use super::Format;
 use super::error::{Fault, Problem};
-use super::json::tokens;
-use super::number::first_word;
+use super::format::Format;
+use super::number::{first_word, tokens};
 use super::object::Object;
 use super::scan::{Row, Scan, Turn};
 use crate::MAX_TOKENS;

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use super::Format;
 use super::cells::span;
 use super::error::{Fault, Problem};
-use super::json::{positive, tokens};
-use super::number::{self, Numbers};
+use super::format::Format;
+use super::number::{self, Numbers, positive, tokens};
 use super::object::Object;
 use super::scan::{Row, Scan, Turn};
 

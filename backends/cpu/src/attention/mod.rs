@@ -1,6 +1,6 @@
 //! Causal attention over the paged cache, for a batch that mixes prefill and decode.
 //!
-//! The query heads that share a key head count as rows of one product, so a decode step reads each
+//! The query heads that share a key head count as rows of one matmul, so a decode step reads each
 //! cached value once.
 
 use std::cell::RefCell;
@@ -115,7 +115,7 @@ impl<'a> AttentionBatch<'a> {
                     head.iter_mut().for_each(|x| *x /= scale);
                 }
                 let (keys, values) = cached.split_at_mut(heads.kv_width());
-                cache.write(&chunk.blocks, layer, position, keys, values);
+                cache.write(&chunk.block_table, layer, position, keys, values);
             }
         }
     }
@@ -165,7 +165,7 @@ impl HeadTask<'_> {
         // Blocks that lie wholly before the window are not read.
         let first_block = self.earliest(task.rows.start) / layout.block_size;
         let (blocks, skipped) =
-            (&task.chunk.blocks[first_block..], first_block * layout.block_size);
+            (&task.chunk.block_table[first_block..], first_block * layout.block_size);
         let page_count = layout.slot(self.position(task.rows.end - 1) - skipped) / LANES + 1;
         let page_start = |page| layout.page_start(blocks, layer, self.head, page);
         pages.clear();
@@ -178,7 +178,7 @@ impl HeadTask<'_> {
         self.round(queries);
 
         zeroed(scores, rows * page_count);
-        let product = Matmul {
+        let matmul = Matmul {
             x: queries,
             x_stride: dim,
             rows,
@@ -197,7 +197,7 @@ impl HeadTask<'_> {
                 cache.page(start).as_ptr().wrapping_add(layout.value_offset(0))
             }
         };
-        product.run::<S, W>(simd, |page, _| (cache.page(pages[page]), later(page, 0)));
+        matmul.run::<S, W>(simd, |page, _| (cache.page(pages[page]), later(page, 0)));
 
         let weights: &mut [f32] = bytemuck::cast_slice_mut(scores);
         let mut totals = [0.0; TASK_ROWS];
@@ -215,7 +215,7 @@ impl HeadTask<'_> {
         self.round(weights);
 
         zeroed(sums, rows * layout.value_panels);
-        let product = Matmul {
+        let matmul = Matmul {
             x: weights,
             x_stride: page_count * LANES,
             rows,
@@ -226,7 +226,7 @@ impl HeadTask<'_> {
             row_stride: layout.value_panels,
             panel_stride: 1,
         };
-        product.run::<S, W>(simd, |panel, page| {
+        matmul.run::<S, W>(simd, |panel, page| {
             let offset = layout.value_offset(panel);
             (&cache.page(pages[page])[offset..], later(page, offset))
         });
@@ -264,7 +264,7 @@ impl HeadTask<'_> {
         total(scores)
     }
 
-    /// What a product with a cached head comes out short by. Value heads count after key heads.
+    /// What a matmul with a cached head comes out short by. Value heads count after key heads.
     fn shortfall(&self, head: usize) -> f32 {
         let is_fp8 = self.layer.cache.layout.dtype == KvDtype::Fp8;
         self.layer.params.kv_scales[head] * if is_fp8 { FP8_DIVISOR } else { 1.0 }

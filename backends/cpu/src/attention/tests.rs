@@ -69,7 +69,7 @@ proptest! {
                 for (index, &(first, second)) in sequences.iter().enumerate() {
                     let (start, len) = if second_step { (first, second) } else { (0, first) };
                     let (request, blocks) = (RequestId(0), Arc::new(blocks[50 * index..][..50].to_vec()));
-                    chunks.push(Chunk { request, start, len, input: Input::Opaque, blocks, score: None, draw: None });
+                    chunks.push(Chunk { request, start, len, input: Input::Opaque, block_table: blocks, prompt_logprobs: None, sample: None });
                     qkv.extend(&inputs[index][start * heads.qkv_width()..][..len * heads.qkv_width()]);
                     wanted.extend(&expected[index][start * heads.q_width()..][..len * heads.q_width()]);
                 }

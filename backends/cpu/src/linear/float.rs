@@ -1,11 +1,13 @@
-//! Products in `f32`, for every format but FP4.
+//! Matmuls in `f32`, for every format but FP4.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
 use terrace_model::FP8_BLOCK;
 
-use super::{Activations, Packed, TASK_PANELS};
+use super::Packed;
+use super::activations::Activations;
+use super::packed::TASK_PANELS;
 use crate::simd::{LANES, Line, Simd};
 use crate::tile::{F32, Matmul, Packing, Segment, TILE_ROWS};
 
@@ -25,12 +27,12 @@ thread_local! {
 
 pub(super) fn multiply<S: Simd, W: Packing>(
     simd: S,
-    inputs: &Activations,
+    activations: &Activations,
     part: &Packed,
     panels: Range<usize>,
     sums: &mut [Line],
 ) {
-    add_columns::<S, W>(simd, inputs, part, panels, 0..part.cols, sums);
+    add_columns::<S, W>(simd, activations, part, panels, 0..part.cols, sums);
 }
 
 /// The same for FP8 with a scale for each block. `add` adds the products of some columns.
@@ -64,17 +66,17 @@ pub(super) fn multiply_blocks<S: Simd>(
 
 pub(super) fn add_columns<S: Simd, W: Packing>(
     simd: S,
-    inputs: &Activations,
+    activations: &Activations,
     part: &Packed,
     panels: Range<usize>,
     columns: Range<usize>,
     sums: &mut [Line],
 ) {
     let offset = |column: usize| column.div_ceil(2) * W::PAIR_BYTES;
-    if inputs.rows <= DIRECT_ROWS {
+    if activations.rows <= DIRECT_ROWS {
         let start = offset(columns.start);
-        let product = product(inputs, part, panels.len(), columns, sums);
-        return product
+        let matmul = matmul(activations, part, panels.len(), columns, sums);
+        return matmul
             .run::<S, W>(simd, |panel, _| streamed(&part.panel(panels.start + panel)[start..]));
     }
     SLAB.with_borrow_mut(|slab| {
@@ -84,7 +86,7 @@ pub(super) fn add_columns<S: Simd, W: Packing>(
                 unpack::<S, W>(simd, &part.panel(panel)[offset(start)..offset(end)], slab);
             }
             let slab = &slab[..];
-            product(inputs, part, panels.len(), start..end, sums)
+            matmul(activations, part, panels.len(), start..end, sums)
                 .run::<S, F32>(simd, |panel, _| {
                     streamed(bytemuck::cast_slice(&slab[panel * SLAB_DEPTH..]))
                 });
@@ -97,23 +99,23 @@ fn streamed(panel: &[u8]) -> Segment<'_> {
     (panel, panel.as_ptr().wrapping_add(PREFETCH_BYTES))
 }
 
-fn product<'a>(
-    inputs: &Activations<'a>,
+fn matmul<'a>(
+    activations: &Activations<'a>,
     part: &Packed,
     panels: usize,
     columns: Range<usize>,
     out: &'a mut [Line],
 ) -> Matmul<'a> {
     Matmul {
-        x: &inputs.floats[columns.start..],
+        x: &activations.floats[columns.start..],
         x_stride: part.cols,
-        rows: inputs.rows,
+        rows: activations.rows,
         panels,
         segments: 1,
         depth: columns.len(),
         out,
         row_stride: 1,
-        panel_stride: inputs.rows,
+        panel_stride: activations.rows,
     }
 }
 

@@ -1,4 +1,4 @@
-//! Products with NVFP4 and MXFP4 weights, in integers.
+//! Matmuls with NVFP4 and MXFP4 weights, in integers.
 //!
 //! Inputs are rounded to bytes with a scale for each 16, in step with the weights' blocks. That adds
 //! under a tenth of the error that the weights already have, and more than doubles the speed.
@@ -8,13 +8,14 @@ use std::ops::Range;
 
 use terrace_model::NVFP4_BLOCK;
 
-use super::packed::{FP4_CODE_BYTES, NVFP4_BYTES};
-use super::{Activations, Packed, TASK_PANELS};
+use super::Packed;
+use super::activations::Activations;
+use super::packed::{FP4_CODE_BYTES, NVFP4_BYTES, TASK_PANELS};
 use crate::simd::{ByteBlock, FP4_OFFSET, Line, Simd};
 use crate::threads::Threads;
 
 /// Rounds `x`. Each run of `task_rows` rows is laid out by block, then by row.
-pub(super) fn round_inputs<S: Simd>(
+pub(super) fn round_activations<S: Simd>(
     simd: S,
     threads: &Threads,
     x: &[f32],
@@ -64,16 +65,16 @@ fn round<S: Simd>(simd: S, block: &[f32; NVFP4_BLOCK]) -> ByteBlock {
 /// `BYTES` is the size of a panel's block, which tells the two formats apart.
 pub(super) fn multiply<S: Simd, const BYTES: usize>(
     simd: S,
-    inputs: &Activations,
+    activations: &Activations,
     part: &Packed,
     panels: Range<usize>,
     sums: &mut [Line],
 ) {
     if S::WIDE && panels.len() == TASK_PANELS {
-        return strip::<S, TASK_PANELS, BYTES>(simd, inputs, part, panels.start, sums);
+        return strip::<S, TASK_PANELS, BYTES>(simd, activations, part, panels.start, sums);
     }
-    for (panel, sums) in panels.zip(sums.chunks_exact_mut(inputs.rows)) {
-        strip::<S, 1, BYTES>(simd, inputs, part, panel, sums);
+    for (panel, sums) in panels.zip(sums.chunks_exact_mut(activations.rows)) {
+        strip::<S, 1, BYTES>(simd, activations, part, panel, sums);
     }
 }
 
@@ -81,12 +82,12 @@ pub(super) fn multiply<S: Simd, const BYTES: usize>(
 #[allow(clippy::needless_range_loop, reason = "the indices are unrolled into register names")]
 fn strip<S: Simd, const P: usize, const BYTES: usize>(
     simd: S,
-    inputs: &Activations,
+    activations: &Activations,
     part: &Packed,
     first: usize,
     sums: &mut [Line],
 ) {
-    let (rows, runs) = (inputs.rows, part.cols / NVFP4_BLOCK);
+    let (rows, runs) = (activations.rows, part.cols / NVFP4_BLOCK);
     let blocks = runs / (BYTES / FP4_CODE_BYTES);
     let panels: [_; P] = from_fn(|p| &part.panel(first + p).as_chunks::<BYTES>().0[..blocks]);
     let mut sums = sums.chunks_exact_mut(rows);
@@ -95,7 +96,7 @@ fn strip<S: Simd, const P: usize, const BYTES: usize>(
         #[inline(always)]
         || {
             let (panels, sums) = (panels, sums.each_mut().map(|sums| &mut sums[..rows]));
-            for (index, inputs) in (0..runs).zip(inputs.rounded.chunks_exact(rows)) {
+            for (index, activations) in (0..runs).zip(activations.rounded.chunks_exact(rows)) {
                 let mut unpacked = [(simd.load_fp4(&[0; _]), simd.splat(0.0)); P];
                 let ahead = part.ahead_of(index / (BYTES / FP4_CODE_BYTES) * BYTES, P);
                 for p in 0..P {
@@ -105,7 +106,7 @@ fn strip<S: Simd, const P: usize, const BYTES: usize>(
                     }
                     unpacked[p] = (simd.load_fp4(codes), scales);
                 }
-                for (row, &input) in (0..rows).zip(inputs) {
+                for (row, &input) in (0..rows).zip(activations) {
                     for p in 0..P {
                         let (weights, scales) = unpacked[p];
                         let scales = simd.mul(scales, simd.splat(input.scale));

@@ -1,5 +1,6 @@
-//! Products with weight matrices: splits the work among threads and finishes each output.
+//! Matmuls with weight matrices: splits the work among threads and finishes each output.
 
+mod activations;
 #[cfg(target_arch = "x86_64")]
 mod amx;
 mod amx_layout;
@@ -15,13 +16,12 @@ use std::ops::Range;
 
 use terrace_model::{Format, exp};
 
+use self::activations::Activations;
 pub(crate) use self::packed::Packed;
-use self::packed::{MXFP4_BYTES, NVFP4_BYTES};
+use self::packed::{MXFP4_BYTES, NVFP4_BYTES, TASK_PANELS};
 use crate::simd::{ByteBlock, LANES, Line, Simd};
 use crate::threads::{Disjoint, Threads};
 
-/// Panels in one task.
-const TASK_PANELS: usize = 4;
 /// The most rows in one task. Its inputs and sums then stay in a core's own caches.
 const TASK_ROWS: usize = 256;
 /// Tasks start at multiples of this row, as the tiles of a matrix unit do.
@@ -30,7 +30,7 @@ const ROW_UNIT: usize = 16;
 thread_local! {
     /// The sums of a task, for up to two matrices.
     static SUMS: RefCell<[Vec<Line>; 2]> = RefCell::default();
-    /// The inputs of the current product, rounded for FP4.
+    /// The activations of the current matmul, rounded for FP4.
     static ROUNDED: RefCell<Vec<ByteBlock>> = RefCell::default();
     /// The same, lifted for FP8.
     static LIFTED: RefCell<Vec<f32>> = RefCell::default();
@@ -39,7 +39,7 @@ thread_local! {
     static PREPARED: RefCell<amx::Prepared> = RefCell::default();
 }
 
-/// What becomes of the products.
+/// What becomes of the outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Finish {
     /// They are written side by side.
@@ -48,19 +48,6 @@ pub(crate) enum Finish {
     Add,
     /// There are two matrices, and SiLU of the first gates the second.
     Gate,
-}
-
-/// The rows that one task multiplies.
-struct Activations<'a> {
-    rows: usize,
-    floats: &'a [f32],
-    /// By block, then by row. Empty unless a matrix is FP4.
-    rounded: &'a [ByteBlock],
-    /// As `floats`, or empty. Only a product whose rows fit in one task has them.
-    lifted: &'a [f32],
-    /// All rows for the matrix unit, and the first of this task.
-    #[cfg(target_arch = "x86_64")]
-    prepared: (&'a amx::Prepared, usize),
 }
 
 /// Multiplies the rows of `x` with each of `parts`.
@@ -83,12 +70,12 @@ pub(crate) fn project<S: Simd>(
     let mut rounded = ROUNDED.take();
     rounded.clear();
     if parts.iter().any(|part| part.format.is_fp4() && part.amx.is_none()) {
-        fp4::round_inputs(simd, threads, x, cols, task_rows, &mut rounded);
+        fp4::round_activations(simd, threads, x, cols, task_rows, &mut rounded);
     }
     let mut lifted = LIFTED.take();
     lifted.clear();
     if parts.iter().any(|part| matches!(part.format, Format::Fp8 | Format::Fp8Blocks)) {
-        fp8::lift_inputs(simd, x, rows, &mut lifted);
+        fp8::lift_activations(simd, x, rows, &mut lifted);
     }
     #[cfg(target_arch = "x86_64")]
     let prepared = PREPARED.take().filled(threads, x, parts);
@@ -96,7 +83,7 @@ pub(crate) fn project<S: Simd>(
     threads.run(rows.div_ceil(task_rows) * groups, |task| {
         let first_row = task / groups * task_rows;
         let rows = task_rows.min(rows - first_row);
-        let inputs = Activations {
+        let activations = Activations {
             rows,
             floats: &x[first_row * cols..][..rows * cols],
             rounded: fp4::rows_of(&rounded, cols, first_row..first_row + rows),
@@ -106,9 +93,9 @@ pub(crate) fn project<S: Simd>(
         };
         let (part, first_column, panels) = locate(side_by_side, task % groups);
         SUMS.with_borrow_mut(|[sums, ups]| {
-            multiply(simd, &inputs, part, panels.clone(), sums);
+            multiply(simd, &activations, part, panels.clone(), sums);
             if finish == Finish::Gate {
-                multiply(simd, &inputs, &parts[1], panels.clone(), ups);
+                multiply(simd, &activations, &parts[1], panels.clone(), ups);
             }
             simd.enable(
                 #[inline(always)]
@@ -163,19 +150,24 @@ fn locate(parts: &[Packed], mut group: usize) -> (&Packed, usize, Range<usize>) 
 /// Leaves the unscaled sums in `sums`, by panel and then by row.
 fn multiply<S: Simd>(
     simd: S,
-    inputs: &Activations,
+    activations: &Activations,
     part: &Packed,
     panels: Range<usize>,
     sums: &mut Vec<Line>,
 ) {
     part.prefetch_scales(simd, panels.clone());
     sums.clear();
-    sums.resize(panels.len() * inputs.rows, Line::default());
+    sums.resize(panels.len() * activations.rows, Line::default());
     #[cfg(target_arch = "x86_64")]
     if let Some(amx) = part.amx {
-        let (prepared, first) = inputs.prepared;
-        let task =
-            amx::Task { amx, inputs: prepared, rows: first..first + inputs.rows, part, panels };
+        let (prepared, first) = activations.prepared;
+        let task = amx::Task {
+            amx,
+            activations: prepared,
+            rows: first..first + activations.rows,
+            part,
+            panels,
+        };
         let add = |columns, sums: &mut [Line]| task.add_columns(columns, sums);
         return match part.format {
             Format::Fp8Blocks => float::multiply_blocks(simd, part, &task.panels, sums, add),
@@ -183,16 +175,24 @@ fn multiply<S: Simd>(
         };
     }
     match part.format {
-        Format::F32 => float::multiply::<S, crate::tile::F32>(simd, inputs, part, panels, sums),
-        Format::F16 => float::multiply::<S, crate::tile::F16>(simd, inputs, part, panels, sums),
-        Format::Bf16 => float::multiply::<S, crate::tile::Bf16>(simd, inputs, part, panels, sums),
-        Format::Fp8 => fp8::sum_columns(simd, inputs, part, panels, 0..part.cols, sums),
-        Format::Int8 => float::multiply::<S, crate::tile::Int8>(simd, inputs, part, panels, sums),
+        Format::F32 => {
+            float::multiply::<S, crate::tile::F32>(simd, activations, part, panels, sums)
+        }
+        Format::F16 => {
+            float::multiply::<S, crate::tile::F16>(simd, activations, part, panels, sums)
+        }
+        Format::Bf16 => {
+            float::multiply::<S, crate::tile::Bf16>(simd, activations, part, panels, sums)
+        }
+        Format::Fp8 => fp8::sum_columns(simd, activations, part, panels, 0..part.cols, sums),
+        Format::Int8 => {
+            float::multiply::<S, crate::tile::Int8>(simd, activations, part, panels, sums)
+        }
         Format::Fp8Blocks => float::multiply_blocks(simd, part, &panels, sums, |columns, sums| {
-            fp8::sum_columns(simd, inputs, part, panels.clone(), columns, sums);
+            fp8::sum_columns(simd, activations, part, panels.clone(), columns, sums);
         }),
-        Format::Nvfp4 => fp4::multiply::<S, NVFP4_BYTES>(simd, inputs, part, panels, sums),
-        Format::Mxfp4 => fp4::multiply::<S, MXFP4_BYTES>(simd, inputs, part, panels, sums),
+        Format::Nvfp4 => fp4::multiply::<S, NVFP4_BYTES>(simd, activations, part, panels, sums),
+        Format::Mxfp4 => fp4::multiply::<S, MXFP4_BYTES>(simd, activations, part, panels, sums),
     }
 }
 

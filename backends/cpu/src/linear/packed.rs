@@ -178,3 +178,6 @@ fn place_fp4<const BYTES: usize>(matrix: &Matrix, row: usize, lane: usize, panel
         scales[lane] = scale;
     }
 }
+
+/// Panels in one task.
+pub(super) const TASK_PANELS: usize = 4;

@@ -1,4 +1,4 @@
-//! The packed products against plain sums over [`Matrix::values`].
+//! The packed matmuls against plain sums over [`Matrix::values`].
 
 use proptest::prelude::*;
 use proptest::sample::select;

@@ -7,7 +7,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Avx512, FP4_OFFSET, FP4_TABLE, LANES, Line};
+use super::Avx512;
+use super::vector::{FP4_OFFSET, FP4_TABLE, LANES, Line};
 
 /// The most rows in a tile.
 pub(crate) const AMX_ROWS: usize = 16;

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use bytemuck::{cast, pod_read_unaligned};
 
-use super::{ByteBlock, FP4_TABLE, LANES, Simd};
+use super::vector::{ByteBlock, FP4_TABLE, LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());

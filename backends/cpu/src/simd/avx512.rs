@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Avx2, ByteBlock, FP4_TABLE, LANES, Simd};
+use super::Avx2;
+use super::vector::{ByteBlock, FP4_TABLE, LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(Avx2);

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{ByteBlock, FP4_TABLE, LANES, Simd};
+use super::vector::{ByteBlock, FP4_TABLE, LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;

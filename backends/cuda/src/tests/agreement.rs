@@ -10,8 +10,8 @@ use terrace_cpu::{CpuBackend, CpuOptions};
 use terrace_kvcache::{BlockId, Size};
 use terrace_model::{Capacity, KvDtype, Model, ModelInfo, Quant, Result, Weights, reference};
 use terrace_scheduler::{
-    Backend, Batch, Chunk, ChunkOutput, Content, Event, Input, Limits, Pick, Request, RequestId,
-    Sampling, Scheduler, Stopping, TokenId, turn,
+    Backend, Batch, Chunk, ChunkOutput, Content, Event, Input, Limits, Request, RequestId,
+    SampledToken, Sampling, Scheduler, Stopping, TokenId, turn,
 };
 use terrace_spec::ModelSpec;
 
@@ -29,7 +29,7 @@ fn run(
     prompts: &[Vec<TokenId>],
     sampling: impl Fn(usize) -> Sampling,
     output: usize,
-) -> Vec<Vec<Pick>> {
+) -> Vec<Vec<SampledToken>> {
     let mut scheduler = Scheduler::new(Limits {
         block_size: info.block_size,
         device_blocks: info.blocks,
@@ -39,7 +39,7 @@ fn run(
         max_queued: 100,
     });
     for (index, prompt) in prompts.iter().enumerate() {
-        let content = Content::from_tokens(prompt.clone(), info.namespace().namer(None));
+        let content = Content::from_tokens(prompt.clone(), info.namespace().hasher(None));
         // Unequal lengths take the batch through the sizes of several graphs.
         let (id, stopping) =
             (RequestId(index as u64), Stopping::after(output + index * output / 8));
@@ -47,18 +47,20 @@ fn run(
             .add(Request { id, content, sampling: Arc::new(sampling(index)), stopping })
             .unwrap();
     }
-    let mut picks = vec![Vec::new(); prompts.len()];
+    let mut sampled_tokens = vec![Vec::new(); prompts.len()];
     let mut observe = |scheduler: &mut Scheduler| {
         for (id, event) in scheduler.events() {
             match event {
-                Event::Scored(scored) => picks[id.0 as usize].extend(scored),
-                Event::Token(pick) => picks[id.0 as usize].push(pick),
+                Event::PromptLogprobs(prompt_logprobs) => {
+                    sampled_tokens[id.0 as usize].extend(prompt_logprobs)
+                }
+                Event::Token(sampled) => sampled_tokens[id.0 as usize].push(sampled),
                 _ => {}
             }
         }
     };
     while turn(&mut scheduler, backend, &mut observe).unwrap() {}
-    picks
+    sampled_tokens
 }
 
 fn capacity(block_size: usize) -> Capacity {
@@ -92,8 +94,8 @@ impl Backend for SwapBlocks<'_> {
             && (a.len, b.len) == (1, 1)
         {
             std::mem::swap(
-                &mut Arc::make_mut(&mut a.blocks)[0],
-                &mut Arc::make_mut(&mut b.blocks)[0],
+                &mut Arc::make_mut(&mut a.block_table)[0],
+                &mut Arc::make_mut(&mut b.block_table)[0],
             );
         }
         self.0.submit(&batch)
@@ -125,13 +127,13 @@ fn mean_difference(
         false => run(&mut cuda, (&info, capacity), &prompts, sampling, OUTPUT),
     };
 
-    let whole = |(index, picks): (usize, &Vec<Pick>)| {
+    let whole = |(index, sampled_tokens): (usize, &Vec<SampledToken>)| {
         let known = if sampling(index).prompt_logprobs.is_some() {
             &prompts[index][..1]
         } else {
             &prompts[index]
         };
-        known.iter().copied().chain(picks.iter().map(|pick| pick.token)).collect()
+        known.iter().copied().chain(sampled_tokens.iter().map(|sampled| sampled.token)).collect()
     };
     let texts: Vec<Vec<TokenId>> = found.iter().enumerate().map(whole).collect();
     let mut cpu =
@@ -142,7 +144,7 @@ fn mean_difference(
     let expected = run(&mut cpu, (&info, capacity), &texts, scoring, 1);
 
     // Each request counts alike, so that a long prompt cannot hide an error in decoding.
-    let logprob = |pick: &Pick| pick.logprobs.as_ref().unwrap().logprob;
+    let logprob = |sampled: &SampledToken| sampled.logprobs.as_ref().unwrap().logprob;
     let means = found.iter().zip(&expected).zip(&texts).map(|((found, expected), text)| {
         let expected = &expected[text.len() - 1 - found.len()..];
         found.iter().zip(expected).map(|(a, b)| (logprob(a) - logprob(b)).abs()).sum::<f32>()
@@ -234,9 +236,9 @@ fn steps_of_every_size_agree_with_the_reference() {
                     start: range.start,
                     len: range.len(),
                     input: Input::Tokens(tokens[range.clone()].into()),
-                    blocks: Arc::new((0..30).map(BlockId).collect()),
-                    score: None,
-                    draw: None,
+                    block_table: Arc::new((0..30).map(BlockId).collect()),
+                    prompt_logprobs: None,
+                    sample: None,
                 };
                 let found =
                     cuda.logits(&Batch { chunks: chunks.iter().map(chunk).collect() }).unwrap();
@@ -246,7 +248,9 @@ fn steps_of_every_size_agree_with_the_reference() {
             };
             let steps = [0..300, 300..420, 420..450, 450..466, 466..469];
             let mut errors = steps.map(|step| run(&[step])).to_vec();
-            errors.push((469..480).map(|at| run(&[at..at + 1])).sum::<f32>() / 11.0);
+            errors.push(
+                (469..480).map(|at| run(std::slice::from_ref(&(at..at + 1)))).sum::<f32>() / 11.0,
+            );
             errors.push(run(&[100..101, 200..201, 300..301, 350..351, 400..401]));
             println!("{:?} {quant:?}: mean logit differences {errors:.4?}", spec.moe());
             assert!(errors.iter().all(|&error| error <= 2.0 * TOLERANCE), "{errors:?}");
@@ -271,7 +275,7 @@ fn the_kernels_for_the_smallest_gpus_agree_with_the_cpu() {
     }
 }
 
-/// No product goes to cuBLASLt, whose kernels `compute-sanitizer --tool racecheck` does not pass.
+/// No matmul goes to cuBLASLt, whose kernels `compute-sanitizer --tool racecheck` does not pass.
 #[test]
 fn our_kernels_alone_agree_with_the_cpu() {
     let Some(gpu) = gpu() else { return };
@@ -320,11 +324,11 @@ fn swapping_two_kv_blocks_fails_the_comparison() {
 }
 
 #[test]
-fn a_penalty_sees_the_token_that_is_still_being_drawn() {
+fn a_penalty_sees_the_token_that_is_still_being_sampled() {
     let Some(gpu) = gpu() else { return };
     let weights = Weights::dummy(spec_with(json!({})), None).unwrap();
     let mut cuda = CudaBackend::load(gpu, &weights, &capacity(16)).unwrap();
-    // Each token leads until it has been drawn once.
+    // Each token leads until it has been sampled once.
     let logit_bias: Vec<_> = (0..4).map(|token| (token, 400.0 - 50.0 * token as f32)).collect();
     let sampling = |_| Sampling {
         logit_bias: logit_bias.clone(),
@@ -332,6 +336,9 @@ fn a_penalty_sees_the_token_that_is_still_being_drawn() {
         ..Sampling::default()
     };
     let info = cuda.info().clone();
-    let picks = run(&mut cuda, (&info, capacity(16)), &[vec![9; 3]], sampling, 4);
-    assert_eq!(picks[0].iter().map(|pick| pick.token).collect::<Vec<_>>(), [0, 1, 2, 3]);
+    let sampled_tokens = run(&mut cuda, (&info, capacity(16)), &[vec![9; 3]], sampling, 4);
+    assert_eq!(
+        sampled_tokens[0].iter().map(|sampled| sampled.token).collect::<Vec<_>>(),
+        [0, 1, 2, 3]
+    );
 }

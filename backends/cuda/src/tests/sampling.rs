@@ -6,12 +6,12 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 use terrace_model::{Capacity, Format, KvDtype, Want, Wanted, sampler};
-use terrace_scheduler::{Draw, Sampling, TokenMask};
+use terrace_scheduler::{Sampling, SamplingMetadata, TokenMask};
 
 use super::{gpu, spec_with};
 use crate::memory::Buffer;
 use crate::ops::CudaOps;
-use crate::sampler::{Choices, Picked};
+use crate::sampler::{SamplerOutput, SamplerSections};
 use crate::step::Packet;
 
 const ROWS: usize = 240;
@@ -41,7 +41,7 @@ fn settings(row: usize) -> Sampling {
 }
 
 #[test]
-fn the_device_draws_the_tokens_that_the_host_draws() {
+fn the_device_samples_the_tokens_that_the_host_samples() {
     let Some(gpu) = gpu() else { return };
     let spec = spec_with(json!({}));
     let capacity = Capacity {
@@ -57,8 +57,8 @@ fn the_device_draws_the_tokens_that_the_host_draws() {
         .map(|_| 1.5 * rng.random_range(1e-9..1_f32).ln().abs() - 3.0)
         .collect();
     let want = |row: usize| match row % 11 {
-        0 => Want::Score { target: row as u32, top: 2 },
-        _ => Want::Draw(Draw {
+        0 => Want::PromptLogprob { target: row as u32, top: 2 },
+        _ => Want::Sample(SamplingMetadata {
             sampling: Arc::new(settings(row)),
             prompt_len: 1000,
             history: settings(row)
@@ -73,17 +73,20 @@ fn the_device_draws_the_tokens_that_the_host_draws() {
         (0..ROWS).map(|row| Wanted { chunk: 0, row, position: row, want: want(row) }).collect();
 
     let mut packet = Packet::default();
-    let choices = Choices::pack(&mut packet, &wanted, spec.vocab, |_| Ok(None)).unwrap();
+    let sampler_sections =
+        SamplerSections::pack(&mut packet, &wanted, spec.vocab, |_| Ok(None)).unwrap();
     let packet = Buffer::holding(&gpu, &[&packet.words]).unwrap();
     let on_device = Buffer::holding(&gpu, &[&logits]).unwrap();
     // SAFETY: the packet is uploaded, and both buffers have a row for each choice.
-    unsafe { choices.sample(&ops.kernels, packet.address, 0..ROWS, &on_device, &ops.results) }
-        .unwrap();
+    unsafe {
+        sampler_sections.sample(&ops.kernels, packet.address, 0..ROWS, &on_device, &ops.results)
+    }
+    .unwrap();
 
-    let results = ops.results.read::<Picked>(ROWS).unwrap();
+    let results = ops.results.read::<SamplerOutput>(ROWS).unwrap();
     for ((wanted, result), logits) in wanted.iter().zip(results).zip(logits.chunks(spec.vocab)) {
         let (found, expected) =
-            (result.pick(wanted, spec.vocab), sampler::pick(logits, wanted, None));
+            (result.sampled_token(wanted, spec.vocab), sampler::sample(logits, wanted, None));
         assert_eq!(found.token, expected.token, "row {}", wanted.row);
         let (found, expected) = (found.logprobs.unwrap(), expected.logprobs.unwrap());
         assert!((found.logprob - expected.logprob).abs() < 1e-4);

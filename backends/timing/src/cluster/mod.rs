@@ -6,6 +6,7 @@
 
 mod loss;
 mod placeholder;
+mod rules;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,43 +15,13 @@ use std::time::Duration;
 use terrace_kvcache::{Place, Purpose, RankId, Transfer, TransferId};
 use terrace_scheduler::{Config, Handoff, Scheduler};
 
-pub use worker::Step;
+pub use worker::FinishedStep;
 use worker::{Running, Worker};
 
+use self::rules::Rules;
+pub use self::rules::Shortcuts;
 use crate::links::{self, LinkUse, Memory, Traffic, Transport};
 use crate::{Deployment, Load, Pool, StepModel, TimingError};
-
-/// Ways to do less work. The default one changes times only by rounding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shortcuts {
-    /// Runs equal decode steps as one, until there is news for their worker.
-    pub coast: bool,
-    /// Runs at least this many as one, news or not, as multi-step scheduling would.
-    pub stride: u32,
-    /// Runs one in this many ranks of each pool, and takes the others to do as those do. It must
-    /// divide the ranks of each pool, and the driver offers the same share of the load.
-    pub mirror: usize,
-}
-
-impl Default for Shortcuts {
-    fn default() -> Self {
-        Self { coast: true, stride: 1, mirror: 1 }
-    }
-}
-
-/// What all workers go by.
-#[derive(Clone, Copy, Debug)]
-struct Rules {
-    shortcuts: Shortcuts,
-    block_size: usize,
-    layers: usize,
-    vocab: usize,
-    handoff: Handoff,
-    gather: Duration,
-    compile: Option<Duration>,
-    /// The tokens that a decode step yields.
-    yield_per_step: f64,
-}
 
 #[derive(Debug)]
 struct Rank {
@@ -156,7 +127,7 @@ impl Cluster {
 
     /// Tells the scheduler of what has ended by `now`, up to and including the next step, which it
     /// returns. `None` means that nothing more is due.
-    pub fn finish(&mut self, core: &mut Scheduler, now: Duration) -> Option<Step> {
+    pub fn finish(&mut self, core: &mut Scheduler, now: Duration) -> Option<FinishedStep> {
         while let Some(((id, blocks, ends), took)) = self.traffic.poll(now) {
             let failed = ends.iter().any(|worker| self.lost.contains(worker));
             core.transfer_done(id, if failed { 0 } else { blocks }, took);

@@ -6,7 +6,8 @@ use std::time::Duration;
 use terrace_kvcache::RankId;
 use terrace_scheduler::{Batch, Handoff, RequestId, Role, Scheduler};
 
-use super::{Rules, placeholder};
+use super::placeholder;
+use super::rules::Rules;
 use crate::{Load, Parts, StepModel};
 
 /// A layer-wise handoff sends the layers of a step in this many groups.
@@ -18,7 +19,7 @@ const RUN_STEPS: (usize, usize) = (16, 256);
 
 /// A step that has ended, or several equal ones in a row.
 #[derive(Clone, Debug, Default)]
-pub struct Step {
+pub struct FinishedStep {
     /// The worker, counted over all pools.
     pub worker: usize,
     /// Its pool.
@@ -43,7 +44,7 @@ pub struct Step {
 
 #[derive(Debug)]
 pub(super) struct Running {
-    step: Step,
+    step: FinishedStep,
     batches: Vec<(RankId, Batch)>,
     /// The time of one repeat.
     each: Duration,
@@ -149,8 +150,13 @@ impl Worker {
     ) -> Option<Running> {
         let mut batches = Vec::new();
         let admits = self.admits(core, rules, now);
-        let mut step =
-            Step { worker: self.index, pool: self.pool, start: now, repeats: 1, ..Step::default() };
+        let mut step = FinishedStep {
+            worker: self.index,
+            pool: self.pool,
+            start: now,
+            repeats: 1,
+            ..FinishedStep::default()
+        };
         self.loads.clear();
         for rank in self.ranks.clone().map(RankId) {
             let batch = if admits { core.schedule(rank) } else { core.schedule_running(rank) };
@@ -191,7 +197,7 @@ impl Worker {
     }
 
     /// Reports the next group of layers, or ends the step and returns it.
-    pub(super) fn advance(&mut self, core: &mut Scheduler, rules: &Rules) -> Option<Step> {
+    pub(super) fn advance(&mut self, core: &mut Scheduler, rules: &Rules) -> Option<FinishedStep> {
         let running = self.running.as_mut().expect("only a running worker is due");
         if let Some(done) = running.groups_done.as_mut().filter(|done| **done + 1 < LAYER_GROUPS) {
             *done += 1;
@@ -211,7 +217,7 @@ impl Worker {
                 .map(|chunk| placeholder::output(&chunk, rules.vocab))
                 .collect();
             if tokens >= 2.0 {
-                core.leap(rank, tokens as usize - 1);
+                core.fast_forward(rank, tokens as usize - 1);
             }
             core.complete(rank, outputs);
         }
@@ -241,17 +247,17 @@ impl Worker {
     ) -> Load {
         let mut load = Load::default();
         for chunk in &batch.chunks {
-            let draws = chunk.draw.as_ref().map(|draw| draw.prompt_len);
-            match draws {
+            let samples = chunk.sample.as_ref().map(|sample| sample.prompt_len);
+            match samples {
                 Some(prompt) if chunk.len == 1 && chunk.start >= prompt => {
                     model.add_decode(&mut load, chunk.start)
                 }
                 Some(_) if self.role == Role::Decode && chunk.len <= rules.block_size => {
                     model.add_tail(&mut load, chunk.start, chunk.len);
                 }
-                _ => model.add_prefill(&mut load, chunk.start, chunk.len, draws.is_some()),
+                _ => model.add_prefill(&mut load, chunk.start, chunk.len, samples.is_some()),
             }
-            if draws.is_some() && self.role == Role::Prefill {
+            if samples.is_some() && self.role == Role::Prefill {
                 prefilled.push(chunk.request);
             }
         }
@@ -274,7 +280,7 @@ impl Worker {
             let answering = batch
                 .chunks
                 .iter()
-                .filter(|c| c.draw.as_ref().is_some_and(|d| c.start >= d.prompt_len));
+                .filter(|c| c.sample.as_ref().is_some_and(|d| c.start >= d.prompt_len));
             core.rank_stats(*rank).running == answering.count()
         };
         let stride = rules.shortcuts.stride;

@@ -11,7 +11,9 @@ pub use options::{Options, PoolOptions, Pools, Stack};
 
 use crate::links::{Memory, Place, Topology};
 use crate::profile::{Subject, Traits, factors};
-use crate::{Footprint, Layout, Parts, Profile, Setup, Speculation, StepModel, TimingError};
+use crate::{
+    Footprint, ParallelLayout, Parts, Profile, Setup, Speculation, StepModel, TimingError,
+};
 
 /// The most devices in a cluster.
 const MAX_DEVICES: usize = 1 << 17;
@@ -28,7 +30,7 @@ pub struct Pool {
     /// What they compute.
     pub role: Role,
     /// How each is spread.
-    pub layout: Layout,
+    pub layout: ParallelLayout,
     /// The first device of each.
     pub workers: Vec<usize>,
     /// What the model takes of each device.
@@ -214,7 +216,7 @@ impl<'a> Deployment<'a> {
         let Options { kv, block_size, .. } = self.options;
         let tp = asked.tp.unwrap_or(1);
         let dp = asked.dp.unwrap_or(asked.ep.map_or(1, |ep| ep.div_ceil(tp.max(1))));
-        let layout = Layout::new(self.model, tp, dp, asked.ep)?;
+        let layout = ParallelLayout::new(self.model, tp, dp, asked.ep)?;
         let footprint = Footprint::new(self.model, self.formats, kv, layout);
         if footprint.kv_per_token == 0.0 {
             return Err(TimingError("a model without any attention layer is not modelled".into()));
@@ -254,7 +256,7 @@ impl<'a> Deployment<'a> {
     fn limits(
         &self,
         asked: PoolOptions,
-        layout: Layout,
+        layout: ParallelLayout,
         footprint: &Footprint,
     ) -> Result<(usize, usize, f64), TimingError> {
         let (tokens, sequences) = (asked.max_num_batched_tokens, asked.max_num_seqs);
@@ -277,7 +279,7 @@ impl<'a> Deployment<'a> {
         Ok((tokens.unwrap_or(measured.max_num_batched_tokens), sequences, room))
     }
 
-    fn traits(&self, layout: Layout) -> Traits {
+    fn traits(&self, layout: ParallelLayout) -> Traits {
         let pools = if matches!(self.options.pools, Pools::One(_)) { "one" } else { "split" };
         Traits {
             stack: Some(self.stack.name.clone()),

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::Basis;
-use crate::work::Work;
 
 /// What a kernel does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,7 +48,7 @@ pub struct Kernel {
     pub basis: Basis,
     /// Where it comes from.
     pub source: String,
-    /// The largest [`Work::size`] that was measured.
+    /// The largest [`KernelWork::size`] that was measured.
     pub reach: Option<f64>,
     /// The mean relative error on shapes that were left out of a fit.
     pub held_out_error: Option<f64>,
@@ -58,7 +57,7 @@ pub struct Kernel {
 }
 
 /// `(fixed + ((F/compute)^knee + (B/memory)^knee)^(1/knee) + side * S) * residual(size)`, where F, B
-/// and S are the times of a [`Work`] at the chip's peak.
+/// and S are the times of a [`KernelWork`] at the chip's peak.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Curve {
@@ -104,7 +103,7 @@ impl Cost {
 
 impl Curve {
     /// The time of `work`.
-    pub fn cost(&self, work: &Work) -> Cost {
+    pub fn cost(&self, work: &KernelWork) -> Cost {
         let (compute, memory) = (work.compute / self.compute, work.memory / self.memory);
         let (most, least) = (compute.max(memory), compute.min(memory));
         let lesser = if least > 0.0 { (least / most).powf(self.knee) } else { 0.0 };
@@ -151,15 +150,28 @@ impl Curve {
 
 /// The implementations of one operation in one precision.
 #[derive(Clone, Debug)]
-pub(crate) struct Choice(pub(super) Vec<Kernel>);
+pub(crate) struct KernelSet(pub(super) Vec<Kernel>);
 
-impl Choice {
+impl KernelSet {
     /// The cost of the fastest of those that were measured at this size, or as near to it as any.
-    pub(crate) fn cost(&self, work: &Work) -> Cost {
+    pub(crate) fn cost(&self, work: &KernelWork) -> Cost {
         let reach = |kernel: &Kernel| kernel.reach.unwrap_or(f64::INFINITY);
         let needed = self.0.iter().map(reach).fold(0.0, f64::max).min(work.size);
         let able = self.0.iter().filter(|kernel| reach(kernel) >= needed);
         let costs = able.map(|kernel| kernel.curve.cost(work));
-        costs.min_by(|a, b| a.total().total_cmp(&b.total())).expect("a choice has a kernel")
+        costs.min_by(|a, b| a.total().total_cmp(&b.total())).expect("a set has a kernel")
     }
+}
+
+/// One call of a kernel. Times are seconds at the datasheet's peak.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KernelWork {
+    /// Its arithmetic.
+    pub compute: f64,
+    /// Its main traffic: weights, the KV cache, or a link's bytes.
+    pub memory: f64,
+    /// What overlaps with neither: converting and gathering activations, or a collective's hops.
+    pub side: f64,
+    /// Its place in a residual table: tokens, context, or KiB on a link.
+    pub size: f64,
 }

@@ -1,10 +1,8 @@
 //! Whole steps of one model, as they were timed on a machine that Terrace ran on.
 
 use serde::{Deserialize, Serialize};
-use terrace_spec::{Formats, ModelSpec};
 
 use super::{Basis, Chip, Fabric, Figure, Host, Network, Profile, Transfers, VERSION};
-use crate::{Footprint, KvFormat, Layout};
 
 /// The model and formats that steps were timed for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,21 +15,6 @@ pub struct Subject {
     pub million_parameters: u64,
     pub weights: String,
     pub kv_bytes_per_token: u64,
-}
-
-impl Subject {
-    /// Describes `model` in these formats.
-    pub fn new(model: &ModelSpec, formats: Formats, kv: KvFormat) -> Self {
-        let whole = Layout::new(model, 1, 1, None).expect("one device takes any model");
-        Self {
-            layers: model.layers.len(),
-            hidden: model.hidden,
-            vocab: model.vocab,
-            million_parameters: (model.parameters() / 1e6) as u64,
-            weights: formats.feed_forward.name().into(),
-            kv_bytes_per_token: Footprint::new(model, formats, kv, whole).kv_per_token as u64,
-        }
-    }
 }
 
 impl std::fmt::Display for Subject {

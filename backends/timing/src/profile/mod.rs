@@ -13,8 +13,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub use figure::{Basis, Figure};
-pub(crate) use kernel::Choice;
-pub use kernel::{Cost, Curve, Kernel, Op, Precision};
+pub(crate) use kernel::KernelSet;
+pub use kernel::{Cost, Curve, Kernel, KernelWork, Op, Precision};
 pub use machine::{Chip, Fabric, Host, Network, Padding, Torus, Transfers};
 pub use measured::{Measured, Rates, Series, Subject};
 pub use software::{Adjustment, Calibration, Coverage, HeldOut, Traits, factors};
@@ -177,14 +177,14 @@ impl Profile {
     }
 
     /// The kernels for `op` in `precision` that do or do not unpack, or else the nearest to that.
-    pub(crate) fn choice(&self, op: Op, precision: Precision, unpacks: bool) -> Option<Choice> {
+    pub(crate) fn choice(&self, op: Op, precision: Precision, unpacks: bool) -> Option<KernelSet> {
         let kernels = self.kernels.iter().filter(|kernel| kernel.op == op);
         let distance = |kernel: &Kernel| {
             let steps = (kernel.precision as i8 - precision as i8).abs();
             (steps, kernel.unpacks != unpacks, kernel.precision)
         };
         let least = kernels.clone().map(distance).min()?;
-        Some(Choice(kernels.filter(|kernel| distance(kernel) == least).cloned().collect()))
+        Some(KernelSet(kernels.filter(|kernel| distance(kernel) == least).cloned().collect()))
     }
 
     /// The kernels that [`choice`](Self::choice) finds, which the caller cannot do without.
@@ -193,7 +193,7 @@ impl Profile {
         op: Op,
         precision: Precision,
         unpacks: bool,
-    ) -> Result<Choice, TimingError> {
+    ) -> Result<KernelSet, TimingError> {
         self.choice(op, precision, unpacks).ok_or_else(|| {
             TimingError(format!(
                 "the profile of {} has no kernel for {op:?}; `terrace calibrate` fits one from a table",

@@ -1,8 +1,8 @@
 //! The time of a collective: within a domain from its kernel, and beyond one from the network.
 
 use crate::links::Wiring;
-use crate::profile::{Choice, Cost, Op, Precision};
-use crate::work::{Device, ExpertLayer, Work};
+use crate::profile::{Cost, KernelSet, KernelWork, Op, Precision};
+use crate::work::{Device, ExpertLayer};
 use crate::{Part, Parts, Profile, TimingError};
 
 /// Reducing in the switch gains nothing in groups up to this size.
@@ -11,11 +11,11 @@ const SHARP_FROM: f64 = 4.0;
 #[derive(Clone, Debug)]
 pub(super) struct Collectives {
     device: Device,
-    all_gather: Choice,
+    all_gather: KernelSet,
     /// Where one of these was not measured, it is built from all-gathers.
-    all_reduce: Option<Choice>,
-    dispatch: Option<Choice>,
-    combine: Option<Choice>,
+    all_reduce: Option<KernelSet>,
+    dispatch: Option<KernelSet>,
+    combine: Option<KernelSet>,
     /// The devices of one domain.
     domain: usize,
     sharp_gain: f64,
@@ -75,7 +75,7 @@ impl Collectives {
             let bytes = tokens * width * layer.hidden * layer.destinations();
             parts += split(match kernel {
                 Some(kernel) => kernel.cost(&work),
-                None => self.all_gather.cost(&Work { size: bytes / 1024.0, ..work }),
+                None => self.all_gather.cost(&KernelWork { size: bytes / 1024.0, ..work }),
             });
             // A token crosses to another domain once, and fans out there.
             let domains = layer.ep / self.domain as f64;

@@ -3,10 +3,11 @@
 use terrace_spec::{Attention, Formats, Mixer, Mlp, Moe, WeightFormat};
 
 use super::collectives::Collectives;
-use super::{Load, Setup};
-use crate::profile::{Choice, Op, Precision};
-use crate::work::{Device, ExpertLayer, GroupedHeads, LatentHeads, Work};
-use crate::{KvFormat, Layout, Part, Parts, TimingError};
+use super::load::Load;
+use super::setup::Setup;
+use crate::profile::{KernelSet, KernelWork, Op, Precision};
+use crate::work::{Device, ExpertLayer, GroupedHeads, LatentHeads};
+use crate::{KvFormat, ParallelLayout, Part, Parts, TimingError};
 
 /// The kernels of a layer that no table measures: two norms, RoPE, the activation and the like.
 const SMALL_KERNELS: f64 = 4.0;
@@ -28,7 +29,7 @@ impl Bill {
     }
 
     /// Books `times` calls of a kernel, its arithmetic, traffic and side work each to a part.
-    fn book(&mut self, kernel: &Choice, work: &Work, times: f64, to: [Part; 3]) {
+    fn book(&mut self, kernel: &KernelSet, work: &KernelWork, times: f64, to: [Part; 3]) {
         let cost = kernel.cost(work);
         self.parts[Part::Launch] += times * cost.fixed;
         for (part, seconds) in to.into_iter().zip([cost.compute, cost.memory, cost.side]) {
@@ -47,13 +48,13 @@ pub(super) struct Layers {
     mlps: Vec<(Mlp, usize)>,
     formats: Formats,
     kv: KvFormat,
-    layout: Layout,
+    layout: ParallelLayout,
     device: Device,
     /// By [`Precision`].
-    products: [Choice; 3],
-    prefill: Choice,
-    decode: Choice,
-    experts: Option<Choice>,
+    linears: [KernelSet; 3],
+    prefill: KernelSet,
+    decode: KernelSet,
+    experts: Option<KernelSet>,
     skew: f64,
     collectives: Collectives,
 }
@@ -62,7 +63,7 @@ impl Layers {
     pub(super) fn new(setup: &Setup) -> Result<Self, TimingError> {
         let Setup { profile, model, formats, kv, layout, .. } = *setup;
         let device = Device::of(profile);
-        let product = |precision| profile.needed(Op::Product, precision, false);
+        let linear = |precision| profile.needed(Op::Product, precision, false);
         let is_latent =
             model.layers.iter().any(|layer| matches!(layer.mixer, Mixer::Latent { .. }));
         let attention = |latent, grouped| {
@@ -74,11 +75,7 @@ impl Layers {
             profile.needed(Op::Experts, device.precision(format), device.unpacks(format))
         };
         Ok(Self {
-            products: [
-                product(Precision::Bf16)?,
-                product(Precision::Fp8)?,
-                product(Precision::Fp4)?,
-            ],
+            linears: [linear(Precision::Bf16)?, linear(Precision::Fp8)?, linear(Precision::Fp4)?],
             prefill: attention(Op::LatentPrefill, Op::PrefillAttention)?,
             decode: attention(Op::LatentDecode, Op::DecodeAttention)?,
             experts: model.experts().map(experts).transpose()?,
@@ -101,16 +98,16 @@ impl Layers {
         let mut bill = Bill::default();
         for &(mixer, layers) in &self.mixers {
             for matrix in mixer.matrices(hidden, tp) {
-                self.product(&mut bill, tokens, matrix, self.formats.attention, layers);
+                self.linear(&mut bill, tokens, matrix, self.formats.attention, layers);
             }
         }
         for &(mlp, layers) in &self.mlps {
             if let Some(Moe { experts, .. }) = mlp.moe() {
-                self.product(&mut bill, tokens, (experts, hidden), WeightFormat::Bf16, layers);
+                self.linear(&mut bill, tokens, (experts, hidden), WeightFormat::Bf16, layers);
             }
             let inner = mlp.dense_width().div_ceil(tp);
             for matrix in [(2 * inner, hidden), (hidden, inner)].into_iter().filter(|_| inner > 0) {
-                self.product(&mut bill, tokens, matrix, self.formats.feed_forward, layers);
+                self.linear(&mut bill, tokens, matrix, self.formats.feed_forward, layers);
             }
         }
         let layers = self.mlps.iter().map(|(_, layers)| layers).sum::<usize>() as f64;
@@ -125,7 +122,7 @@ impl Layers {
     pub(super) fn head(&self, rows: f64) -> Bill {
         let (Self { vocab, hidden, .. }, tp) = (self, self.layout.tp);
         let mut bill = Bill::default();
-        self.product(&mut bill, rows, (vocab.div_ceil(tp), *hidden), WeightFormat::Bf16, 1);
+        self.linear(&mut bill, rows, (vocab.div_ceil(tp), *hidden), WeightFormat::Bf16, 1);
         bill.parts += self.collectives.all_gather(tp, 2.0 * rows * *vocab as f64);
         bill
     }
@@ -178,7 +175,7 @@ impl Layers {
     pub(super) fn routed(&self, tokens: f64, most: f64) -> Bill {
         let mut bill = Bill::default();
         let Some(kernel) = &self.experts else { return bill };
-        let Layout { tp, dp, ep } = self.layout;
+        let ParallelLayout { tp, dp, ep } = self.layout;
         for &(mlp, layers) in &self.mlps {
             let Some(Moe { experts, top_k, intermediate: inner, .. }) = mlp.moe() else { continue };
             let layer = ExpertLayer {
@@ -218,7 +215,7 @@ impl Layers {
         bill
     }
 
-    fn product(
+    fn linear(
         &self,
         bill: &mut Bill,
         tokens: f64,
@@ -227,7 +224,7 @@ impl Layers {
         layers: usize,
     ) {
         let work = self.device.product(tokens, n as f64, k as f64, format);
-        let kernel = &self.products[self.device.precision(format) as usize];
+        let kernel = &self.linears[self.device.precision(format) as usize];
         bill.book(kernel, &work, layers as f64, [Part::Products, Part::Weights, Part::Pointwise]);
     }
 }

@@ -3,7 +3,8 @@
 //! Those had only decodes, or one chunk of a prompt. A mixed step multiplies all its tokens as one
 //! chunk would, and each part attends as it would alone.
 
-use super::{Load, Part, Parts};
+use super::load::Load;
+use super::{Part, Parts};
 use crate::profile::{Measured, Series};
 
 /// The line through the two points around `x`, or through the nearest two. It never falls beyond them.
@@ -52,7 +53,7 @@ pub(super) fn step(measured: &Measured, load: &Load) -> Parts {
         let (chunk, seen) = (prefill.queries / prefill.sequences, prefill.pairs / prefill.queries);
         parts[Part::PrefillAttention] = prefill.sequences * attention(prefills, chunk, seen);
     }
-    // A timed chunk drew one token, and timed decodes one each.
+    // A timed chunk sampled one token, and so did each timed decode.
     if load.logits > 1.0 {
         let heads = seconds(decodes, load.logits, 0.0) - seconds(prefills, load.logits, 0.0);
         parts[Part::Sequences] = heads.max(0.0);

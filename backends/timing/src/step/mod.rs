@@ -2,97 +2,25 @@
 
 mod collectives;
 mod layers;
+mod load;
 mod measured;
 mod operations;
 mod parts;
-
-use terrace_spec::{Formats, ModelSpec};
+mod setup;
 
 use operations::Operations;
 pub use parts::{Part, Parts};
 
-use crate::links::Wiring;
+pub use self::load::Load;
+use self::load::Phase;
+pub use self::setup::{Setup, Speculation};
+use crate::TimingError;
 use crate::profile::Measured;
-use crate::work::Attended;
-use crate::{KvFormat, Layout, Profile, TimingError};
 
 // The units of the parts of the front end. A stack's fitted factors scale them.
 const REQUEST_S: f64 = 10e-3;
 const TOKENIZE_S: f64 = 2e-6;
 const LAG_STEPS: f64 = 2.0;
-
-/// Speculative decoding, with a draft layer like DeepSeek's multi-token prediction.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Speculation {
-    /// The tokens that are drafted for each step.
-    pub draft_tokens: usize,
-    /// The tokens that a step is assumed to yield on average, from 1 to `draft_tokens + 1`.
-    pub acceptance_length: f64,
-}
-
-/// What decides the time of a worker's steps.
-#[derive(Clone, Copy, Debug)]
-pub struct Setup<'a> {
-    /// The machine.
-    pub profile: &'a Profile,
-    /// How it is wired.
-    pub wiring: Wiring,
-    /// The model.
-    pub model: &'a ModelSpec,
-    /// The formats of its weights.
-    pub formats: Formats,
-    /// The format of its cache.
-    pub kv: KvFormat,
-    /// How the worker is spread.
-    pub layout: Layout,
-    /// Whether it speculates.
-    pub speculation: Option<Speculation>,
-    /// The factors of its serving stack.
-    pub factors: Parts,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Phase {
-    all: Attended,
-    /// The same, as layers with a sliding window see it.
-    windowed: Attended,
-}
-
-/// What one rank computes in a step. A [`StepModel`] fills it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Load {
-    prefill: Phase,
-    decode: Phase,
-    logits: f64,
-}
-
-impl Load {
-    /// The tokens of prompts.
-    pub fn prefill_tokens(&self) -> usize {
-        self.prefill.all.queries as usize
-    }
-
-    /// The sequences that decode.
-    pub fn decoding(&self) -> usize {
-        self.decode.all.sequences as usize
-    }
-
-    /// The mean context of those that decode.
-    pub fn mean_context(&self) -> usize {
-        (self.decode.all.keys / self.decode.all.sequences.max(1.0)) as usize
-    }
-
-    /// Moves the sequences that decode on by `tokens` each.
-    pub fn advance(&mut self, tokens: f64) {
-        let all = &mut self.decode.all;
-        all.keys += tokens * all.sequences;
-        all.pairs += tokens * all.queries;
-    }
-
-    fn tokens(&self) -> usize {
-        (self.prefill.all.queries + self.decode.all.queries) as usize
-    }
-}
 
 #[derive(Clone, Debug)]
 enum Source {
@@ -127,10 +55,11 @@ impl StepModel {
         matches!(&self.source, Source::Measured(measured) if measured.pipelined)
     }
 
-    /// Adds `len` tokens of a prompt after `start` cached ones. `draws` if they end the prompt.
-    pub fn add_prefill(&self, load: &mut Load, start: usize, len: usize, draws: bool) {
+    /// Adds `len` tokens of a prompt after `start` cached ones. `samples` says that they end the
+    /// prompt.
+    pub fn add_prefill(&self, load: &mut Load, start: usize, len: usize, samples: bool) {
         self.add(&mut load.prefill, start as f64, len as f64);
-        load.logits += f64::from(u8::from(draws));
+        load.logits += f64::from(u8::from(samples));
     }
 
     /// Adds a sequence that decodes after `context` tokens.

@@ -6,7 +6,9 @@
 use rustc_hash::FxHashMap;
 
 use super::layers::{Bill, Layers};
-use super::{Load, Part, Parts, Setup};
+use super::load::Load;
+use super::setup::Setup;
+use super::{Part, Parts};
 use crate::TimingError;
 
 // The units of the parts that no kernel table measures. A stack's fitted factors scale them.

@@ -19,8 +19,8 @@ const MODEL: &str = "Llama-3.1-8B";
 fn true_ms(chunks: &[(usize, usize)], decodes: &[usize]) -> f64 {
     let tokens = chunks.iter().map(|chunk| chunk.1).sum::<usize>() + decodes.len();
     let pairs: usize = chunks.iter().map(|(cached, new)| cached * new + new * (new + 1) / 2).sum();
-    let (keys, draws) = (decodes.iter().sum::<usize>(), chunks.len() + decodes.len());
-    5.0 + 0.02 * tokens as f64 + 2e-6 * pairs as f64 + 5e-5 * keys as f64 + 0.1 * draws as f64
+    let (keys, samples) = (decodes.iter().sum::<usize>(), chunks.len() + decodes.len());
+    5.0 + 0.02 * tokens as f64 + 2e-6 * pairs as f64 + 5e-5 * keys as f64 + 0.1 * samples as f64
 }
 
 fn profile(pipelined: bool) -> Profile {
@@ -84,7 +84,8 @@ fn a_pipelined_worker_takes_a_new_request_a_step_later() {
         let (mut cluster, config) = Cluster::new(&deployment, Shortcuts::default()).unwrap();
         let mut core = Scheduler::new(config);
         for id in [0, 1].map(RequestId) {
-            let (content, stopping) = (Content::from_names(9, Vec::new()), Stopping::after(50));
+            let (content, stopping) =
+                (Content::from_block_hashes(9, Vec::new()), Stopping::after(50));
             core.add(Request { id, content, sampling: Arc::default(), stopping }).unwrap();
             cluster.start(&mut core, Duration::ZERO);
         }

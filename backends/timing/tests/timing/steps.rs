@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use terrace_spec::{Mlp, ModelSpec, WeightFormat};
 use terrace_timing::links::Wiring;
 use terrace_timing::work::ExpertLayer;
-use terrace_timing::{KvFormat, Layout, Load, Part, Parts, Profile, Setup, StepModel};
+use terrace_timing::{KvFormat, Load, ParallelLayout, Part, Parts, Profile, Setup, StepModel};
 
 use crate::{assert_near, machine, model};
 
@@ -20,7 +20,7 @@ fn setup<'a>(
         model,
         formats: model.formats(Some(quant)),
         kv: KvFormat::Bf16,
-        layout: Layout::new(model, tp, 1, None).unwrap(),
+        layout: ParallelLayout::new(model, tp, 1, None).unwrap(),
         speculation: None,
         factors: Parts::splat(1.0),
     }
@@ -113,7 +113,7 @@ fn the_ranks_of_a_worker_wait_for_the_slowest() {
     let (gb300, mut deepseek) = (machine("gb300"), model("DeepSeek-R1"));
     let dense = Mlp::Dense { intermediate: 2048, bias: false };
     deepseek.layers.iter_mut().for_each(|layer| layer.mlp = dense);
-    let layout = Layout::new(&deepseek, 1, 2, None).unwrap();
+    let layout = ParallelLayout::new(&deepseek, 1, 2, None).unwrap();
     let mut model =
         StepModel::new(&Setup { layout, ..setup(&gb300, &deepseek, WeightFormat::Fp8, 1) })
             .unwrap();
@@ -150,9 +150,9 @@ fn an_all_reduce_that_leaves_the_server_is_slower() {
 fn a_tpu_pads_to_buckets_and_gains_only_memory_from_four_bits() {
     let (tpu, llama) = (machine("tpuv7"), model("Llama-3.1-70B"));
     let parts = |format, len| step(&setup(&tpu, &llama, format, 8), (0, len), 0).1;
-    let products = |len| parts(WeightFormat::Fp8, len)[Part::Products];
-    assert!(products(1025) == products(1536) && products(1025) > 1.4 * products(1024));
-    assert!(parts(WeightFormat::Nvfp4, 8192)[Part::Products] >= products(8192));
+    let linears = |len| parts(WeightFormat::Fp8, len)[Part::Products];
+    assert!(linears(1025) == linears(1536) && linears(1025) > 1.4 * linears(1024));
+    assert!(parts(WeightFormat::Nvfp4, 8192)[Part::Products] >= linears(8192));
     assert!(
         parts(WeightFormat::Nvfp4, 1)[Part::Weights]
             < 0.7 * parts(WeightFormat::Fp8, 1)[Part::Weights]

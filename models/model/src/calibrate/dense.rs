@@ -3,7 +3,7 @@
 use gemm::Parallelism;
 use rayon::prelude::*;
 
-/// Columns that are factored between two products.
+/// Columns that are factored between two matmuls.
 const PANEL: usize = 64;
 
 /// Part of a matrix of `f32`.
@@ -29,7 +29,7 @@ impl<'a> View<'a> {
 }
 
 /// `out += a b`, where the rows of `out` are `stride` apart.
-pub(super) fn add_product(out: &mut [f32], stride: usize, a: View, b: View) {
+pub(super) fn add_matmul(out: &mut [f32], stride: usize, a: View, b: View) {
     let ([rows, depth], cols) = (a.dims, b.dims[1]);
     if rows * depth * cols == 0 {
         return;
@@ -57,7 +57,7 @@ pub(super) fn cholesky(h: &mut [f32], size: usize) -> bool {
         known.clear();
         known.resize((size - start) * width, 0.0);
         let left = |rows: usize| View::new(below, [rows, start], size);
-        add_product(&mut known, width, left(size - start), left(width).transposed());
+        add_matmul(&mut known, width, left(size - start), left(width).transposed());
 
         // Solves one row of the panel against the rows of its top square that are done.
         let solve = |row: &mut [f32], known: &[f32], top: &[f32]| {
@@ -94,7 +94,7 @@ mod tests {
         let size = 2 * PANEL + 9;
         let x = dummy::vector("x", 3 * size * size).values();
         let (x, mut h) = (View::new(&x, [3 * size, size], size), vec![0.0; size * size]);
-        add_product(&mut h, size, x.transposed(), x);
+        add_matmul(&mut h, size, x.transposed(), x);
         let mut l = h.clone();
         assert!(cholesky(&mut l, size));
         for (row, col) in (0..size).flat_map(|row| (0..=row).map(move |col| (row, col))) {

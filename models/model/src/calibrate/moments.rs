@@ -2,9 +2,9 @@
 
 use rayon::prelude::*;
 
-use super::dense::{View, add_product, cholesky};
+use super::dense::{View, add_matmul, cholesky};
 
-/// Rows of the triangle that one product fills.
+/// Rows of the triangle that one matmul fills.
 const BAND: usize = 192;
 /// The least share by which the diagonal is raised.
 const LEAST_DAMPING: f32 = 0.01;
@@ -35,7 +35,7 @@ impl Moments {
         for (band, start) in self.sums.chunks_mut(BAND * size).zip((0..).step_by(BAND)) {
             let rows = band.len() / size;
             let these = View::new(&inputs[start..], [samples, rows], size).transposed();
-            add_product(band, size, these, View::new(inputs, [samples, start + rows], size));
+            add_matmul(band, size, these, View::new(inputs, [samples, start + rows], size));
         }
         self.samples += samples;
     }

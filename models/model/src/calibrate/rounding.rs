@@ -9,13 +9,13 @@ use std::array::from_fn;
 
 use rayon::prelude::*;
 
-use super::dense::{View, add_product};
+use super::dense::{View, add_matmul};
 use super::moments::Factor;
 use crate::minifloat::{decode_e4m3, encode_e2m1, encode_e4m3, round_e2m1};
 use crate::quantize::{mxfp4_candidates, nvfp4_candidates, pack_nibbles, peak};
 use crate::{Format, MXFP4_BLOCK, Matrix, NVFP4_BLOCK};
 
-/// Places that are rounded between two products; whole blocks of any format.
+/// Places that are rounded between two matmuls; whole blocks of any format.
 const SPAN: usize = 64;
 
 /// A matrix in FP8 or FP4, and the sum of the squared errors of its outputs.
@@ -97,7 +97,7 @@ fn sweep<const B: usize, const N: usize>(
         if end < cols {
             let done = View::new(&errors[end..], [rows.len(), cols - end], cols);
             let below = View::new(&lower[end * cols + start..], [cols - end, end - start], cols);
-            add_product(&mut terms, SPAN, done, below);
+            add_matmul(&mut terms, SPAN, done, below);
         }
         let each =
             rows.par_iter_mut().zip(errors.par_chunks_mut(cols).zip(terms.par_chunks_mut(SPAN)));

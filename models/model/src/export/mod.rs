@@ -13,7 +13,7 @@ use serde_json::Value;
 pub use self::record::{Entry, Record};
 use self::shards::Shards;
 pub use self::staging::Staging;
-use self::staging::cannot_write;
+use self::staging::write_json;
 use crate::modules::Module;
 use crate::quantize::convert_projection;
 use crate::{BackendError, Format, LoadFormat, Matrix, Projection, Quant, Result, Weights};
@@ -187,9 +187,4 @@ impl Source {
         }
         Ok(config.into())
     }
-}
-
-fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value).expect("it is plain data") + "\n";
-    fs::write(path, text).map_err(|error| cannot_write(path, &error))
 }

@@ -38,7 +38,7 @@ pub struct Entry {
     pub format: String,
     /// Its weights.
     pub weights: usize,
-    /// The divergence with only its product in the smallest format, if that was measured.
+    /// The divergence with only its matmul in the smallest format, if that was measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sensitivity: Option<f64>,
 }

@@ -9,8 +9,7 @@ use safetensors::tensor::TensorView;
 use serde_json::json;
 use terrace_spec::{SINGLE_WEIGHTS, WEIGHTS_INDEX};
 
-use super::staging::cannot_write;
-use super::write_json;
+use super::staging::{cannot_write, write_json};
 use crate::Result;
 
 pub(super) struct Shards<'a> {

@@ -125,3 +125,8 @@ fn remove_abandoned(parent: &Path, prefix: &str) {
 pub(super) fn cannot_write(path: &Path, cause: &dyn std::fmt::Display) -> BackendError {
     BackendError(format!("cannot write {}: {cause}", path.display()))
 }
+
+pub(super) fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    let text = serde_json::to_string_pretty(value).expect("it is plain data") + "\n";
+    fs::write(path, text).map_err(|error| cannot_write(path, &error))
+}

@@ -3,7 +3,9 @@
 use candle_core::{Device, Error, Result, Tensor};
 use terrace_scheduler::TokenId;
 
-use super::{add_bias, attention, dequantize, experts, linear, rms_norm, route, swiglu};
+use super::operations::{
+    add_bias, attention, dequantize, experts, linear, rms_norm, route, swiglu,
+};
 use crate::modules::Module;
 use crate::{Projection, Weights};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use terrace_scheduler::{Draw, TokenId, TokenMask};
+use terrace_scheduler::{SamplingMetadata, TokenId, TokenMask};
 
 /// Keeps a logit finite however extreme a penalty is.
 const LOGIT_LIMIT: f32 = 1e30;
@@ -26,17 +26,17 @@ impl Adjustment {
     }
 }
 
-/// The changes for a draw, at most one for each token. `drawn` follows its history. Its mask is
-/// applied apart, as a grammar bans most of the vocabulary.
-pub fn adjustments(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
+/// The changes to the logits, at most one for each token. `sampled` follows the history. The mask
+/// is applied apart, as a grammar bans most of the vocabulary.
+pub fn adjustments(sample: &SamplingMetadata, sampled: Option<TokenId>) -> Vec<Adjustment> {
     fn entry(changes: &mut BTreeMap<TokenId, Adjustment>, token: TokenId) -> &mut Adjustment {
         changes.entry(token).or_insert(Adjustment { token, repetition: 1.0, offset: 0.0 })
     }
-    let sampling = &draw.sampling;
+    let sampling = &sample.sampling;
     let mut changes = BTreeMap::new();
-    if let Some(history) = &draw.history {
-        let (prompt, output) = history.split_at(draw.prompt_len);
-        for &token in output.iter().chain(&drawn) {
+    if let Some(history) = &sample.history {
+        let (prompt, output) = history.split_at(sample.prompt_len);
+        for &token in output.iter().chain(&sampled) {
             let presence =
                 if changes.contains_key(&token) { 0.0 } else { sampling.presence_penalty };
             entry(&mut changes, token).offset -= presence + sampling.frequency_penalty;
@@ -44,7 +44,7 @@ pub fn adjustments(draw: &Draw, drawn: Option<TokenId>) -> Vec<Adjustment> {
         if sampling.repetition_penalty != 1.0 {
             // A long prompt has few distinct tokens, and this runs in every step.
             let mut seen = Vec::new();
-            for &token in prompt.iter().chain(output).chain(&drawn) {
+            for &token in prompt.iter().chain(output).chain(&sampled) {
                 seen.resize(seen.len().max(token as usize + 1), false);
                 if !std::mem::replace(&mut seen[token as usize], true) {
                     entry(&mut changes, token).repetition = sampling.repetition_penalty;
@@ -84,13 +84,13 @@ mod tests {
             logit_bias: vec![(1, 10.0), (3, 1.0), (40, 100.0)],
             ..Sampling::default()
         };
-        let draw = Draw {
+        let sample = SamplingMetadata {
             sampling: Arc::new(sampling),
             prompt_len: 1,
             history: Some(Arc::new(vec![0, 1, 2])),
             mask: None,
         };
-        let changes = adjustments(&draw, Some(2));
+        let changes = adjustments(&sample, Some(2));
         let results: Vec<_> = changes.iter().map(|c| (c.token, c.apply(4.0))).collect();
         assert_eq!(results, [(0, 2.0), (1, 11.25), (2, 0.75), (3, 5.0), (40, 104.0)]);
         assert_eq!(changes[0].apply(-4.0), -8.0);

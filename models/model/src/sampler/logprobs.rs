@@ -2,7 +2,7 @@
 
 use terrace_scheduler::{Logprobs, TokenId};
 
-use super::{fold_lanes, maximum};
+use super::reduce::{fold_lanes, maximum};
 use crate::exp;
 
 /// What to subtract from each logit to get its logprob.

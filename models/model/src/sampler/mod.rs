@@ -1,58 +1,35 @@
 //! Turns a row of logits into a token, on the host. A device's sampler is tested against this one.
 
 mod adjust;
-mod draw;
+mod distribution;
 mod logprobs;
+mod reduce;
 
 pub use adjust::{Adjustment, adjustments};
-pub(crate) use draw::mix;
-pub use draw::{is_greedy, uniform};
+pub(crate) use distribution::mix;
+pub use distribution::{is_greedy, uniform};
 pub use logprobs::log_sum_exp;
-use terrace_scheduler::{Pick, TokenId};
+use terrace_scheduler::{SampledToken, TokenId};
 
+pub use self::reduce::{maximum, total};
 use crate::{Want, Wanted};
 
-/// Does what `wanted` asks with its `logits`. `drawn` is the chunk's input, if the step before
-/// drew it.
-pub fn pick(logits: &[f32], wanted: &Wanted, drawn: Option<TokenId>) -> Pick {
+/// Does what `wanted` asks with its `logits`. `sampled` is the chunk's input, if the step before
+/// sampled it.
+pub fn sample(logits: &[f32], wanted: &Wanted, sampled: Option<TokenId>) -> SampledToken {
     let token = match &wanted.want {
-        Want::Score { target, .. } => *target,
-        Want::Draw(draw) => {
+        Want::PromptLogprob { target, .. } => *target,
+        Want::Sample(sample) => {
             let mut adjusted = logits.to_vec();
-            for adjustment in adjustments(draw, drawn) {
+            for adjustment in adjustments(sample, sampled) {
                 let logit = &mut adjusted[adjustment.token as usize];
                 *logit = adjustment.apply(*logit);
             }
-            if let Some(mask) = &draw.mask {
+            if let Some(mask) = &sample.mask {
                 adjust::ban(&mut adjusted, mask);
             }
-            draw::draw(&mut adjusted, &draw.sampling, wanted.position)
+            distribution::sample_token(&mut adjusted, &sample.sampling, wanted.position)
         }
     };
-    Pick { token, logprobs: wanted.top().map(|top| logprobs::logprobs(logits, token, top)) }
-}
-
-/// Folds in 16 independent lanes, which vectorizes where a plain fold over floats cannot.
-#[inline(always)]
-fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; 16] {
-    let mut lanes = [start; 16];
-    let (whole, rest) = values.as_chunks::<16>();
-    for chunk in whole {
-        lanes = std::array::from_fn(|lane| fold(lanes[lane], chunk[lane]));
-    }
-    lanes.iter_mut().zip(rest).for_each(|(lane, &value)| *lane = fold(*lane, value));
-    lanes
-}
-
-/// The largest value, ignoring NaN.
-#[inline(always)]
-pub fn maximum(values: &[f32]) -> f32 {
-    let larger = |a: f32, b: f32| if b > a { b } else { a };
-    fold_lanes(values, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger)
-}
-
-/// The sum. Zeros at the end do not change how it is rounded.
-#[inline(always)]
-pub fn total(values: &[f32]) -> f32 {
-    fold_lanes(values, 0.0, |sum, value| sum + value).iter().sum()
+    SampledToken { token, logprobs: wanted.top().map(|top| logprobs::logprobs(logits, token, top)) }
 }

@@ -1,4 +1,4 @@
-//! Products of many rows, on the matrix unit.
+//! Matmuls of many rows, on the matrix unit.
 //!
 //! Tiles 0 to 3 are the sums of a task's panels, 4 and 5 the parts of the inputs, and 6 and 7 weights.
 
@@ -6,9 +6,10 @@ use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
+use super::STEP;
+use super::task::Task;
 use super::weights::{Tile, Weights};
-use super::{STEP, Task};
-use crate::linear::TASK_PANELS;
+use crate::linear::packed::TASK_PANELS;
 use crate::simd::{AMX_ROWS, Line};
 
 /// The steps whose weights stay in L1 while all rows pass.
@@ -67,7 +68,7 @@ unsafe fn add_run<W: Weights>(
     assert!(corners[TASK_PANELS - 1] + count <= sums.len());
     let sums = sums.as_mut_ptr();
     let before = (task.rows.start + run.start) * task.part.cols / STEP * parts;
-    let inputs = &task.inputs.lines[W::ROUNDING as usize][before..];
+    let activations = &task.activations.lines[W::ROUNDING as usize][before..];
 
     if is_first {
         fetch::<W>(task, &panels, steps.start, &mut slab[0]);
@@ -86,7 +87,7 @@ unsafe fn add_run<W: Weights>(
                 true => panels[p][step * W::BYTES..][..W::BYTES].as_ptr().cast(),
                 false => slab[index & last_slot][p].as_ptr(),
             });
-            let x = inputs[step * parts * count..][..parts * count].as_ptr();
+            let x = activations[step * parts * count..][..parts * count].as_ptr();
             amx.load::<4>(x);
             amx.load::<6>(weights[0]);
             amx.multiply_add::<0, 4, 6>();

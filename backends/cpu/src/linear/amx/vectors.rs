@@ -1,21 +1,23 @@
-//! Products of a few rows in vector registers, summed as the matrix unit would.
+//! Matmuls of a few rows in vector registers, summed as the matrix unit would.
 
 #![allow(clippy::needless_range_loop, reason = "the indices are unrolled into register names")]
 
 use std::array::from_fn;
 use std::ops::Range;
 
+use super::STEP;
+use super::rounding::Rounding;
+use super::task::Task;
 use super::weights::{Bytes, Fp4, Weights};
-use super::{Rounding, STEP, Task};
-use crate::linear::TASK_PANELS;
 use crate::linear::fp4::read_run;
+use crate::linear::packed::TASK_PANELS;
 use crate::simd::{Line, Simd};
 
 /// One row against 8-bit weights.
 pub(super) fn add_bytes<W: Bytes>(task: &Task, steps: Range<usize>, sums: &mut [Line]) {
     let (amx, simd, panels) = (task.amx, task.amx.0, task.panel_bytes());
-    let inputs: &[[f32; STEP]] =
-        bytemuck::cast_slice(task.inputs.lines[Rounding::Nearest as usize].as_chunks::<2>().0);
+    let activations: &[[f32; STEP]] =
+        bytemuck::cast_slice(task.activations.lines[Rounding::Nearest as usize].as_chunks::<2>().0);
     amx.enable(
         #[inline(always)]
         || {
@@ -24,7 +26,7 @@ pub(super) fn add_bytes<W: Bytes>(task: &Task, steps: Range<usize>, sums: &mut [
                     from_fn(|p| panels[p][step * W::BYTES..][..W::BYTES].as_chunks().0);
                 let ahead = task.part.ahead_of(step * W::BYTES, TASK_PANELS);
                 let mut halves = [[simd.splat(0.0); 2]; TASK_PANELS];
-                for (quad, x) in inputs[step].as_chunks::<4>().0.iter().enumerate() {
+                for (quad, x) in activations[step].as_chunks::<4>().0.iter().enumerate() {
                     for p in 0..TASK_PANELS {
                         amx.prefetch(&quads[p][quad], ahead);
                         for input in 0..4 {
@@ -63,7 +65,7 @@ fn fp4_rows<const BLOCK: usize>(task: &Task, rows: usize, steps: Range<usize>, s
     let (amx, simd, panels) = (task.amx, task.amx.0, task.panel_bytes());
     let size = Fp4::<BLOCK>::BYTES;
     for step in steps {
-        let (evens, odds) = task.inputs.bytes[2 * step * rows..][..2 * rows].split_at(rows);
+        let (evens, odds) = task.activations.bytes[2 * step * rows..][..2 * rows].split_at(rows);
         let ahead = task.part.ahead_of(step * size, TASK_PANELS);
         for (panel, sums) in panels.iter().zip(sums.chunks_exact_mut(rows)) {
             let bytes = &panel[step * size..][..size];

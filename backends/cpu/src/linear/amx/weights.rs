@@ -1,6 +1,7 @@
 //! Reads one step of a panel as BF16 values.
 
-use super::{Rounding, STEP};
+use super::STEP;
+use super::rounding::Rounding;
 use crate::linear::fp4::read_run;
 use crate::linear::packed::FP4_CODE_BYTES;
 use crate::simd::{Amx, LANES, Line, Simd};

@@ -24,8 +24,8 @@ fn mask() -> Arc<TokenMask> {
     Arc::new(TokenMask::banning(&[0, 1]))
 }
 
-/// Adds a request that gives that answer only if each of its draws has the mask.
-fn add_guided(rig: &mut Rig, id: u64, prompt: &[TokenId]) {
+/// Adds a request that gives that answer only if each of its tokens is sampled with the mask.
+fn add_structured(rig: &mut Rig, id: u64, prompt: &[TokenId]) {
     let mut request = rig.request(id, prompt, answer(prompt).0);
     request.stopping = Stopping::after(TOKENS);
     request.sampling = Arc::new(Sampling { first_mask: Some(mask()), ..Sampling::default() });
@@ -34,17 +34,17 @@ fn add_guided(rig: &mut Rig, id: u64, prompt: &[TokenId]) {
 }
 
 #[test]
-fn a_guided_request_is_not_scheduled_ahead_and_holds_up_no_other() {
+fn a_request_with_structured_output_is_not_scheduled_ahead_and_holds_up_no_other() {
     let mut rig = Rig::new(limits(4, 32));
-    add_guided(&mut rig, 0, &[2, 3, 4]);
+    add_structured(&mut rig, 0, &[2, 3, 4]);
     rig.add(1, &[5, 6], 20);
     assert_eq!(rig.schedule(FIRST).unwrap().chunks.len(), 2);
     // A mask that comes before the token that it depends on is not used.
-    rig.scheduler.guide(RequestId(0), mask());
+    rig.scheduler.set_mask(RequestId(0), mask());
     rig.run_steps(2);
     assert_eq!((rig.outcome(0).tokens.len(), rig.outcome(1).tokens.len()), (1, 20));
 
-    rig.scheduler.guide(RequestId(0), mask());
+    rig.scheduler.set_mask(RequestId(0), mask());
     rig.check();
     rig.run_steps(2);
     assert_eq!(rig.outcome(0).tokens, answer(&[2, 3, 4]).1[..2]);
@@ -64,7 +64,7 @@ fn masks_that_come_at_any_time_survive_preemption_and_handoff() {
         let mut prompt =
             || (0..rng.random_range(1..14)).map(|_| rng.random_range(0..VOCAB)).collect();
         let prompts: [Vec<TokenId>; 4] = std::array::from_fn(|_| prompt());
-        (0..).zip(&prompts).for_each(|(id, prompt)| add_guided(&mut rig, id, prompt));
+        (0..).zip(&prompts).for_each(|(id, prompt)| add_structured(&mut rig, id, prompt));
 
         let mut masks = [0; 4];
         for _ in 0..20_000 {
@@ -76,10 +76,10 @@ fn masks_that_come_at_any_time_survive_preemption_and_handoff() {
                 _ => {
                     let index = rng.random_range(0..4);
                     let id = RequestId(index as u64);
-                    let drawn = rig.outcomes.get(&id).map_or(0, |outcome| outcome.tokens.len());
-                    assert!(drawn <= masks[index] + 1, "a token was drawn before its mask");
-                    if std::mem::replace(&mut masks[index], drawn) < drawn {
-                        rig.scheduler.guide(id, mask());
+                    let sampled = rig.outcomes.get(&id).map_or(0, |outcome| outcome.tokens.len());
+                    assert!(sampled <= masks[index] + 1, "a token was sampled before its mask");
+                    if std::mem::replace(&mut masks[index], sampled) < sampled {
+                        rig.scheduler.set_mask(id, mask());
                         rig.check();
                     }
                 }

@@ -1,20 +1,21 @@
 //! What only a simulation asks for: steps that stand for several, and steps that admit no one.
 
 use terrace_scheduler::{
-    Batch, ChunkOutput, Content, Event, Pick, Request, RequestId, Scheduler, Stopping,
+    Batch, ChunkOutput, Content, Event, Request, RequestId, SampledToken, Scheduler, Stopping,
 };
 
 use crate::rig::{FIRST, limits};
 
 fn add(scheduler: &mut Scheduler, id: u64, prompt: usize, output: usize) {
-    let (content, stopping) = (Content::from_names(prompt, Vec::new()), Stopping::after(output));
+    let (content, stopping) =
+        (Content::from_block_hashes(prompt, Vec::new()), Stopping::after(output));
     let request = Request { id: RequestId(id), content, sampling: Default::default(), stopping };
     scheduler.add(request).unwrap();
 }
 
 fn complete(scheduler: &mut Scheduler, batch: &Batch) {
-    let drawn = Some(Pick { token: 0, logprobs: None });
-    let output = ChunkOutput { scored: Vec::new(), drawn };
+    let sampled = Some(SampledToken { token: 0, logprobs: None });
+    let output = ChunkOutput { prompt_logprobs: Vec::new(), sampled };
     scheduler.complete(FIRST, vec![output; batch.chunks.len()]);
     assert_eq!(scheduler.audit(), Ok(()));
 }
@@ -30,11 +31,11 @@ fn decoding(blocks: u32, outputs: &[usize]) -> Scheduler {
 }
 
 #[test]
-fn a_leap_ends_each_request_at_its_own_length() {
+fn fast_forwarding_ends_each_request_at_its_own_length() {
     let mut scheduler = decoding(32, &[10, 30]);
     let step = scheduler.schedule(FIRST).unwrap();
     assert_eq!(scheduler.steady_tokens(FIRST), 8);
-    scheduler.leap(FIRST, 20);
+    scheduler.fast_forward(FIRST, 20);
     complete(&mut scheduler, &step);
     let ended = scheduler.events().filter(|(_, event)| matches!(event, Event::Finished(_)));
     assert_eq!(ended.map(|(id, _)| id.0).collect::<Vec<_>>(), [0]);
@@ -43,11 +44,11 @@ fn a_leap_ends_each_request_at_its_own_length() {
 }
 
 #[test]
-fn a_leap_takes_the_blocks_that_are_free_and_preempts_no_one() {
+fn fast_forwarding_takes_the_blocks_that_are_free_and_preempts_no_one() {
     let mut scheduler = decoding(6, &[20, 20]);
     let step = scheduler.schedule(FIRST).unwrap();
     assert_eq!(scheduler.steady_tokens(FIRST), 4);
-    scheduler.leap(FIRST, 18);
+    scheduler.fast_forward(FIRST, 18);
     complete(&mut scheduler, &step);
     let stats = scheduler.stats();
     assert_eq!((stats.blocks.held, stats.running, stats.preemptions), (6, 2, 0));

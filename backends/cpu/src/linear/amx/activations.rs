@@ -1,10 +1,11 @@
-//! The inputs of a product, rounded once for all its tasks.
+//! The activations of a matmul, rounded once for all its tasks.
 
 use std::arch::x86_64::__m512;
 
 use terrace_model::NVFP4_BLOCK;
 
-use super::{Rounding, STEP};
+use super::STEP;
+use super::rounding::Rounding;
 use crate::linear::Packed;
 use crate::linear::amx_layout::LIFT;
 use crate::simd::{AMX_ROWS, Amx, ByteBlock, FP4_OFFSET, LANES, Line, Simd};

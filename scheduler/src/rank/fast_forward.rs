@@ -13,24 +13,24 @@ impl Rank {
             return 0;
         };
         let active = self.running.iter().filter(|seq| seq.in_flight());
-        let to_go = active.map(|seq| seq.leap_room().unwrap_or(0)).min().unwrap_or(0);
+        let to_go = active.map(|seq| seq.fast_forward_room().unwrap_or(0)).min().unwrap_or(0);
         let device = cache.occupancy(self.id, Tier::Device);
         to_go.min((device.free + device.cached) / step.chunks.len() * self.limits.block_size)
     }
 
-    pub(crate) fn leap(&mut self, tokens: usize, cache: &mut Cache) {
+    pub(crate) fn fast_forward(&mut self, tokens: usize, cache: &mut Cache) {
         assert_eq!(self.in_flight.len(), 1, "a later step would start where this one ends");
         let (step, block_size) = (&mut self.in_flight[0], self.limits.block_size);
         let active = self.running.iter_mut().filter(|seq| seq.in_flight());
         for (seq, (_, len)) in active.zip(&mut step.chunks) {
-            let wanted = seq.leap_room().unwrap_or(0).min(tokens);
+            let wanted = seq.fast_forward_room().unwrap_or(0).min(tokens);
             while !seq.has_room(wanted, block_size) {
                 let Some(block) = cache.grow(self.id) else { break };
                 seq.grow(block);
             }
-            let granted = seq.leap(wanted, block_size);
+            let granted = seq.fast_forward(wanted, block_size);
             *len += granted;
-            step.leapt += granted;
+            step.fast_forwarded += granted;
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Temperature, the three cut-offs and the seeded draw.
+//! Temperature, the three cut-offs and seeded sampling.
 
 use terrace_scheduler::{Sampling, TokenId};
 
-use super::{maximum, total};
+use super::reduce::{maximum, total};
 use crate::exp;
 
 /// Whether the likeliest token is always taken.
@@ -10,7 +10,7 @@ pub fn is_greedy(sampling: &Sampling) -> bool {
     sampling.temperature < 1e-5 || sampling.top_k == Some(1)
 }
 
-/// The random number in `[0, 1)` behind the draw at a position.
+/// The random number in `[0, 1)` behind the token sampled at a position.
 pub fn uniform(seed: u64, position: usize) -> f32 {
     (mix(mix(seed).wrapping_add(position as u64)) >> 40) as f32 / (1 << 24) as f32
 }
@@ -25,8 +25,8 @@ pub(crate) fn mix(state: u64) -> u64 {
     z ^ z >> 31
 }
 
-/// Draws a token. `logits` is used as scratch space.
-pub(super) fn draw(logits: &mut [f32], sampling: &Sampling, position: usize) -> TokenId {
+/// Samples a token. `logits` is used as scratch space.
+pub(super) fn sample_token(logits: &mut [f32], sampling: &Sampling, position: usize) -> TokenId {
     let best = maximum(logits);
     if is_greedy(sampling) {
         return logits.iter().position(|&logit| logit == best).unwrap_or(0) as TokenId;
@@ -82,7 +82,8 @@ mod tests {
     fn assert_frequencies(sampling: Sampling, weights: [f32; 5]) {
         let mut counts = [0.0; 5];
         for position in 0..20_000 {
-            counts[draw(&mut ODDS.map(f32::ln), &sampling, position) as usize] += 1.0 / 20_000.0;
+            counts[sample_token(&mut ODDS.map(f32::ln), &sampling, position) as usize] +=
+                1.0 / 20_000.0;
         }
         for (count, weight) in counts.iter().zip(weights) {
             let expected = weight / weights.iter().sum::<f32>();
@@ -96,7 +97,7 @@ mod tests {
     }
 
     #[test]
-    fn draws_follow_the_tempered_distribution() {
+    fn samples_follow_the_tempered_distribution() {
         assert_frequencies(warm(), ODDS);
         assert_frequencies(Sampling { temperature: 0.5, ..warm() }, ODDS.map(|p| p * p));
     }

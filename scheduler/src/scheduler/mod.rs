@@ -1,29 +1,34 @@
 //! The one object that a driver talks to: all ranks of a process or a cluster, and their cache.
 
+mod disaggregation;
+mod hints;
+mod loss;
+mod route;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use terrace_kvcache::{
-    BlockId, BlockName, Cache, HoldId, Oracle, PeerId, RankId, Tier, TransferId,
+    BlockHash, BlockId, Cache, HoldId, Oracle, PeerId, RankId, Tier, TransferId,
 };
 
+use self::hints::Pending;
 use crate::conversations::{Conversations, TurnId};
-use crate::hints::Pending;
 use crate::rank::{LEASE_GRACE, Rank, Shared};
 use crate::{
-    Batch, ChunkOutput, Command, Config, Event, FinishReason, Handoff, Leg, Limits, Prefetch,
-    Refusal, Request, RequestId, Role, Stats, Strategy, TokenMask,
+    Batch, ChunkOutput, Command, Config, Event, FinishReason, Handoff, Limits, Prefetch, Refusal,
+    Request, RequestId, RequestPart, Role, Stats, Strategy, TokenMask,
 };
 
 /// Where a request is.
 #[derive(Debug)]
 pub(crate) struct Placement {
-    /// The ranks that have a leg of it.
+    /// The ranks that have a part of it.
     pub(crate) ranks: Vec<RankId>,
-    /// The request, for a leg that has yet to start.
-    pub(crate) other_leg: Option<Request>,
+    /// The request, for a part that has yet to start.
+    pub(crate) other_part: Option<Request>,
 }
 
 #[derive(Debug)]
@@ -115,11 +120,11 @@ impl Scheduler {
 
     /// Queues a request.
     pub fn add(&mut self, request: Request) -> Result<(), Refusal> {
-        self.add_leg(request, Leg::Whole)
+        self.add_part(request, RequestPart::Whole)
     }
 
     /// Queues a request, or the part of one that a router gave this process.
-    pub fn add_leg(&mut self, request: Request, leg: Leg) -> Result<(), Refusal> {
+    pub fn add_part(&mut self, request: Request, part: RequestPart) -> Result<(), Refusal> {
         self.limits.check(request.content.known(), request.stopping.max_tokens)?;
         if self.placed.contains_key(&request.id) {
             return Err(Refusal::DuplicateId);
@@ -129,11 +134,11 @@ impl Scheduler {
         }
         self.unfinished += 1;
         if self.strategy.prefetch == Prefetch::NextTurn {
-            let names = request.content.names();
-            let cached = self.lookup(names).1.total();
-            self.conversations.arrive(request.id, names, cached, self.shared.now);
+            let hashes = request.content.block_hashes();
+            let cached = self.lookup(hashes).1.total();
+            self.conversations.arrive(request.id, hashes, cached, self.shared.now);
         }
-        self.dispatch(request, leg);
+        self.dispatch(request, part);
         self.settle();
         Ok(())
     }
@@ -149,12 +154,12 @@ impl Scheduler {
         }
     }
 
-    /// Gives a [guided](crate::Sampling::first_mask) request the mask for the token after its
-    /// latest [`Event::Token`]. Until then it keeps its blocks, and steps run without it.
-    pub fn guide(&mut self, id: RequestId, mask: Arc<TokenMask>) {
+    /// Gives a request with [structured output](crate::Sampling::first_mask) the mask for the token
+    /// after its latest [`Event::Token`]. Until then it keeps its blocks, and steps run without it.
+    pub fn set_mask(&mut self, id: RequestId, mask: Arc<TokenMask>) {
         for rank in self.placed.get(&id).map(|placed| placed.ranks.clone()).unwrap_or_default() {
             if let Some(seq) = self.ranks[rank.index()].sequence(id) {
-                seq.guide(mask.clone());
+                seq.set_mask(mask.clone());
                 self.announce(rank);
             }
         }
@@ -180,16 +185,17 @@ impl Scheduler {
         batch
     }
 
-    /// How many more tokens each request of a rank's only step in flight could draw after it, with
-    /// no end and no preemption before the last. It is 0 unless all of them can [`leap`](Self::leap).
+    /// How many more tokens each request of a rank's only step in flight could sample after it,
+    /// with no end and no preemption before the last. It is 0 unless all of them can
+    /// [fast-forward](Self::fast_forward).
     pub fn steady_tokens(&self, rank: RankId) -> usize {
         self.ranks[rank.index()].steady_tokens(&self.shared.cache)
     }
 
     /// Has a rank's only step in flight yield up to `tokens` more for each request that decodes and
     /// has no real tokens, as far as its length and the free blocks allow. They get no event.
-    pub fn leap(&mut self, rank: RankId, tokens: usize) {
-        self.ranks[rank.index()].leap(tokens, &mut self.shared.cache);
+    pub fn fast_forward(&mut self, rank: RankId, tokens: usize) {
+        self.ranks[rank.index()].fast_forward(tokens, &mut self.shared.cache);
     }
 
     /// Says that a rank's oldest step in flight has written its first `layers` layers. Only a
@@ -224,14 +230,14 @@ impl Scheduler {
     }
 
     /// Says, before the first request, what a rank's disk pool holds, the first to evict first.
-    pub fn preload_disk(&mut self, rank: RankId, blocks: Vec<(BlockId, BlockName)>) {
+    pub fn preload_disk(&mut self, rank: RankId, blocks: Vec<(BlockId, BlockHash)>) {
         self.shared.cache.preload_disk(rank, blocks);
     }
 
-    /// Holds the longest prefix of `names` that a device has, for a peer to read.
-    pub fn hold_for_peer(&mut self, names: &[BlockName]) -> (HoldId, RankId, Vec<BlockId>) {
+    /// Holds the longest prefix of `hashes` that a device has, for a peer to read.
+    pub fn hold_for_peer(&mut self, hashes: &[BlockHash]) -> (HoldId, RankId, Vec<BlockId>) {
         let cache = &mut self.shared.cache;
-        let found = self.ranks.iter().map(|rank| (rank.id, cache.prefix(rank.id, names)));
+        let found = self.ranks.iter().map(|rank| (rank.id, cache.prefix(rank.id, hashes)));
         let (rank, blocks) = found.max_by_key(|(_, blocks)| blocks.len()).expect("there is a rank");
         let hold = cache.hold(rank, blocks.clone());
         if let Some(&last) = blocks.last()
@@ -278,7 +284,7 @@ impl Scheduler {
         self.ranks[rank.index()].stats(&self.shared.cache)
     }
 
-    /// The load on all ranks. A request counts once on each rank that has a leg of it.
+    /// The load on all ranks. A request counts once on each rank that has a part of it.
     pub fn stats(&self) -> Stats {
         let ranks = || self.ranks.iter().map(|rank| self.rank_stats(rank.id));
         Stats {
@@ -327,7 +333,7 @@ impl Scheduler {
     }
 
     pub(crate) fn placement(&mut self, id: RequestId) -> &mut Placement {
-        self.placed.get_mut(&id).expect("a request is placed until its last leg has left")
+        self.placed.get_mut(&id).expect("a request is placed until its last part has left")
     }
 
     pub(crate) fn set_timer(&mut self, at: Duration, timer: Timer) {

@@ -3,39 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{BlockName, Prefetching, RankId, Tier};
+use terrace_kvcache::{BlockHash, Prefetching, RankId, Tier};
 
+use super::{Scheduler, Timer};
 use crate::conversations::TurnId;
-use crate::scheduler::Timer;
+use crate::hint::{Hint, HintId, HintRefusal, MAX_HINTS};
 use crate::sequence::Sequence;
-use crate::{Command, Prefetch, Scheduler};
-
-/// The most hints that may be in progress.
-const MAX_HINTS: usize = 4096;
-
-/// What to do with a chain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hint {
-    /// Bring it to the device, and hold it there for this long.
-    Prefetch(Duration),
-    /// Move it from the device to the nearest tier.
-    Demote,
-}
-
-/// Identifies a hint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct HintId(u64);
-
-/// Why a hint was not accepted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum HintRefusal {
-    /// Too many are in progress.
-    #[error("{MAX_HINTS} hints are in progress already")]
-    TooMany,
-    /// Demoting would only lose the blocks.
-    #[error("there is no tier to demote to (see --kv-host, --kv-disk and --kv-peer)")]
-    NoLowerTier,
-}
+use crate::{Command, Prefetch};
 
 /// A hint in progress.
 #[derive(Debug)]
@@ -43,17 +17,17 @@ pub(crate) struct Pending {
     /// `None` if it is the scheduler's own.
     id: Option<HintId>,
     hint: Hint,
-    names: Arc<Vec<BlockName>>,
+    hashes: Arc<Vec<BlockHash>>,
     ranks: Vec<RankId>,
     /// Its transfers have been asked for.
     started: bool,
 }
 
 impl Scheduler {
-    /// Starts on a hint about the chain `names`. [`Command::HintDone`] reports its end.
-    pub fn hint(&mut self, hint: Hint, names: Arc<Vec<BlockName>>) -> Result<HintId, HintRefusal> {
+    /// Starts on a hint about the chain `hashes`. [`Command::HintDone`] reports its end.
+    pub fn hint(&mut self, hint: Hint, hashes: Arc<Vec<BlockHash>>) -> Result<HintId, HintRefusal> {
         let ranks: Vec<_> = match hint {
-            Hint::Prefetch(_) => vec![self.lookup(&names).0],
+            Hint::Prefetch(_) => vec![self.lookup(&hashes).0],
             Hint::Demote => {
                 let has_tiers = |&rank: &RankId| self.cache().lower_tiers(rank).next().is_some();
                 self.ranks.iter().map(|rank| rank.id).filter(has_tiers).collect()
@@ -63,7 +37,7 @@ impl Scheduler {
             return Err(HintRefusal::NoLowerTier);
         }
         let id = HintId(self.tick());
-        self.start_hint(Some(id), hint, names, ranks)?;
+        self.start_hint(Some(id), hint, hashes, ranks)?;
         self.settle();
         Ok(id)
     }
@@ -82,21 +56,23 @@ impl Scheduler {
         }
         let (cache, now) = (&self.shared.cache, self.shared.now);
         let capacity = Tier::ALL.map(|tier| cache.total_occupancy(tier).total()).iter().sum();
-        if let Some((turn, pause)) = self.conversations.finish(seq.id, seq.names(), now, capacity) {
-            let lead = 2 * cache.load_time(RankId(0), seq.names().len());
+        if let Some((turn, pause)) =
+            self.conversations.finish(seq.id, seq.block_hashes(), now, capacity)
+        {
+            let lead = 2 * cache.load_time(RankId(0), seq.block_hashes().len());
             self.set_timer(now + pause.saturating_sub(lead), Timer::NextTurn(turn));
         }
     }
 
     /// The length of the next turn will decide which pool gets it, so both prepare.
     pub(crate) fn prefetch_turn(&mut self, turn: TurnId) {
-        let Some(names) = self.conversations.awaited(turn) else { return };
+        let Some(hashes) = self.conversations.awaited(turn) else { return };
         for (rank, _) in
-            [true, false].map(|prefill| self.richest(&names, prefill)).into_iter().flatten()
+            [true, false].map(|prefill| self.richest(&hashes, prefill)).into_iter().flatten()
         {
             // A guess that finds no place is dropped.
             let _ =
-                self.start_hint(None, Hint::Prefetch(Duration::ZERO), names.clone(), vec![rank]);
+                self.start_hint(None, Hint::Prefetch(Duration::ZERO), hashes.clone(), vec![rank]);
         }
     }
 
@@ -104,13 +80,13 @@ impl Scheduler {
         &mut self,
         id: Option<HintId>,
         hint: Hint,
-        names: Arc<Vec<BlockName>>,
+        hashes: Arc<Vec<BlockHash>>,
         ranks: Vec<RankId>,
     ) -> Result<(), HintRefusal> {
         if self.hints.len() >= MAX_HINTS {
             return Err(HintRefusal::TooMany);
         }
-        let mut pending = Pending { id, hint, names, ranks, started: false };
+        let mut pending = Pending { id, hint, hashes, ranks, started: false };
         if !self.advance(&mut pending) {
             self.hints.push(pending);
         }
@@ -119,7 +95,7 @@ impl Scheduler {
 
     /// Says whether the hint is done.
     fn advance(&mut self, pending: &mut Pending) -> bool {
-        let Pending { names, ranks, started, .. } = pending;
+        let Pending { hashes, ranks, started, .. } = pending;
         let cache = &mut self.shared.cache;
         let mut held = 0;
         match pending.hint {
@@ -127,14 +103,14 @@ impl Scheduler {
                 let rank = ranks[0];
                 if !*started {
                     let spare = self.ranks[rank.index()].spare_blocks();
-                    *started = cache.prefetch_ahead(rank, names, spare) != Prefetching::Later;
+                    *started = cache.prefetch_ahead(rank, hashes, spare) != Prefetching::Later;
                 }
-                let next = names.get(cache.prefix(rank, names).len());
-                if !*started || next.is_some_and(|name| cache.is_arriving(rank, Tier::Device, name))
+                let next = hashes.get(cache.prefix(rank, hashes).len());
+                if !*started || next.is_some_and(|hash| cache.is_arriving(rank, Tier::Device, hash))
                 {
                     return false;
                 }
-                let hold = (!ttl.is_zero()).then(|| cache.hold_for_hint(rank, names)).flatten();
+                let hold = (!ttl.is_zero()).then(|| cache.hold_for_hint(rank, hashes)).flatten();
                 if let Some((hold, blocks)) = hold {
                     self.set_timer(self.shared.now.saturating_add(ttl), Timer::Hold(hold));
                     held = blocks;
@@ -142,18 +118,18 @@ impl Scheduler {
             }
             Hint::Demote => {
                 if !std::mem::replace(started, true) {
-                    ranks.iter().for_each(|&rank| cache.start_demotion(rank, names));
+                    ranks.iter().for_each(|&rank| cache.start_demotion(rank, hashes));
                 }
                 // Any copy of the chain pins it, so all must end before it can leave.
                 let moving = |&rank: &RankId| {
                     let arriving =
-                        |name| Tier::ALL.iter().any(|&t| cache.is_arriving(rank, t, name));
-                    names.iter().any(arriving)
+                        |hash| Tier::ALL.iter().any(|&t| cache.is_arriving(rank, t, hash));
+                    hashes.iter().any(arriving)
                 };
                 if ranks.iter().any(moving) {
                     return false;
                 }
-                ranks.iter().for_each(|&rank| cache.finish_demotion(rank, names));
+                ranks.iter().for_each(|&rank| cache.finish_demotion(rank, hashes));
             }
         }
         self.shared.commands.extend(pending.id.map(|id| Command::HintDone { id, held }));

@@ -2,7 +2,8 @@
 
 use terrace_kvcache::RankId;
 
-use crate::{Role, Scheduler};
+use super::Scheduler;
+use crate::Role;
 
 impl Scheduler {
     /// Cancels the requests that need these ranks, and forgets their blocks. New requests go to the
@@ -18,7 +19,7 @@ impl Scheduler {
         let no_prefill = !self.can_prefill();
         let struck = self.placed.iter().filter(|(_, placed)| {
             placed.ranks.iter().any(|rank| ranks.contains(rank))
-                || no_prefill && placed.other_leg.is_some()
+                || no_prefill && placed.other_part.is_some()
         });
         let mut struck: Vec<_> = struck.map(|(&id, _)| id).collect();
         struck.sort_unstable();
