@@ -1,6 +1,6 @@
 //! Keeps device blocks in place for something other than a running request.
 
-use rustc_hash::FxHashSet;
+use std::collections::hash_map::Entry;
 
 use super::Cache;
 use crate::pool::Holder;
@@ -29,10 +29,10 @@ impl Cache {
 
     /// Holds as much of a prefix on the device as the prefetch budget allows, and says how much.
     pub fn hold_for_hint(&mut self, rank: RankId, hashes: &[BlockHash]) -> Option<(HoldId, usize)> {
-        let hinted = self.hinted_blocks(rank);
+        let hinted = &self.ranks[rank.index()].hinted;
         let mut room = self.prefetch_budget(rank).saturating_sub(hinted.len());
         let fits = |id: &BlockId| {
-            hinted.contains(id) || room.checked_sub(1).inspect(|&left| room = left).is_some()
+            hinted.contains_key(id) || room.checked_sub(1).inspect(|&left| room = left).is_some()
         };
         let blocks: Vec<_> = self.prefix(rank, hashes).into_iter().take_while(fits).collect();
         let count = blocks.len();
@@ -50,12 +50,24 @@ impl Cache {
 
     /// How many of a rank's blocks hints hold.
     pub fn hinted_count(&self, rank: RankId) -> usize {
-        self.hinted_blocks(rank).len()
+        self.ranks[rank.index()].hinted.len()
     }
 
     /// Ends a hold, unless it has ended.
     pub fn let_go(&mut self, id: HoldId) {
-        if let Some(Hold { rank, blocks, .. }) = self.holds.remove(&id) {
+        if let Some(Hold { rank, blocks, hinted }) = self.holds.remove(&id) {
+            if hinted {
+                let counts = &mut self.ranks[rank.index()].hinted;
+                for &block in &blocks {
+                    let Entry::Occupied(mut count) = counts.entry(block) else {
+                        unreachable!("the blocks of a hint were counted when it took hold of them");
+                    };
+                    *count.get_mut() -= 1;
+                    if *count.get() == 0 {
+                        count.remove();
+                    }
+                }
+            }
             self.release(rank, &blocks);
             self.changed.push(rank);
         }
@@ -78,10 +90,6 @@ impl Cache {
         (self.device(rank).occupancy().total() as f64 * self.policy.prefetch_budget) as usize
     }
 
-    pub(super) fn hinted_blocks(&self, rank: RankId) -> FxHashSet<BlockId> {
-        self.hinted(rank).flat_map(|(_, hold)| hold.blocks.iter().copied()).collect()
-    }
-
     fn hinted(&self, rank: RankId) -> impl Iterator<Item = (HoldId, &Hold)> {
         let holds = self.holds.iter().map(|(&id, hold)| (id, hold));
         holds.filter(move |(_, hold)| hold.hinted && hold.rank == rank)
@@ -90,7 +98,67 @@ impl Cache {
     fn insert_hold(&mut self, hold: Hold) -> HoldId {
         let id = HoldId(self.new_id());
         self.device_mut(hold.rank).hold(&hold.blocks, Holder::User);
+        if hold.hinted {
+            let counts = &mut self.ranks[hold.rank.index()].hinted;
+            hold.blocks.iter().for_each(|&block| *counts.entry(block).or_default() += 1);
+        }
         self.holds.insert(id, hold);
         id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Policy, RankTiers};
+
+    const RANK: RankId = RankId(0);
+
+    /// Two ranks of 16 blocks, of which hints may hold 4.
+    fn cache() -> Cache {
+        let policy = Policy { prefetch_budget: 0.25, ..Policy::default() };
+        Cache::new(policy, [(16, RankTiers::default()); 2])
+    }
+
+    /// Leaves a chain cached on the device, and gives its hashes.
+    fn cached(cache: &mut Cache, ids: &[u8]) -> Vec<BlockHash> {
+        let hashes: Vec<_> = ids.iter().map(|&id| BlockHash::from_bytes([id; 32])).collect();
+        for &hash in &hashes[cache.prefix(RANK, &hashes).len()..] {
+            let block = cache.grow(RANK).unwrap();
+            cache.publish(RANK, block, hash);
+            cache.release(RANK, &[block]);
+        }
+        hashes
+    }
+
+    #[test]
+    fn a_block_counts_once_until_the_last_hint_that_holds_it_ends() {
+        let mut cache = cache();
+        let (one, other) = (cached(&mut cache, &[1, 2, 3]), cached(&mut cache, &[1, 2, 4, 5]));
+        let (first, held) = cache.hold_for_hint(RANK, &one).unwrap();
+        assert_eq!((held, cache.hinted_count(RANK)), (3, 3));
+        // The shared blocks are counted already, which leaves room for one more.
+        let (_, held) = cache.hold_for_hint(RANK, &other).unwrap();
+        assert_eq!((held, cache.hinted_count(RANK), cache.hinted_count(RankId(1))), (3, 4, 0));
+        for _ in 0..2 {
+            cache.let_go(first);
+            assert_eq!(cache.hinted_count(RANK), 3);
+        }
+        assert!(cache.revoke_hint(RANK));
+        assert_eq!(cache.hinted_count(RANK), 0);
+    }
+
+    #[test]
+    fn a_repeated_hint_and_a_hold_of_another_kind_add_nothing_to_the_count() {
+        let mut cache = cache();
+        let chain = cached(&mut cache, &[1, 2, 3]);
+        let for_peer = cache.hold(RANK, cache.prefix(RANK, &chain));
+        assert_eq!(cache.hinted_count(RANK), 0);
+        cache.hold_for_hint(RANK, &chain[..2]).unwrap();
+        let (latest, _) = cache.hold_for_hint(RANK, &chain[..2]).unwrap();
+        cache.let_go(for_peer);
+        assert_eq!(cache.hinted_count(RANK), 2);
+        cache.let_go(latest);
+        assert_eq!(cache.hinted_count(RANK), 0);
     }
 }

@@ -137,7 +137,7 @@ impl Cache {
         }
         let mut room = self.room_beside(rank, &prefix);
         if let Some(spare) = spare {
-            let taken = self.ranks[rank.index()].prefetching + self.hinted_blocks(rank).len();
+            let taken = self.ranks[rank.index()].prefetching + self.hinted_count(rank);
             room = room.saturating_sub(spare).min(self.prefetch_budget(rank).saturating_sub(taken));
         }
         if room < found.len() && self.is_draining(rank) {

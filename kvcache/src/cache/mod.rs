@@ -53,6 +53,8 @@ struct Rank {
     lent_blocks: u32,
     /// Device blocks that prefetches in progress pin.
     prefetching: usize,
+    /// For each device block that hints hold, how many of them do.
+    hinted: FxHashMap<BlockId, usize>,
 }
 
 /// The books of every tier.
@@ -87,6 +89,7 @@ impl Cache {
                 costs: Costs::new(tiers.load_time),
                 lent_blocks: tiers.lent_blocks,
                 prefetching: 0,
+                hinted: FxHashMap::default(),
             }
         });
         Self {
