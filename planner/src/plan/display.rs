@@ -20,7 +20,7 @@ impl PlanCandidate {
             flags.get("kv-cache-dtype").filter(|&kv| kv != "auto").map(|kv| format!("{kv} KV")),
             (!tiers.is_empty()).then(|| format!("{} tier", tiers.join(" + "))),
             flags.get("max-num-batched-tokens").map(|tokens| format!("{tokens} tokens a step")),
-            flags.get("max-num-seqs").map(|seqs| format!("{seqs} seats")),
+            flags.get("max-num-seqs").map(|seqs| format!("max-num-seqs {seqs}")),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }

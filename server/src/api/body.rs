@@ -7,44 +7,21 @@ use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use futures::StreamExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::App;
+use super::app::App;
+use super::body_budget::MAX_BODY_BYTES;
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
 use super::keys::Tenant;
-use super::lanes::Lanes;
 
-/// The largest request body.
-pub const MAX_BODY_BYTES: usize = 8 << 20;
 const LARGE_BODY_BYTES: usize = 64 << 10;
-/// The most that large bodies may take together, from their arrival until they are queued.
-const MAX_HELD_BYTES: usize = 512 << 20;
 /// A body gets a second more than the client's timeout for each this many bytes that arrive.
 const SLOWEST_BYTES_PER_S: f64 = 65_536.0;
-/// The bodies of the first lane.
-const SMALL_BODY_BYTES: usize = 4 << 10;
-const MAX_THREADS_PER_LANE: usize = 16;
 
 /// A large body's share of [`MAX_HELD_BYTES`].
 pub(super) type Held = Option<OwnedSemaphorePermit>;
-
-/// What bodies may take together.
-pub(super) struct Budget {
-    /// A permit for each byte of large bodies.
-    held: Arc<Semaphore>,
-    lanes: Lanes,
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = (cores / 2).clamp(1, MAX_THREADS_PER_LANE);
-        let lanes = Lanes::new(SMALL_BODY_BYTES, MAX_BODY_BYTES, threads);
-        Self { held: Arc::new(Semaphore::new(MAX_HELD_BYTES)), lanes }
-    }
-}
 
 /// Reads the body, and calls `parse` with it on a thread that may block.
 pub(super) async fn parse<T: Send + 'static>(
@@ -87,14 +64,14 @@ async fn read(app: &App, request: Request) -> ApiResult<(Vec<u8>, Held)> {
         return Err(too_large());
     }
     let (mut stream, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
-    let (start, patience) = (Instant::now(), app.options.client_timeout);
+    let (start, client_timeout) = (Instant::now(), app.options.client_timeout);
     let mut held: Held = None;
     let refusal = loop {
         if declared_too_large || bytes.len() > MAX_BODY_BYTES {
             break too_large();
         }
         let earned = Duration::from_secs_f64(bytes.len() as f64 / SLOWEST_BYTES_PER_S);
-        let left = (patience + earned).saturating_sub(start.elapsed()).min(patience);
+        let left = (client_timeout + earned).saturating_sub(start.elapsed()).min(client_timeout);
         let next = timeout(left, stream.next()).await.map_err(|_| {
             app.metrics.timed_out.increment(1);
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body arrived too slowly")

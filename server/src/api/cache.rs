@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 use terrace_kvcache::{PerTier, Tier};
 use terrace_scheduler::{Content, Hint, HintRefusal};
 
+use super::app::App;
 use super::body;
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::{App, params};
+use super::params;
 
 const MAX_TTL_S: f64 = 3600.0;
 

@@ -7,14 +7,15 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
-use super::choice::{Delta, Rated};
+use super::app::App;
+use super::choice::{Delta, TokenLogprobs};
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::order::Order;
 use super::params::Params;
 use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
-use super::{App, structured_output};
+use super::request::ParsedRequest;
+use super::structured_output;
 use crate::Tokenizer;
 use crate::chat::{AnswerParts, CallPart, Splitter};
 use crate::grammar::Grammar;
@@ -33,7 +34,7 @@ pub(super) async fn create(State(app): State<Arc<App>>, request: Request) -> Api
     answer(app, request, &CHAT).await
 }
 
-fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
+fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
     let mut params = Params::take(app, fields)?;
     params.sampling.logprobs = match (
         fields.flag("logprobs", false)?,
@@ -56,7 +57,7 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
     let splitter = Splitter::new(thinking, calls, shows_reasoning);
     let calls = tools.callable(&app.chat, content.is_some())?;
     let field = field.or(calls.is_some().then(|| "tools".into()));
-    Ok(Order {
+    Ok(ParsedRequest {
         field: "messages",
         prompts: vec![prompt],
         params,
@@ -100,16 +101,17 @@ fn call(CallPart { index, name, arguments }: CallPart, streamed: bool) -> Value 
     call
 }
 
-fn logprobs(rated: Vec<Rated>, tokenizer: Arc<Tokenizer>) -> Pieces {
-    let content = rated.into_iter().filter_map(move |Rated { token, logprobs, .. }| {
-        let entry = |&(token, logprob): &(TokenId, f32)| {
-            let bytes = tokenizer.bytes(token);
-            json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
-        };
-        let logprobs = logprobs?;
-        let mut item = entry(&(token, logprobs.logprob));
-        item["top_logprobs"] = logprobs.top.iter().map(entry).collect();
-        Some(item)
-    });
+fn logprobs(token_logprobs: Vec<TokenLogprobs>, tokenizer: Arc<Tokenizer>) -> Pieces {
+    let content =
+        token_logprobs.into_iter().filter_map(move |TokenLogprobs { token, logprobs, .. }| {
+            let entry = |&(token, logprob): &(TokenId, f32)| {
+                let bytes = tokenizer.bytes(token);
+                json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+            };
+            let logprobs = logprobs?;
+            let mut item = entry(&(token, logprobs.logprob));
+            item["top_logprobs"] = logprobs.top.iter().map(entry).collect();
+            Some(item)
+        });
     Pieces::object(&json!({}), [("content", Pieces::list(content))])
 }

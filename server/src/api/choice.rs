@@ -12,7 +12,7 @@ use crate::text::TextStream;
 
 /// A token for the `logprobs` of a reply.
 #[derive(Debug)]
-pub(super) struct Rated {
+pub(super) struct TokenLogprobs {
     pub(super) token: TokenId,
     /// `None` for the first token of a prompt, which nothing predicts.
     pub(super) logprobs: Option<Logprobs>,
@@ -26,7 +26,7 @@ pub(super) struct Delta {
     /// The content.
     pub(super) text: String,
     pub(super) parts: AnswerParts,
-    pub(super) rated: Vec<Rated>,
+    pub(super) token_logprobs: Vec<TokenLogprobs>,
     pub(super) finish: Option<&'static str>,
 }
 
@@ -34,17 +34,18 @@ impl Delta {
     pub(super) fn append(&mut self, next: Self) {
         self.text.push_str(&next.text);
         self.parts.append(next.parts);
-        self.rated.extend(next.rated);
+        self.token_logprobs.extend(next.token_logprobs);
         self.finish = next.finish;
     }
 
     /// The same in deltas that each have the logprobs of at most `tokens`. The first has the text.
     pub(super) fn split(mut self, tokens: usize) -> VecDeque<Self> {
         let mut parts = VecDeque::new();
-        while self.rated.len() > tokens {
-            let last = (self.rated.len() - 1) / tokens * tokens;
-            let (rated, finish) = (self.rated.split_off(last), self.finish.take());
-            parts.push_front(Self { rated, finish, ..Self::default() });
+        while self.token_logprobs.len() > tokens {
+            let last = (self.token_logprobs.len() - 1) / tokens * tokens;
+            let (token_logprobs, finish) =
+                (self.token_logprobs.split_off(last), self.finish.take());
+            parts.push_front(Self { token_logprobs, finish, ..Self::default() });
         }
         parts.push_front(self);
         parts
@@ -53,7 +54,7 @@ impl Delta {
     pub(super) fn is_empty(&self) -> bool {
         self.text.is_empty()
             && self.parts == AnswerParts::default()
-            && self.rated.is_empty()
+            && self.token_logprobs.is_empty()
             && self.finish.is_none()
     }
 }
@@ -61,7 +62,7 @@ impl Delta {
 #[derive(Debug, Default)]
 pub(super) struct Choice {
     /// The logprobs of the prompt from its second token on, until it is echoed.
-    pub(super) scored: Vec<SampledToken>,
+    pub(super) prompt_logprobs: Vec<SampledToken>,
     pub(super) tokens: usize,
     pub(super) finished: bool,
     stream: TextStream,
@@ -69,7 +70,7 @@ pub(super) struct Choice {
     echoed_chars: usize,
     sent_chars: usize,
     /// Tokens whose text is held back, and that are dropped with it if it is a stop string.
-    unsent: VecDeque<Rated>,
+    unsent: VecDeque<TokenLogprobs>,
 }
 
 impl Choice {
@@ -85,13 +86,14 @@ impl Choice {
         tokenizer: &Tokenizer,
     ) -> Delta {
         let (mut stream, mut delta) = (TextStream::default(), Delta::default());
-        let mut logprobs = std::iter::once(None)
-            .chain(std::mem::take(&mut self.scored).into_iter().map(|pick| pick.logprobs));
+        let mut logprobs = std::iter::once(None).chain(
+            std::mem::take(&mut self.prompt_logprobs).into_iter().map(|entry| entry.logprobs),
+        );
         let is_known = prompt.text.is_some() && params.sampling.prompt_logprobs.is_none();
         let tokens = if is_known { &[] } else { prompt.tokens.as_slice() };
         for (index, &token) in tokens.iter().enumerate() {
             if params.sampling.prompt_logprobs.is_some() {
-                delta.rated.push(Rated {
+                delta.token_logprobs.push(TokenLogprobs {
                     token,
                     logprobs: logprobs.next().flatten(),
                     offset: stream.chars(),
@@ -105,9 +107,9 @@ impl Choice {
             self.echoed_chars = text.chars().count();
             let added = stream.chars().saturating_sub(self.echoed_chars);
             delta
-                .rated
+                .token_logprobs
                 .iter_mut()
-                .for_each(|rated| rated.offset = rated.offset.saturating_sub(added));
+                .for_each(|entry| entry.offset = entry.offset.saturating_sub(added));
             delta.text.clone_from(text);
         } else {
             self.echoed_chars = stream.chars();
@@ -123,7 +125,7 @@ impl Choice {
     ) -> Delta {
         self.tokens += 1;
         if logprobs.is_some() {
-            self.unsent.push_back(Rated {
+            self.unsent.push_back(TokenLogprobs {
                 token,
                 logprobs,
                 offset: self.echoed_chars + self.stream.chars(),
@@ -146,7 +148,7 @@ impl Choice {
         let count = match released.stopped || self.stream.is_holding() {
             true => self
                 .unsent
-                .partition_point(|rated| rated.offset < self.echoed_chars + self.sent_chars),
+                .partition_point(|entry| entry.offset < self.echoed_chars + self.sent_chars),
             false => self.unsent.len(),
         };
         let mut finish = if released.stopped { Some("stop") } else { finish };
@@ -158,6 +160,6 @@ impl Choice {
             }
         }
         self.finished = finish.is_some();
-        Delta { text, parts, rated: self.unsent.drain(..count).collect(), finish }
+        Delta { text, parts, token_logprobs: self.unsent.drain(..count).collect(), finish }
     }
 }

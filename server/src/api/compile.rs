@@ -7,37 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use dashmap::DashMap;
 use terrace_scheduler::TokenMask;
 
-use super::App;
+use super::app::App;
 use super::error::{ApiError, ApiResult};
-use super::lanes::Lanes;
 use crate::grammar::{GrammarMatcher, GrammarSource, GrammarTrial};
 
-/// The grammars of the first lane, and of the last.
-const SMALL_GRAMMAR_BYTES: usize = 2 << 10;
-const LARGE_GRAMMAR_BYTES: usize = 128 << 10;
 /// A grammar counts as a byte long for each this many microseconds that its trial took.
 const MICROS_PER_BYTE: u128 = 10;
-const MAX_THREADS_PER_LANE: usize = 4;
 const MAX_REMEMBERED: usize = 16_384;
-
-pub(super) struct Compiler {
-    trying: Lanes,
-    compiling: Lanes,
-    /// The results of trials, as agents send the same tools with every turn.
-    tried: DashMap<blake3::Hash, Option<Duration>>,
-}
-
-impl Default for Compiler {
-    fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = (cores / 2).clamp(1, MAX_THREADS_PER_LANE);
-        let lanes = || Lanes::new(SMALL_GRAMMAR_BYTES, LARGE_GRAMMAR_BYTES, threads);
-        Self { trying: lanes(), compiling: lanes(), tried: DashMap::new() }
-    }
-}
 
 /// A grammar matcher at the start of an answer, and the mask of the first token.
 pub(super) async fn compile(

@@ -7,14 +7,15 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
-use super::choice::Rated;
+use super::app::App;
+use super::choice::TokenLogprobs;
 use super::error::ApiResult;
 use super::fields::Fields;
-use super::order::Order;
 use super::params::Params;
 use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
-use super::{App, structured_output};
+use super::request::ParsedRequest;
+use super::structured_output;
 use crate::Tokenizer;
 use crate::chat::Thinking;
 use crate::grammar::Grammar;
@@ -36,7 +37,7 @@ pub(super) async fn create(State(app): State<Arc<App>>, request: Request) -> Api
     answer(app, request, &COMPLETIONS).await
 }
 
-fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
+fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
     let (mut params, echo) = (Params::take(app, fields)?, fields.flag("echo", false)?);
     params.sampling.logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     params.sampling.prompt_logprobs = params.sampling.logprobs.filter(|_| echo);
@@ -45,31 +46,33 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<Order> {
         (field, Grammar { thinking: Thinking::Never, calls: None, content: Some(output) })
     });
     let (field, default_max_tokens) = ("prompt", DEFAULT_MAX_TOKENS);
-    Ok(Order { field, prompts, params, echo, default_max_tokens, grammar, splitter: None })
+    Ok(ParsedRequest { field, prompts, params, echo, default_max_tokens, grammar, splitter: None })
 }
 
-fn logprobs(rated: Vec<Rated>, tokenizer: Arc<Tokenizer>) -> Pieces {
-    let rated = Arc::new(rated);
-    let column = |cell: fn(&Rated, &Tokenizer) -> Value| {
-        let (rated, tokenizer) = (rated.clone(), tokenizer.clone());
-        Pieces::list((0..rated.len()).map(move |index| cell(&rated[index], &tokenizer)))
+fn logprobs(token_logprobs: Vec<TokenLogprobs>, tokenizer: Arc<Tokenizer>) -> Pieces {
+    let token_logprobs = Arc::new(token_logprobs);
+    let column = |cell: fn(&TokenLogprobs, &Tokenizer) -> Value| {
+        let (token_logprobs, tokenizer) = (token_logprobs.clone(), tokenizer.clone());
+        Pieces::list(
+            (0..token_logprobs.len()).map(move |index| cell(&token_logprobs[index], &tokenizer)),
+        )
     };
     let columns = [
-        ("tokens", column(|rated, tokenizer| name(rated.token, tokenizer).into())),
+        ("tokens", column(|entry, tokenizer| name(entry.token, tokenizer).into())),
         (
             "token_logprobs",
-            column(|rated, _| rated.logprobs.as_ref().map(|all| all.logprob).into()),
+            column(|entry, _| entry.logprobs.as_ref().map(|all| all.logprob).into()),
         ),
         ("top_logprobs", column(top_logprobs)),
-        ("text_offset", column(|rated, _| rated.offset.into())),
+        ("text_offset", column(|entry, _| entry.offset.into())),
     ];
     Pieces::object(&json!({}), columns)
 }
 
-fn top_logprobs(rated: &Rated, tokenizer: &Tokenizer) -> Value {
-    let Some(logprobs) = &rated.logprobs else { return Value::Null };
-    let entries = logprobs.top.iter().copied().chain([(rated.token, logprobs.logprob)]);
-    entries.map(|(token, logprob)| (name(token, tokenizer), logprob)).collect()
+fn top_logprobs(entry: &TokenLogprobs, tokenizer: &Tokenizer) -> Value {
+    let Some(logprobs) = &entry.logprobs else { return Value::Null };
+    let listed = logprobs.top.iter().copied().chain([(entry.token, logprobs.logprob)]);
+    listed.map(|(token, logprob)| (name(token, tokenizer), logprob)).collect()
 }
 
 /// Names are keys here, so parts of characters are spelled out as OpenAI does, to stay distinct.

@@ -8,8 +8,9 @@ use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+use super::app::App;
+use super::body;
 use super::error::ApiError;
-use super::{App, body};
 use crate::peer;
 
 /// A request that passes carries its [`Tenant`](super::keys::Tenant) as an extension.

@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 use terrace_kvcache::{PerTier, Tier};
 use terrace_scheduler::{Event, FinishReason, Refusal, Request, RequestId};
 
-use super::App;
+use super::app::App;
 use super::cache::by_tier;
 use super::choice::{Choice, Delta};
 use super::error::{ApiError, ApiResult};
-use super::order::Order;
+use super::request::ParsedRequest;
 use crate::grammar::GrammarMatcher;
-use crate::worker::{Failure, MAX_UNREAD_TOKENS, Rejection, Terms, Ticket};
+use crate::worker::{Failure, MAX_UNREAD_TOKENS, OutputStream, Rejection, SubmitOptions};
 
 /// The most tokens whose logprobs are in one delta. Only an echoed prompt has more at once.
 const MAX_DELTA_TOKENS: usize = 512;
@@ -24,9 +24,9 @@ const MAX_DELTA_TOKENS: usize = 512;
 /// The choices of one request, in progress. Dropping it cancels them.
 pub(super) struct Generation {
     pub(super) app: Arc<App>,
-    pub(super) order: Order,
+    pub(super) parsed: ParsedRequest,
     arrived: Instant,
-    ticket: Ticket,
+    outputs: OutputStream,
     choices: Vec<Choice>,
     unfinished: usize,
     /// The output tokens that the reply still has room for.
@@ -41,16 +41,17 @@ pub(super) struct Generation {
 impl Generation {
     pub(super) fn start(
         app: Arc<App>,
-        mut order: Order,
+        mut parsed: ParsedRequest,
         requests: Vec<Request>,
         matcher: Option<GrammarMatcher>,
         arrived: Instant,
     ) -> ApiResult<Self> {
         let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
-        let (leg, streamed) =
-            (|index| order.params.transfer.leg(index), order.params.stream.is_some());
-        let ticket = app.worker.submit(requests, Terms { leg, arrived, streamed, matcher });
-        let ticket = ticket.map_err(|rejection| match rejection {
+        let (part, streamed) =
+            (|index| parsed.params.transfer.part(index), parsed.params.stream.is_some());
+        let outputs =
+            app.worker.submit(requests, SubmitOptions { part, arrived, streamed, matcher });
+        let outputs = outputs.map_err(|rejection| match rejection {
             Rejection::Stopped => app.unavailable(),
             Rejection::Full => {
                 let full = Refusal::QueueFull { limit: app.limits.max_queued };
@@ -58,16 +59,16 @@ impl Generation {
                     .with_code("queue_full")
             }
         })?;
-        order.params.transfer.submitted();
-        let choices = (0..count).map(|_| Choice::new(order.splitter.as_ref())).collect();
+        parsed.params.transfer.submitted();
+        let choices = (0..count).map(|_| Choice::new(parsed.splitter.as_ref())).collect();
         let (unfinished, hit_tokens, pulled_tokens) = (count, PerTier::default(), 0);
         Ok(Self {
-            tokens_left: order.max_total_tokens(),
+            tokens_left: parsed.max_total_tokens(),
             backlog: Default::default(),
             app,
-            order,
+            parsed,
             arrived,
-            ticket,
+            outputs,
             choices,
             unfinished,
             ids,
@@ -91,11 +92,11 @@ impl Generation {
             if self.choices[index].finished {
                 continue;
             }
-            let echoes = self.order.echo && self.choices[index].tokens == 0;
+            let echoes = self.parsed.echo && self.choices[index].tokens == 0;
             let mut delta = self.apply(index, event);
             if delta.finish.is_some() {
                 self.unfinished -= 1;
-                self.ticket.stop(index);
+                self.outputs.stop(index);
             }
             if echoes {
                 // That was a whole prompt's work, and other connections share this thread.
@@ -119,16 +120,16 @@ impl Generation {
                 Event::Finished(FinishReason::Length),
             ));
         }
-        self.ticket.next().await.map_err(|failure| self.explain(failure))
+        self.outputs.next().await.map_err(|failure| self.explain(failure))
     }
 
     /// The tokens so far. A prompt counts once, however many choices it has.
     pub(super) fn usage(&self) -> Value {
-        let prompt: usize = self.order.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+        let prompt: usize = self.parsed.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let completion: usize = self.choices.iter().map(|choice| choice.tokens).sum();
         // What the prefill worker had cached came from another worker's memory too.
         let (mut hits, here) = (self.hit_tokens, self.hit_tokens.total());
-        hits[Tier::Remote] += self.order.params.transfer.reused(here, self.pulled_tokens) - here;
+        hits[Tier::Remote] += self.parsed.params.transfer.reused(here, self.pulled_tokens) - here;
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -137,9 +138,10 @@ impl Generation {
         })
     }
 
-    /// The key and value that a router passes on to the decode leg, if this is a prefill leg.
+    /// The key and value that a router passes on to the decode request, if this is a prefill
+    /// request.
     pub(super) fn handover(&self, host: Option<&Authority>) -> Option<(&'static str, Value)> {
-        self.order.params.transfer.reply(&self.app, host, &self.ids, self.hit_tokens.total())
+        self.parsed.params.transfer.reply(&self.app, host, &self.ids, self.hit_tokens.total())
     }
 
     fn explain(&self, failure: Failure) -> ApiError {
@@ -157,24 +159,24 @@ impl Generation {
     }
 
     fn apply(&mut self, index: usize, event: Event) -> Delta {
-        let (order, tokenizer, choice) =
-            (&self.order, &self.app.tokenizer, &mut self.choices[index]);
-        let (params, mut delta) = (&order.params, Delta::default());
+        let (parsed, tokenizer, choice) =
+            (&self.parsed, &self.app.tokenizer, &mut self.choices[index]);
+        let (params, mut delta) = (&parsed.params, Delta::default());
         match event {
             Event::Started { hit_tokens, pulled_tokens, .. } if index.is_multiple_of(params.n) => {
                 self.hit_tokens = PerTier::from_fn(|tier| self.hit_tokens[tier] + hit_tokens[tier]);
                 self.pulled_tokens += pulled_tokens;
             }
             Event::Started { .. } => {}
-            Event::PromptLogprobs(picks) => choice.scored.extend(picks),
-            Event::Token(pick) => {
+            Event::PromptLogprobs(logprobs) => choice.prompt_logprobs.extend(logprobs),
+            Event::Token(sampled) => {
                 self.tokens_left -= 1;
-                if order.echo && choice.tokens == 0 {
-                    delta = choice.echo(&order.prompts[index / params.n], params, tokenizer);
+                if parsed.echo && choice.tokens == 0 {
+                    delta = choice.echo(&parsed.prompts[index / params.n], params, tokenizer);
                 }
-                delta.append(match order.echo_only() {
+                delta.append(match parsed.echo_only() {
                     true => choice.finish("length", params),
-                    false => choice.push(pick, params, tokenizer),
+                    false => choice.push(sampled, params, tokenizer),
                 });
             }
             Event::Finished(FinishReason::Length) => delta = choice.finish("length", params),
@@ -190,7 +192,7 @@ impl Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         let Some(recording) = self.app.recording.get() else { return };
-        let Order { prompts, params, .. } = &self.order;
+        let ParsedRequest { prompts, params, .. } = &self.parsed;
         for (prompt, choices) in prompts.iter().zip(self.choices.chunks(params.n)) {
             let answers = choices.iter().map(|choice| choice.tokens);
             recording.add(self.arrived, &prompt.tokens, params.cache_salt.as_deref(), answers);

@@ -12,10 +12,9 @@ use serde_json::{Value, json};
 use terrace_kvcache::PeerId;
 use terrace_scheduler::{RequestId, RequestPart, Role};
 
-use super::App;
+use super::app::{App, MAX_CHOICES};
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::order::MAX_CHOICES;
 use crate::peer::{Network, PROTOCOL};
 use crate::worker::Core;
 
@@ -23,7 +22,7 @@ const FIELD: &str = "kv_transfer_params";
 /// The most leases that a refused request ends. Any more run out by themselves.
 const MAX_LEASES: usize = 128;
 
-/// The leg that a request is, by what the router put in it.
+/// Whether a request is a prefill or a decode request, by what the router put in it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 struct TransferParams {
@@ -43,7 +42,7 @@ struct TransferParams {
 /// A request's part in a handoff. If the request is refused, dropping this ends its leases.
 pub(super) struct Handover {
     params: TransferParams,
-    /// The configured peer that had the prefill leg. Any other is not contacted.
+    /// The configured peer that had the prefill request. Any other is not contacted.
     source: Option<(PeerId, Core)>,
 }
 
@@ -93,8 +92,8 @@ impl Handover {
         Ok(handover)
     }
 
-    /// The id for a choice. That of a prefill leg names its lease, which any client could end if it
-    /// could guess it. It stays below 2^53, as a router may read numbers as floats.
+    /// The id for a choice. That of a prefill request names its lease, which any client could end
+    /// if it could guess it. It stays below 2^53, as a router may read numbers as floats.
     pub(super) fn new_id(&self, app: &App) -> RequestId {
         match self.is_prefill() {
             true => RequestId(rand::random_range(1 << 52..1 << 53)),
@@ -106,8 +105,8 @@ impl Handover {
         self.params.do_remote_decode == Some(true)
     }
 
-    /// The leg of a choice.
-    pub(super) fn leg(&self, index: usize) -> RequestPart {
+    /// The part of a choice that this process has.
+    pub(super) fn part(&self, index: usize) -> RequestPart {
         match self.source {
             Some((peer, _)) => {
                 let lease =
@@ -130,7 +129,7 @@ impl Handover {
         self.params.remote_cached_tokens.unwrap_or(0).clamp(cached, cached + pulled)
     }
 
-    /// What a prefill leg answers with. `host` is the address that the router reached it by.
+    /// What a prefill request answers with. `host` is the address that the router reached it by.
     pub(super) fn reply(
         &self,
         app: &App,

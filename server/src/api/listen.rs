@@ -14,8 +14,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::App;
-use super::impatient::Impatient;
+use super::app::App;
+use super::write_timeout::WriteTimeout;
 
 /// The most that a connection buffers, of a request's head or of an answer.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -94,11 +94,12 @@ async fn converse(
 ) -> hyper::Result<()> {
     // A token must not wait for the acknowledgement of the one before it.
     stream.set_nodelay(true).ok();
-    let patience = app.options.client_timeout;
+    let client_timeout = app.options.client_timeout;
     let mut builder = http1::Builder::new();
     // The time for a head starts when the answer before it ends, so it covers idleness too.
-    builder.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
-    let stream = TokioIo::new(Impatient::new(stream, patience, app.metrics.timed_out.clone()));
+    builder.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(BUFFER_BYTES);
+    let stream =
+        TokioIo::new(WriteTimeout::new(stream, client_timeout, app.metrics.timed_out.clone()));
     let connection = builder.serve_connection(stream, TowerToHyperService::new(router));
     let mut connection = pin!(connection.with_upgrades());
     let Some(mut closing) = closing else { return connection.await };

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::App;
+use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
 use super::prompt::Prompt;

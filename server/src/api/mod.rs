@@ -1,33 +1,37 @@
-//! The HTTP routes, and the state that they share.
+//! The HTTP server and its routes.
 
+mod app;
 mod body;
+mod body_budget;
 mod cache;
 mod chat;
 mod choice;
 mod compile;
+mod compiler;
 mod completions;
 mod error;
 mod fields;
 mod gate;
 mod generation;
 mod handoff;
-mod impatient;
 mod keys;
 mod lanes;
 mod listen;
 mod messages;
 mod options;
-mod order;
 mod params;
 mod pieces;
 mod prompt;
 mod reply;
+mod request;
 mod sampling;
+mod sampling_defaults;
 mod status;
 mod structured_output;
 mod tokens;
 mod tools;
 mod unsupported;
+mod write_timeout;
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -36,46 +40,22 @@ use std::sync::{Arc, OnceLock};
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
-use terrace_kvcache::Namespace;
-use terrace_scheduler::{Limits, TokenId};
 use tokio::net::TcpListener;
 
-use self::body::Budget;
-pub use self::body::MAX_BODY_BYTES;
-use self::compile::Compiler;
+use self::app::App;
+use self::body_budget::Budget;
+pub use self::body_budget::MAX_BODY_BYTES;
+use self::compiler::Compiler;
 use self::error::ApiError;
 pub use self::keys::ApiKeys;
 pub use self::options::ApiOptions;
-pub use self::sampling::SamplingDefaults;
+pub use self::sampling_defaults::SamplingDefaults;
 use crate::chat::ChatFormat;
 use crate::grammar::Grammars;
 use crate::metrics::Metrics;
-use crate::peer::{self, Network};
+use crate::peer;
 use crate::worker::Worker;
 use crate::{Engine, Recording, Tokenizer};
-
-struct App {
-    model: String,
-    options: ApiOptions,
-    started: i64,
-    tokenizer: Arc<Tokenizer>,
-    chat: ChatFormat,
-    grammars: Grammars,
-    limits: Limits,
-    /// The most choices of one request.
-    max_choices: usize,
-    namespace: Namespace,
-    vocab: usize,
-    eos_tokens: Vec<TokenId>,
-    worker: Worker,
-    metrics: Arc<Metrics>,
-    recording: OnceLock<Recording>,
-    network: Option<Arc<Network>>,
-    on_loopback: OnceLock<bool>,
-    bodies: Budget,
-    compiler: Compiler,
-    draining: AtomicBool,
-}
 
 /// A running engine behind the OpenAI API.
 pub struct Server(Arc<App>);
@@ -105,7 +85,7 @@ impl Server {
             tokenizer,
             chat,
             limits,
-            max_choices: max_requests.min(order::MAX_CHOICES),
+            max_choices: max_requests.min(app::MAX_CHOICES),
             namespace,
             vocab,
             eos_tokens,

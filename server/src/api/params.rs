@@ -4,10 +4,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use terrace_scheduler::{Sampling, TokenId};
 
+use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
 use super::handoff::Handover;
-use super::{App, sampling};
+use super::sampling;
 
 const MAX_N: usize = 128;
 const MAX_STOPS: usize = 32;
@@ -52,12 +53,12 @@ impl Params {
         let mut min_tokens = fields.take("min_tokens")?.unwrap_or(0);
         let (stream, mut options) = (fields.flag("stream", false)?, fields.take("stream_options")?);
         if transfer.is_prefill() {
-            // A router may leave in what applies only to the other leg.
+            // A router may leave in what applies only to the other request of the pair.
             (min_tokens, options) = (0, None);
         }
         let stream = match (stream, options) {
             (true, _) if transfer.is_prefill() => {
-                return Err(ApiError::invalid("stream", "a prefill leg cannot be streamed"));
+                return Err(ApiError::invalid("stream", "a prefill request cannot be streamed"));
             }
             (true, options) => Some(options.unwrap_or_default()),
             (false, None) => None,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::value::RawValue;
 use terrace_scheduler::{Refusal, TokenId};
 
-use super::App;
+use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert_raw, count_items};
 

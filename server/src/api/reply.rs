@@ -14,16 +14,17 @@ use axum::response::{IntoResponse, Response};
 use futures::stream::{self, StreamExt};
 use serde_json::{Value, json};
 
+use super::app::App;
 use super::body;
-use super::choice::{Delta, Rated};
+use super::choice::{Delta, TokenLogprobs};
 use super::compile::compile;
 use super::error::ApiResult;
 use super::fields::Fields;
 use super::generation::Generation;
-use super::order::Order;
 use super::params::StreamOptions;
 use super::pieces::Pieces;
-use super::{App, unsupported};
+use super::request::ParsedRequest;
+use super::unsupported;
 use crate::Tokenizer;
 
 /// What tells the two completion routes apart.
@@ -31,12 +32,12 @@ pub(super) struct Dialect {
     pub(super) id_prefix: &'static str,
     pub(super) object: &'static str,
     pub(super) chunk_object: &'static str,
-    pub(super) parse: fn(&App, &mut Fields) -> ApiResult<Order>,
+    pub(super) parse: fn(&App, &mut Fields) -> ApiResult<ParsedRequest>,
     /// The key and value that carry a choice's text, whole or streamed.
     pub(super) content: fn(Delta, bool) -> (&'static str, Value),
     /// The same for the chunk that opens each choice of a stream.
     pub(super) opening: Option<fn() -> (&'static str, Value)>,
-    pub(super) logprobs: fn(Vec<Rated>, Arc<Tokenizer>) -> Pieces,
+    pub(super) logprobs: fn(Vec<TokenLogprobs>, Arc<Tokenizer>) -> Pieces,
 }
 
 pub(super) async fn answer(
@@ -47,25 +48,25 @@ pub(super) async fn answer(
     let arrived = Instant::now();
     let host = request.headers().get(header::HOST).and_then(|host| host.as_bytes().try_into().ok());
     let parse = |app: &App, fields: &mut Fields| {
-        let mut order = (dialect.parse)(app, fields)?;
+        let mut parsed = (dialect.parse)(app, fields)?;
         unsupported::refuse(fields)?;
-        Ok((order.work(app)?, order))
+        Ok((parsed.prepare(app)?, parsed))
     };
-    let ((mut work, mut order), held) = body::parse_and_hold(&app, request, parse).await?;
+    let ((mut prepared, mut parsed), held) = body::parse_and_hold(&app, request, parse).await?;
     let mut matcher = None;
-    if let Some(grammar) = work.grammar.take() {
-        let (compiled, mask) = compile(&app, grammar, order.params.cache_salt.as_deref()).await?;
-        (matcher, order.params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
+    if let Some(grammar) = prepared.grammar.take() {
+        let (compiled, mask) = compile(&app, grammar, parsed.params.cache_salt.as_deref()).await?;
+        (matcher, parsed.params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
     }
-    let requests = order.requests(&app, &work);
-    drop((work, held));
+    let requests = parsed.requests(&app, &prepared);
+    drop((prepared, held));
     let reply = Reply {
         dialect,
         id: format!("{}-{:032x}", dialect.id_prefix, rand::random::<u128>()),
         created: jiff::Timestamp::now().as_second(),
-        generation: Generation::start(app, order, requests, matcher, arrived)?,
+        generation: Generation::start(app, parsed, requests, matcher, arrived)?,
     };
-    match reply.generation.order.params.stream {
+    match reply.generation.parsed.params.stream {
         Some(options) => Ok(reply.streamed(options)),
         None => reply.whole(host).await,
     }
@@ -136,17 +137,18 @@ impl Reply {
 
     /// Writes a choice from its index and delta. It can outlive the reply.
     fn choice_writer(&self, streamed: bool) -> impl Fn((usize, Delta)) -> Pieces + use<> {
-        let asked = self.generation.order.params.sampling.logprobs.is_some();
+        let asked = self.generation.parsed.params.sampling.logprobs.is_some();
         let (dialect, tokenizer) =
             (self.dialect, asked.then(|| self.generation.app.tokenizer.clone()));
         move |(index, mut delta)| {
-            let rated = std::mem::take(&mut delta.rated);
+            let token_logprobs = std::mem::take(&mut delta.token_logprobs);
             let (finish, (key, content)) = (delta.finish, (dialect.content)(delta, streamed));
             let mut choice = json!({"index": index, key: content, "finish_reason": finish});
             match tokenizer.clone() {
-                Some(tokenizer) => {
-                    Pieces::object(&choice, [("logprobs", (dialect.logprobs)(rated, tokenizer))])
-                }
+                Some(tokenizer) => Pieces::object(
+                    &choice,
+                    [("logprobs", (dialect.logprobs)(token_logprobs, tokenizer))],
+                ),
                 None => {
                     choice["logprobs"] = Value::Null;
                     choice.into()

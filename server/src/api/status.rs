@@ -10,7 +10,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use super::App;
+use super::app::App;
 use super::error::{ApiError, ApiResult};
 
 pub(super) async fn models(State(app): State<Arc<App>>) -> Json<Value> {

@@ -9,9 +9,10 @@ use serde::Serialize;
 use serde_json::json;
 use terrace_scheduler::TokenId;
 
+use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::prompt::{MODERATE_TEXT_BYTES, Prompt};
-use super::{App, body, unsupported};
+use super::{body, unsupported};
 
 #[derive(Serialize)]
 struct Tokenized<'a> {

@@ -19,6 +19,7 @@ pub(crate) use self::format::{
 };
 use self::probe::TemplateProbe;
 pub(crate) use self::split::{AnswerParts, CallPart, Calls, Split, Splitter};
+use crate::text::variables;
 use crate::{Tokenizer, TokenizerError};
 
 pub(crate) const THINK: &str = "<think>";
@@ -125,18 +126,4 @@ impl ChatFormat {
             _ => Thinking::Optional,
         }
     }
-}
-
-/// What `transformers` gives a template.
-pub(crate) fn variables(
-    mut extra: Map<String, Value>,
-    messages: Value,
-    tools: Value,
-    add_generation_prompt: bool,
-) -> Map<String, Value> {
-    extra.entry("documents").or_insert(Value::Null);
-    extra.insert("messages".into(), messages);
-    extra.insert("tools".into(), tools);
-    extra.insert("add_generation_prompt".into(), add_generation_prompt.into());
-    extra
 }

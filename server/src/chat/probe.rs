@@ -3,8 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::format::{CALL, CallFormat, GRANITE_CALLS, MISTRAL_ID};
-use super::variables;
 use crate::Tokenizer;
+use crate::text::variables;
 
 /// Texts that no template has by itself.
 const TOOL: &str = "a_probe";

@@ -7,8 +7,9 @@ use terrace_kvcache::store::{DiskFile, DiskStore};
 use terrace_kvcache::{BlockHash, BlockId, Bytes};
 use terrace_model::{BackendError, ModelInfo, Result};
 
+use super::ClusterOptions;
 use super::memory::suggestion;
-use super::{ClusterOptions, MAX_BLOCKS};
+use super::options::MAX_BLOCKS;
 
 /// A worker's pool, and what it holds from an earlier run.
 pub(super) type DiskPool = (DiskStore, Vec<(BlockId, BlockHash)>);

@@ -19,15 +19,13 @@ use terrace_timing::cluster::{Cluster, Shortcuts};
 
 use self::models::Loaded;
 pub use self::models::load_model;
+use self::options::MAX_BLOCKS;
 pub use self::options::{BackendKind, ClusterOptions, EngineOptions};
 use crate::peer::{Identity, Network};
 use crate::transfer::{Lanes, RankStorage, Storage, Transfers};
 
 /// Bytes a second that each tier is taken to deliver until it has been measured.
 const ASSUMED_SPEED: PerTier<f64> = PerTier([f64::INFINITY, 10e9, 1e9, 0.5e9]);
-
-/// The most blocks that a tier uses.
-const MAX_BLOCKS: u64 = i32::MAX as u64;
 
 /// Backends, and what their driver must know about them.
 #[non_exhaustive]

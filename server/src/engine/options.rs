@@ -122,3 +122,6 @@ impl Default for ClusterOptions {
         }
     }
 }
+
+/// The most blocks that a tier uses.
+pub(super) const MAX_BLOCKS: u64 = i32::MAX as u64;

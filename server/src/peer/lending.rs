@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use terrace_kvcache::BlockId;
 
-use super::{Grant, lock};
+use super::lock::lock;
+use super::transport::Grant;
 
 /// Equal shares. A borrower keeps the books of its share, and nothing in this process reads it.
 pub(super) struct Lending {

@@ -9,13 +9,11 @@ use terrace_kvcache::{BlockHash, Place, RankId};
 use terrace_scheduler::RequestId;
 use tokio::runtime::Handle;
 
+use super::network::Network;
+use super::transport::{Grant, PATIENCE};
 use super::wire::{Ask, Hello, Nonce, Welcome, Wire, invalid, within};
-use super::{Grant, Network, PATIENCE};
 use crate::transfer::Stage;
 use crate::worker::Core;
-
-/// Each has a thread once it has proved the secret.
-pub(super) const MAX_CONNECTIONS: usize = 1024;
 
 type Socket = Wire<TokioIo<Upgraded>>;
 

@@ -8,7 +8,8 @@ use dashmap::DashMap;
 use reqwest::Url;
 use terrace_kvcache::{BlockCopy, BlockHash, BlockId};
 
-use super::{Grant, Link, PATIENCE, Transport, lock};
+use super::lock::lock;
+use super::transport::{Grant, Link, PATIENCE, Transport};
 
 pub(super) struct Peer {
     pub(super) url: Url,

@@ -7,8 +7,9 @@ use reqwest::{StatusCode, Upgraded, Url};
 use terrace_kvcache::{BlockHash, BlockId};
 use tokio::runtime::Handle;
 
+use super::identity::Credentials;
+use super::transport::{Grant, Link, PATIENCE, Transport};
 use super::wire::{Ask, Hello, Nonce, PROTOCOL, ROUTE, Welcome, Wire, invalid, within};
-use super::{Credentials, Grant, Link, PATIENCE, Transport};
 
 pub(super) struct Tcp {
     credentials: Credentials,

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use terrace_kvcache::PeerId;
 
-use super::{Grant, Network, Session};
+use super::Session;
+use super::network::Network;
+use super::transport::Grant;
 
 /// How often a peer is asked for its grant, which also shows each side that the other is there.
 const INTERVAL: Duration = Duration::from_millis(250);

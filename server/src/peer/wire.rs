@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Credentials, Grant, Identity};
+use super::identity::{Credentials, Identity};
+use super::transport::Grant;
 
 pub(crate) const ROUTE: &str = "/v1/kv/peer";
 /// The name and version of the protocol, as the `Upgrade` header gives them.
@@ -36,7 +37,7 @@ pub(super) struct Welcome {
     pub(super) engine: String,
 }
 
-/// What a client asks. See [`Link`](super::Link).
+/// What a client asks. See [`Link`](super::transport::Link).
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Ask {

@@ -1,6 +1,7 @@
 //! Text to tokens and back.
 
 mod capped;
+mod error;
 mod pieces;
 mod python_json;
 mod python_repr;
@@ -11,4 +12,7 @@ mod tokenizer;
 
 pub(crate) use python_json::dumps;
 pub(crate) use stream::TextStream;
-pub use tokenizer::{Tokenizer, TokenizerError};
+pub(crate) use template::variables;
+pub use tokenizer::Tokenizer;
+
+pub use self::error::TokenizerError;

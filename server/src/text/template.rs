@@ -149,3 +149,17 @@ fn read_json(path: &Path) -> Result<Value, TokenizerError> {
     };
     read(path)?.map_or(Ok(Value::Null), parse)
 }
+
+/// What `transformers` gives a template.
+pub(crate) fn variables(
+    mut extra: Map<String, Value>,
+    messages: Value,
+    tools: Value,
+    add_generation_prompt: bool,
+) -> Map<String, Value> {
+    extra.entry("documents").or_insert(Value::Null);
+    extra.insert("messages".into(), messages);
+    extra.insert("tools".into(), tools);
+    extra.insert("add_generation_prompt".into(), add_generation_prompt.into());
+    extra
+}

@@ -6,23 +6,12 @@ use serde_json::{Map, Value};
 use terrace_scheduler::TokenId;
 use terrace_spec::{ModelSpec, Purpose};
 
+use super::error::TokenizerError;
 use super::pieces::{Piece, pieces_of};
 use super::synthetic;
-use super::template::ChatTemplate;
-use crate::chat;
+use super::template::{ChatTemplate, variables};
 
 const FILE: &str = "tokenizer.json";
-
-/// A tokenizer or template that cannot be loaded, or that fails on some input.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct TokenizerError(pub(super) String);
-
-impl TokenizerError {
-    pub(super) fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
-        Self(format!("{}: {cause}", path.display()))
-    }
-}
 
 /// Turns text and conversations into tokens, and tokens into text.
 pub struct Tokenizer {
@@ -96,8 +85,7 @@ impl Tokenizer {
         messages: &[Value],
         add_generation_prompt: bool,
     ) -> Result<String, TokenizerError> {
-        let variables =
-            chat::variables(Map::new(), messages.into(), Value::Null, add_generation_prompt);
+        let variables = variables(Map::new(), messages.into(), Value::Null, add_generation_prompt);
         Ok(self.render_template(&variables, usize::MAX)?.expect("no text is that long"))
     }
 

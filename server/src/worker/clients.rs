@@ -8,16 +8,18 @@ use terrace_kvcache::Tier;
 use terrace_scheduler::{Event, FinishReason, RequestId, Scheduler, TokenMask};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::masks::{MaskQueue, MaskThreads};
+use super::mask_queue::MaskQueue;
+use super::masks::MaskThreads;
+use super::output_sender::{Failure, OutputSender};
 use super::siblings::Siblings;
-use super::{Failure, Outbox, Submission};
+use super::submission::Submission;
 use crate::grammar::GrammarMatcher;
 use crate::metrics::Metrics;
 
 struct Client {
     first: RequestId,
     index: usize,
-    outbox: Outbox,
+    sender: OutputSender,
     /// Absent while it computes a mask.
     matcher: Option<Box<GrammarMatcher>>,
     /// Absent unless it has structured output.
@@ -27,7 +29,7 @@ struct Client {
     queued: Instant,
     last_token: Option<Instant>,
     answered: bool,
-    seat: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 pub(super) struct Clients {
@@ -52,11 +54,11 @@ impl Clients {
     }
 
     fn schedule(&mut self, submission: Submission, scheduler: &mut Scheduler) {
-        let Submission { request, leg, first, index, arrived, queued, matcher, outbox, seat } =
+        let Submission { request, part, first, index, arrived, queued, matcher, sender, permit } =
             submission;
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
-        if let Err(refusal) = scheduler.add_part(request, leg) {
+        if let Err(refusal) = scheduler.add_part(request, part) {
             tracing::error!("the scheduler refused a request that had been checked: {refusal}");
             return self.replace(first, scheduler);
         }
@@ -65,7 +67,7 @@ impl Clients {
         let client = Client {
             first,
             index,
-            outbox,
+            sender,
             matcher,
             masks,
             prompt_tokens,
@@ -73,7 +75,7 @@ impl Clients {
             queued,
             last_token: None,
             answered: false,
-            seat: Some(seat),
+            permit: Some(permit),
         };
         self.by_id.insert(id, client);
     }
@@ -102,7 +104,7 @@ impl Clients {
             Ok(Some(mask)) => scheduler.set_mask(id, Arc::new(mask)),
             Ok(None) => self.cancel(id, true, scheduler),
             Err(cause) => {
-                client.outbox.fail(Failure::Grammar(cause));
+                client.sender.fail(Failure::Grammar(cause));
                 scheduler.cancel(id);
             }
         }
@@ -140,13 +142,13 @@ impl Clients {
         for (id, event) in scheduler.events() {
             let client = self.by_id.get_mut(&id).expect("a request has a client until it finishes");
             client.note(&event, now, metrics);
-            if let Event::Token(pick) = &event
+            if let Event::Token(sampled) = &event
                 && let Some((matcher, masks)) = client.matcher.take().zip(client.masks.as_ref())
             {
-                mask_threads.start(masks, id, matcher, pick.token);
+                mask_threads.start(masks, id, matcher, sampled.token);
             }
             let finished = matches!(event, Event::Finished(_));
-            let is_wanted = client.outbox.send(client.index, event);
+            let is_wanted = client.sender.send(client.index, event);
             if finished {
                 if let Some(masks) = &client.masks {
                     mask_threads.cancel(masks, id);
@@ -188,10 +190,10 @@ impl Client {
                 }
             }
             Event::Finished(reason) => {
-                // The seat is free before the client can hear of the end and ask again.
-                self.seat = None;
+                // The permit returns before the client can hear of the end and ask again.
+                self.permit = None;
                 match reason {
-                    _ if self.outbox.has_failed() => return metrics.failed.increment(1),
+                    _ if self.sender.has_failed() => return metrics.failed.increment(1),
                     FinishReason::Cancelled if !self.answered => {
                         return metrics.cancelled.increment(1);
                     }

@@ -9,13 +9,13 @@ use terrace_scheduler::{
 };
 use tokio::sync::oneshot;
 
-use super::Submission;
+use super::submission::Submission;
 use crate::grammar::GrammarMatcher;
 
 /// Hears that a hint was accepted, and later how many blocks it holds.
 pub(crate) type HintReply = Result<oneshot::Receiver<usize>, HintRefusal>;
 
-/// The channel of these needs no bound of its own: each belongs to a request with a seat, a step, a
+/// The channel of these needs no bound of its own: each belongs to an admitted request, a step, a
 /// transfer, or a connection that waits for its answer.
 pub(super) enum Message {
     Submit(Vec<Submission>),

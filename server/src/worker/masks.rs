@@ -4,46 +4,19 @@
 //! A mask that takes longer than that delays only its own request: grammars take turns, one mask at
 //! a time, and those that have been slow go to other threads and are not waited for.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use terrace_scheduler::{RequestId, TokenId};
 
 use super::core::{Core, Message};
+use super::mask_queue::{Backlog, MaskQueue};
 use crate::grammar::GrammarMatcher;
 
 const GRACE: Duration = Duration::from_millis(2);
-/// A grammar is slow while its recent masks take this long on average.
-const SLOW: Duration = Duration::from_millis(5);
 const MAX_THREADS: usize = 8;
-
-/// The masks that the choices of one HTTP request wait for. Their matchers share one lexer behind a
-/// lock, so a second thread would only wait for the first.
-#[derive(Clone, Default)]
-pub(super) struct MaskQueue(Arc<Mutex<Backlog>>);
-
-#[derive(Default)]
-struct Backlog {
-    jobs: VecDeque<(RequestId, Box<GrammarMatcher>, TokenId)>,
-    /// Whether it is waiting for a thread, or has one.
-    is_active: bool,
-    recent_time: Duration,
-}
-
-impl MaskQueue {
-    fn lock(&self) -> MutexGuard<'_, Backlog> {
-        self.0.lock().expect("nothing panics under this lock")
-    }
-}
-
-impl Backlog {
-    fn is_slow(&self) -> bool {
-        self.recent_time > SLOW
-    }
-}
 
 /// Where queues wait for a thread. `None` ends the thread that takes it.
 #[derive(Clone)]
@@ -157,10 +130,13 @@ impl Drop for MaskThreads {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::Tokenizer;
     use crate::chat::Thinking;
     use crate::grammar::{Grammar, Grammars, StructuredOutput};
+    use crate::worker::mask_queue::SLOW;
 
     #[test]
     fn grammars_take_turns_and_no_step_waits_for_a_slow_one() {

@@ -3,11 +3,14 @@
 mod clients;
 mod core;
 mod driver;
+mod mask_queue;
 mod masks;
 mod modelled;
+mod output_sender;
+mod output_stream;
 mod runner;
 mod siblings;
-mod ticket;
+mod submission;
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,44 +22,33 @@ use crossbeam::channel::unbounded;
 use terrace_scheduler::{
     Handoff, RankConfig, RankId, Request, RequestId, RequestPart, Role, Scheduler,
 };
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
 use self::clients::Clients;
 pub(crate) use self::core::Core;
 use self::core::Message;
 use self::driver::Driver;
-use self::masks::{MaskQueue, MaskThreads};
+use self::mask_queue::MaskQueue;
+use self::masks::MaskThreads;
 use self::modelled::Modelled;
+pub(crate) use self::output_sender::{Failure, MAX_UNREAD_TOKENS};
+pub(crate) use self::output_stream::OutputStream;
 use self::runner::Runner;
 use self::siblings::Siblings;
-use self::ticket::Outbox;
-pub(crate) use self::ticket::{Failure, MAX_UNREAD_TOKENS, Ticket};
+use self::submission::Submission;
 use crate::Engine;
 use crate::grammar::GrammarMatcher;
 use crate::metrics::Metrics;
 use crate::peer::Watcher;
 
 /// What requests that are submitted together have in common.
-pub(crate) struct Terms<F> {
-    /// The leg of the request at each index.
-    pub(crate) leg: F,
+pub(crate) struct SubmitOptions<F> {
+    /// The part that this process has of the request at each index.
+    pub(crate) part: F,
     pub(crate) arrived: Instant,
     pub(crate) streamed: bool,
     /// Gives their masks, if they have structured output.
     pub(crate) matcher: Option<GrammarMatcher>,
-}
-
-struct Submission {
-    request: Request,
-    leg: RequestPart,
-    /// The id of the first of the requests that were submitted together, and its index among them.
-    first: RequestId,
-    index: usize,
-    arrived: Instant,
-    queued: Instant,
-    matcher: Option<(Box<GrammarMatcher>, MaskQueue)>,
-    outbox: Outbox,
-    seat: OwnedSemaphorePermit,
 }
 
 /// Why requests were not taken.
@@ -70,7 +62,7 @@ pub(crate) struct Worker {
     pub(crate) core: Core,
     /// One for each request that may be running or waiting. Counting them here lets a full queue
     /// answer at once, without waiting for a step to end.
-    seats: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     next_id: AtomicU64,
     metrics: Arc<Metrics>,
     alive: Arc<AtomicBool>,
@@ -81,7 +73,7 @@ impl Worker {
     pub(crate) fn spawn(engine: Engine, metrics: Arc<Metrics>) -> std::io::Result<Self> {
         let Engine { backends, config, transfers, modelled, network, on_disk, .. } = engine;
         let (sender, inbox) = unbounded();
-        let (core, seats) = (Core(sender), Arc::new(Semaphore::new(config.max_requests())));
+        let (core, permits) = (Core(sender), Arc::new(Semaphore::new(config.max_requests())));
         let spawn = |((backend, rank), id): ((_, &RankConfig), _)| {
             let by_layer =
                 config.strategy.handoff == Handoff::Layerwise && rank.role == Role::Prefill;
@@ -123,7 +115,7 @@ impl Worker {
                 Err(_) => tracing::error!("the model stopped: the scheduler's thread panicked"),
             }
         })?;
-        Ok(Self { core, seats, next_id: AtomicU64::new(0), metrics, alive })
+        Ok(Self { core, permits, next_id: AtomicU64::new(0), metrics, alive })
     }
 
     pub(crate) fn is_alive(&self) -> bool {
@@ -138,34 +130,35 @@ impl Worker {
     pub(crate) fn submit(
         &self,
         requests: Vec<Request>,
-        terms: Terms<impl Fn(usize) -> RequestPart>,
-    ) -> Result<Ticket, Rejection> {
+        options: SubmitOptions<impl Fn(usize) -> RequestPart>,
+    ) -> Result<OutputStream, Rejection> {
         let count = requests.len() as u32;
-        let mut seats = Arc::clone(&self.seats).try_acquire_many_owned(count).map_err(|_| {
-            self.metrics.rejected.increment(1);
-            Rejection::Full
-        })?;
+        let mut permits =
+            Arc::clone(&self.permits).try_acquire_many_owned(count).map_err(|_| {
+                self.metrics.rejected.increment(1);
+                Rejection::Full
+            })?;
         let ids: Vec<_> = requests.iter().map(|request| request.id).collect();
-        let (ticket, outbox) = Ticket::new(self.core.clone(), &ids, terms.streamed);
+        let (outputs, sender) = OutputStream::new(self.core.clone(), &ids, options.streamed);
         let (queued, matcher) =
-            (Instant::now(), terms.matcher.map(|matcher| (matcher, MaskQueue::default())));
+            (Instant::now(), options.matcher.map(|matcher| (matcher, MaskQueue::default())));
         let submissions = requests.into_iter().enumerate().map(|(index, request)| Submission {
             request,
-            leg: (terms.leg)(index),
+            part: (options.part)(index),
             first: ids[0],
             index,
-            arrived: terms.arrived,
+            arrived: options.arrived,
             queued,
             matcher: matcher.clone().map(|(matcher, masks)| (Box::new(matcher), masks)),
-            outbox: outbox.clone(),
-            seat: seats.split(1).expect("there is a seat for each"),
+            sender: sender.clone(),
+            permit: permits.split(1).expect("there is a permit for each"),
         });
         self.metrics.waiting.increment(count);
         if !self.core.send(Message::Submit(submissions.collect())) {
             self.metrics.waiting.decrement(count);
             return Err(Rejection::Stopped);
         }
-        Ok(ticket)
+        Ok(outputs)
     }
 
     /// Ends the threads. Requests in progress fail.

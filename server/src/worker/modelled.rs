@@ -6,8 +6,8 @@ use std::time::Duration;
 use terrace_scheduler::{RequestId, Scheduler};
 use terrace_timing::cluster::Cluster;
 
-use super::Submission;
 use super::clients::Clients;
+use super::submission::Submission;
 
 pub(super) struct Modelled {
     pub(super) cluster: Cluster,

@@ -8,7 +8,7 @@ use terrace_scheduler::{Backend, BackendError, Batch, RankId, Scheduler};
 
 use super::core::{Core, Message};
 
-enum Order {
+enum BackendCall {
     Submit(Batch),
     Collect,
 }
@@ -17,7 +17,7 @@ enum Order {
 pub(super) struct Runner {
     rank: RankId,
     depth: usize,
-    orders: Sender<Order>,
+    calls: Sender<BackendCall>,
     /// The thread is waiting for a step, so a batch made now would only grow stale.
     pub(super) collecting: bool,
 }
@@ -33,7 +33,7 @@ impl Runner {
             let core = core.clone();
             backend.report_layers(Box::new(move |n| core.tell(move |s| s.layers_done(rank, n))));
         }
-        let (depth, (orders, inbox)) = (backend.depth(), unbounded());
+        let (depth, (calls, inbox)) = (backend.depth(), unbounded());
         std::thread::Builder::new().name(format!("terrace-worker-{}", rank.0)).spawn(
             move || {
                 let work = AssertUnwindSafe(|| run(rank, &mut *backend, &inbox, &core));
@@ -41,7 +41,7 @@ impl Runner {
                 core.send(Message::Stop(catch_unwind(work).unwrap_or_else(panicked)));
             },
         )?;
-        Ok(Self { rank, depth, orders, collecting: false })
+        Ok(Self { rank, depth, calls, collecting: false })
     }
 
     /// Fills the backend's pipeline, and has it report its oldest step.
@@ -52,11 +52,11 @@ impl Runner {
         // If the thread is gone, the news is on its way.
         while scheduler.steps_in_flight(self.rank) < self.depth {
             let Some(batch) = scheduler.schedule(self.rank) else { break };
-            let _ = self.orders.send(Order::Submit(batch));
+            let _ = self.calls.send(BackendCall::Submit(batch));
         }
         if scheduler.steps_in_flight(self.rank) > 0 {
             self.collecting = true;
-            let _ = self.orders.send(Order::Collect);
+            let _ = self.calls.send(BackendCall::Collect);
         }
     }
 }
@@ -64,13 +64,13 @@ impl Runner {
 fn run(
     rank: RankId,
     backend: &mut dyn Backend,
-    inbox: &Receiver<Order>,
+    inbox: &Receiver<BackendCall>,
     core: &Core,
 ) -> Result<(), BackendError> {
-    for order in inbox {
-        match order {
-            Order::Submit(batch) => backend.submit(&batch)?,
-            Order::Collect => _ = core.send(Message::Stepped(rank, backend.collect()?)),
+    for call in inbox {
+        match call {
+            BackendCall::Submit(batch) => backend.submit(&batch)?,
+            BackendCall::Collect => _ = core.send(Message::Stepped(rank, backend.collect()?)),
         }
     }
     Ok(())

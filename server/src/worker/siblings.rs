@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use terrace_scheduler::{Config, RequestId, Role};
 
-use super::Submission;
+use super::submission::Submission;
 
 #[derive(Default)]
 struct Family {

@@ -10,21 +10,21 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
-pub(super) struct Impatient {
+pub(super) struct WriteTimeout {
     stream: TcpStream,
-    patience: Duration,
+    timeout: Duration,
     /// Runs while a write is blocked.
     blocked: Option<Pin<Box<Sleep>>>,
     timed_out: Counter,
 }
 
-impl Impatient {
-    pub(super) fn new(stream: TcpStream, patience: Duration, timed_out: Counter) -> Self {
-        Self { stream, patience, blocked: None, timed_out }
+impl WriteTimeout {
+    pub(super) fn new(stream: TcpStream, timeout: Duration, timed_out: Counter) -> Self {
+        Self { stream, timeout, blocked: None, timed_out }
     }
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -34,7 +34,7 @@ impl AsyncRead for Impatient {
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -48,14 +48,14 @@ impl AsyncWrite for Impatient {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, patience, blocked, timed_out } = &mut *self;
+        let Self { stream, timeout, blocked, timed_out } = &mut *self;
         if let written @ Poll::Ready(_) =
             Pin::new(&mut *stream).poll_write_vectored(context, slices)
         {
             *blocked = None;
             return written;
         }
-        ready!(blocked.get_or_insert_with(|| Box::pin(sleep(*patience))).as_mut().poll(context));
+        ready!(blocked.get_or_insert_with(|| Box::pin(sleep(*timeout))).as_mut().poll(context));
         timed_out.increment(1);
         // A reset frees the kernel's buffer, which a close would go on trying to deliver.
         stream.set_zero_linger().ok();

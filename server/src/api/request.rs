@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use terrace_scheduler::{Content, Refusal, Request, Sampling, Stopping};
 
-use super::App;
+use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::params::Params;
 use super::prompt::Prompt;
 use crate::chat::Splitter;
 use crate::grammar::{Grammar, GrammarSource};
 
-/// The most choices of one request: its prompts times `n`.
-pub(super) const MAX_CHOICES: usize = 1024;
 /// The most prompt tokens of all its choices together. Each choice has its own copy while it runs.
 const MAX_PROMPT_TOKENS: usize = 1 << 25;
 /// The most text that they may echo together.
@@ -20,7 +18,8 @@ const MAX_ECHO_BYTES: usize = 16 << 20;
 /// The most logprobs that several choices may list together. One choice is bounded by the context.
 const MAX_LOGPROBS: usize = 1 << 21;
 
-pub(super) struct Order {
+/// The body of an HTTP request, in either dialect.
+pub(super) struct ParsedRequest {
     /// The field that the prompts came from.
     pub(super) field: &'static str,
     pub(super) prompts: Vec<Prompt>,
@@ -33,17 +32,17 @@ pub(super) struct Order {
     pub(super) splitter: Option<Splitter>,
 }
 
-/// What the scheduler needs of an order, once its grammar is compiled.
-pub(super) struct Work {
+/// What the scheduler needs of a request, once its grammar is compiled.
+pub(super) struct PreparedRequest {
     /// The hashed tokens of each prompt, and when its answers end.
     prompts: Vec<(Content, Stopping)>,
     /// The grammar, and the field that asks for it.
     pub(super) grammar: Option<(String, GrammarSource)>,
 }
 
-impl Order {
+impl ParsedRequest {
     /// Checks the limits, and hashes the prompts.
-    pub(super) fn work(&mut self, app: &App) -> ApiResult<Work> {
+    pub(super) fn prepare(&mut self, app: &App) -> ApiResult<PreparedRequest> {
         if let Some((field, _)) = self.grammar.as_ref().filter(|_| self.params.min_tokens > 0) {
             let problem = format!("cannot be used with `{field}`, whose grammar ends the answer");
             return Err(ApiError::invalid("min_tokens", problem));
@@ -66,18 +65,18 @@ impl Order {
             prompts.push((content, stopping));
         }
         let source = |(field, grammar): (_, Grammar)| (field, grammar.write(&app.tokenizer));
-        Ok(Work { prompts, grammar: self.grammar.take().map(source) })
+        Ok(PreparedRequest { prompts, grammar: self.grammar.take().map(source) })
     }
 
     /// Choice `i` continues prompt `i / n`.
-    pub(super) fn requests(&self, app: &App, work: &Work) -> Vec<Request> {
+    pub(super) fn requests(&self, app: &App, prepared: &PreparedRequest) -> Vec<Request> {
         let params = &self.params;
         let seeded = |choice| Sampling {
             seed: params.sampling.seed.wrapping_add(choice),
             ..params.sampling.clone()
         };
         let samplings: Vec<_> = (0..params.n as u64).map(seeded).map(Arc::new).collect();
-        let choices = work.prompts.iter().flat_map(|(content, stopping)| {
+        let choices = prepared.prompts.iter().flat_map(|(content, stopping)| {
             samplings.iter().cloned().map(|sampling| Request {
                 id: params.transfer.new_id(app),
                 content: content.clone(),
