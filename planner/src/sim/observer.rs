@@ -22,7 +22,7 @@ pub trait Observer {
     fn step(&mut self, _step: &FinishedStep) {}
 
     /// All that was due at `now` has been done. A break ends the run with
-    /// [`PlannerError::Stopped`].
+    /// [`Stopped`](crate::PlannerError::Stopped).
     fn moment(&mut self, _now: Duration, _core: &Scheduler, _cluster: &Cluster) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }

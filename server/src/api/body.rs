@@ -20,7 +20,7 @@ const LARGE_BODY_BYTES: usize = 64 << 10;
 /// A body gets a second more than the client's timeout for each this many bytes that arrive.
 const SLOWEST_BYTES_PER_S: f64 = 65_536.0;
 
-/// A large body's share of [`MAX_HELD_BYTES`].
+/// A large body's share of the [budget](super::body_budget::Budget).
 pub(super) type Held = Option<OwnedSemaphorePermit>;
 
 /// Reads the body, and calls `parse` with it on a thread that may block.

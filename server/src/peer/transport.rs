@@ -12,7 +12,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Reaches peers. TCP is the one that exists; an RDMA library would be another.
 pub(super) trait Transport: Send + Sync {
-    /// Connects, and has both sides prove the secret and the same [`Identity`].
+    /// Connects, and has both sides prove the secret and the same [identity](super::Identity).
     fn connect(&self, url: &Url) -> io::Result<Box<dyn Link>>;
 }
 

@@ -44,11 +44,11 @@ impl fmt::Display for Stack {
 pub struct PoolOptions {
     /// How many; one by default.
     pub workers: Option<usize>,
-    /// See [`ParallelLayout::tp`]; one by default.
+    /// See [`ParallelLayout::tp`](crate::ParallelLayout::tp); one by default.
     pub tp: Option<usize>,
-    /// See [`ParallelLayout::dp`]; by default as many as `ep` needs.
+    /// See [`ParallelLayout::dp`](crate::ParallelLayout::dp); by default as many as `ep` needs.
     pub dp: Option<usize>,
-    /// See [`ParallelLayout::new`].
+    /// See [`ParallelLayout::new`](crate::ParallelLayout::new).
     pub ep: Option<usize>,
     /// Requests that run at once on a rank.
     pub max_num_seqs: Option<usize>,

@@ -9,7 +9,7 @@ pub(super) struct Phase {
     pub(super) windowed: Attended,
 }
 
-/// What one rank computes in a step. A [`StepModel`] fills it.
+/// What one rank computes in a step. A [`StepModel`](super::StepModel) fills it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     pub(super) prefill: Phase,
