@@ -1,7 +1,8 @@
 # docker build -t terrace .
 # docker run --gpus all -p 8000:8000 -v models:/data -e TERRACE_API_KEY terrace serve MODEL
 #
-# `--target cpu` leaves out the CUDA libraries, which are most of the image.
+# `--target cpu` leaves out the CUDA libraries, which are most of the image. For a driver of CUDA 12, add
+# `--build-arg CUDA_WHEELS="nvidia-cuda-nvrtc-cu12==12.9.* nvidia-cublas-cu12==12.9.*"`.
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
@@ -12,8 +13,9 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
 
 # The driver comes from the host. Kernels are compiled at start, so no toolkit is needed.
 FROM python:3.11-slim-bookworm AS cuda-libraries
-RUN pip install --no-cache-dir --no-deps --target /wheels \
-    "nvidia-cuda-nvrtc==13.0.*" "nvidia-cublas==13.0.*"
+ARG CUDA_WHEELS="nvidia-cuda-nvrtc==13.0.* nvidia-cublas==13.0.*"
+RUN pip install --no-cache-dir --no-deps --target /wheels $CUDA_WHEELS \
+    && mkdir /cuda && mv /wheels/nvidia/*/lib/lib*.so* /cuda
 
 FROM debian:bookworm-slim AS cpu
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
@@ -30,5 +32,5 @@ ENTRYPOINT ["terrace"]
 CMD ["serve"]
 
 FROM cpu AS cuda
-COPY --from=cuda-libraries /wheels/nvidia/cu13/lib /opt/cuda/lib
+COPY --from=cuda-libraries /cuda /opt/cuda/lib
 ENV LD_LIBRARY_PATH=/opt/cuda/lib:/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute
