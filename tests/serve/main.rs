@@ -19,6 +19,7 @@ mod quality;
 mod quantizing;
 mod reference;
 mod refusals;
+mod released;
 mod sampling;
 mod scripted;
 mod settings;
