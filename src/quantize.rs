@@ -76,6 +76,12 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
 
 fn write(args: &Args, folder: &Path, text: Option<String>, output: &Path) -> Result<Record> {
     let source = Source::open(folder, args.quant.unwrap_or(Quant::Nvfp4))?;
+    if source.is_misread_by_transformers() {
+        tracing::warn!(
+            "transformers loads experts in this layout with wrong values; to use the result there, \
+             unpack it with --quant bf16"
+        );
+    }
     let origin = Path::new(&args.model).canonicalize().map(|path| path.display().to_string());
     let origin = origin.as_ref().unwrap_or(&args.model);
     let bar = |steps: usize| {

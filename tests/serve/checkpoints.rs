@@ -253,3 +253,27 @@ async fn a_tied_checkpoint_may_hold_its_table_under_either_name_or_both() {
     });
     assert_agrees("qwen3", &serve(moved.path(), ""), 0.002).await;
 }
+
+#[tokio::test]
+async fn experts_are_read_in_the_layouts_of_modelopt_and_of_transformers_in_memory() {
+    for name in ["granitemoe-fused", "mixtral-fused"] {
+        assert_agrees(name, &serve(&fixture(name), ""), 0.002).await;
+    }
+    // ModelOpt gives each of Granite's experts modules of its own.
+    let apart = rewritten("granitemoe", |tensors| {
+        for (stack, parts) in [("input", &["gate", "up"][..]), ("output", &["down"])] {
+            for layer in 0..2 {
+                let moe = format!("model.layers.{layer}.block_sparse_moe");
+                let (dtype, dims, bytes) =
+                    tensors.remove(&format!("{moe}.{stack}_linear.weight")).unwrap();
+                let each = vec![dims[1] / parts.len(), dims[2]];
+                for (index, bytes) in bytes.chunks(2 * each[0] * each[1]).enumerate() {
+                    let (expert, part) = (index / parts.len(), parts[index % parts.len()]);
+                    let name = format!("{moe}.experts.{expert}.{part}_proj.weight");
+                    tensors.insert(name, (dtype, each.clone(), bytes.into()));
+                }
+            }
+        }
+    });
+    assert_agrees("granitemoe", &serve(apart.path(), ""), 0.002).await;
+}

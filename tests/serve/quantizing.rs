@@ -99,7 +99,7 @@ fn the_output_is_a_whole_model_that_eval_compares_with_its_original() {
 #[test]
 fn experts_and_a_head_of_its_own_are_written_as_they_are_converted_at_load() {
     let text = "--text LICENSE --window 100";
-    for name in ["granitemoeshared", "mixtral", "qwen3_moe", "own-head"] {
+    for name in ["granitemoeshared", "mixtral", "mixtral-fused", "qwen3_moe", "own-head"] {
         for quant in ["fp8", "nvfp4", "mxfp4"] {
             let (original, output) = (with_tokenizer(name), tempfile::tempdir().unwrap());
             quantize(original.path(), &format!("--quant {quant}"), output.path());

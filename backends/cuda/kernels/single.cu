@@ -25,15 +25,18 @@ DEVICE float stage_input(const Single& p) {
         __syncthreads();
         return 1.0f;
     }
+    // The stream is kept divided by the residual scale, and f16 may lack the range for that.
+    constexpr float TRUE_SIZE = ACT_F16 ? RESIDUAL_SCALE : 1.0f;
     float squares = 0.0f;
     const float4* weights = (const float4*)shared_pieces + HIDDEN / 8;
     asm volatile("cp.async.wait_all;" ::: "memory");
     _Pragma("unroll 4") for (int i = threadIdx.x; i < HIDDEN / 4; i += THREADS) {
         const float4 v = ((const float4*)p.input)[i], w = weights[i];
         squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-        ((uint2*)shared_pieces)[i] = make_uint2(pack_act(v.x * w.x, v.y * w.y), pack_act(v.z * w.z, v.w * w.w));
+        ((uint2*)shared_pieces)[i] = make_uint2(pack_act(v.x * w.x * TRUE_SIZE, v.y * w.y * TRUE_SIZE),
+                                                pack_act(v.z * w.z * TRUE_SIZE, v.w * w.w * TRUE_SIZE));
     }
-    return rsqrtf(reduce_block(squares, Sum()) / HIDDEN + p.eps);
+    return rsqrtf(reduce_block(squares, Sum()) / HIDDEN + p.eps) / TRUE_SIZE;
 }
 
 template <class Format> DEVICE void single(const Single& p) {

@@ -75,6 +75,7 @@ impl KernelConfig<'_> {
             ("ACT_F16", usize::from(self.dense == Format::F16)),
         ];
         let mut lines = constants.map(|(name, value)| format!("#define {name} {value}")).to_vec();
+        lines.push(format!("#define RESIDUAL_SCALE {:e}f", spec.residual_scale));
         lines.extend(SOURCES.map(|(file, text)| format!("#line 1 \"{file}\"\n{text}")));
         lines.push(format!("FORMAT_KERNELS({}, Dense)", self.dense.name()));
         lines.extend(self.quantized.iter().map(|format| {

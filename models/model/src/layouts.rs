@@ -121,7 +121,8 @@ impl<'a> StoredModule<'a, '_> {
     }
 
     pub(crate) fn codes(&self) -> Result<Tensor<'a>> {
-        self.find("weight_packed").map_or_else(|| self.part("weight"), Ok)
+        let bare = || self.checkpoint.tensor(&self.module.name).ok().filter(|_| self.module.bare);
+        self.find("weight_packed").or_else(bare).map_or_else(|| self.part("weight"), Ok)
     }
 
     /// Despite its name, `weight_scale_inv` multiplies too.

@@ -37,11 +37,13 @@ pub(crate) struct Module {
     pub(crate) stacked: Option<usize>,
     /// The matrices of equal height that it holds, one below the other.
     pub(crate) parts: usize,
+    /// Whether its name is that of its tensor too, unless it is quantized.
+    pub(crate) bare: bool,
 }
 
 impl Module {
     fn new(name: String, role: Role, rows: usize, cols: usize) -> Self {
-        Self { name, role, rows, cols, stacked: None, parts: 1 }
+        Self { name, role, rows, cols, stacked: None, parts: 1, bare: false }
     }
 
     /// Checks that no block of scales lies in two of its parts.
@@ -94,7 +96,10 @@ pub(crate) struct Modules<'a> {
 
 impl<'a> Modules<'a> {
     pub(crate) fn of(spec: &'a ModelSpec) -> Self {
-        Self { spec, names: spec.tensors.expect("a family that is served names its tensors") }
+        Self {
+            spec,
+            names: spec.tensors.first().expect("a family that is served names its tensors"),
+        }
     }
 
     pub(crate) fn embedding(self) -> Module {
@@ -165,7 +170,11 @@ impl<'a> Modules<'a> {
             Projection::GateUp | Projection::Down => of_mlp(names.mlp, mlp.dense_width()),
             Projection::ExpertsGateUp | Projection::ExpertsDown => {
                 let moe = mlp.moe().expect("the layer has experts");
-                for_each_expert(of_mlp(names.experts, moe.intermediate), moe.experts)
+                for_each_expert(
+                    of_mlp(names.experts, moe.intermediate),
+                    moe.experts,
+                    names.bare_experts,
+                )
             }
         }
     }
@@ -216,12 +225,13 @@ impl<'a> Modules<'a> {
 }
 
 /// The modules of all experts, given those of one.
-fn for_each_expert(of_one: Vec<Module>, experts: usize) -> Vec<Module> {
+fn for_each_expert(of_one: Vec<Module>, experts: usize, bare: bool) -> Vec<Module> {
     if !of_one[0].name.contains("{}") {
         let stack = |one: Module| Module {
             rows: experts * one.rows,
             parts: experts * one.parts,
             stacked: Some(experts),
+            bare,
             ..one
         };
         return of_one.into_iter().map(stack).collect();

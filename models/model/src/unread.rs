@@ -63,8 +63,9 @@ pub(crate) fn check(checkpoint: &Checkpoint, spec: &ModelSpec) -> Result<()> {
         if FOREIGN.contains(&part) {
             return Err(tensor.error("belongs to a quantization that is not supported"));
         }
-        let is_read =
-            vectors.contains(tensor.name) || matrices.contains(module) && READ.contains(&part);
+        let is_read = vectors.contains(tensor.name)
+            || matrices.contains(tensor.name)
+            || matrices.contains(module) && READ.contains(&part);
         // Such as a reward head, or the extra layer that predicts a second token.
         let is_outside = !roots.contains(&root(tensor.name))
             || layer_of(tensor.name).is_some_and(|layer| layer >= spec.layers.len());

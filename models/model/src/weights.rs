@@ -4,7 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use terrace_kvcache::Bytes;
-use terrace_spec::{ModelSpec, Purpose, Scheme};
+use terrace_spec::{ModelSpec, Purpose, Scheme, TensorNames};
 
 use crate::checkpoint::Checkpoint;
 use crate::layouts::{StoredModule, kv_scales};
@@ -86,6 +86,7 @@ impl Weights {
         let checkpoint = (load_format == LoadFormat::Auto).then(|| Checkpoint::open(folder));
         let checkpoint = checkpoint.transpose()?;
         if let Some(checkpoint) = &checkpoint {
+            spec.tensors = names_in(checkpoint, &spec);
             unread::check(checkpoint, &spec)?;
             spec.tied_embeddings &= !has_own_head(checkpoint, Modules::of(&spec));
         }
@@ -235,6 +236,15 @@ impl Weights {
     pub(crate) fn release_pages(&self) {
         self.checkpoint.iter().for_each(Checkpoint::release_pages);
     }
+}
+
+/// Of the family's ways to name its tensors, those from the one that the checkpoint's experts have.
+fn names_in(checkpoint: &Checkpoint, spec: &ModelSpec) -> &'static [TensorNames] {
+    let has_experts = |names: &TensorNames| {
+        let down = names.experts.down.replace("{}", "0");
+        checkpoint.tensors().any(|tensor| tensor.name.contains(&down))
+    };
+    &spec.tensors[spec.tensors.iter().position(has_experts).unwrap_or(0)..]
 }
 
 /// Like `transformers`, this takes a head that differs from the embedding over `tie_word_embeddings`.

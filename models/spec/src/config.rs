@@ -198,10 +198,16 @@ impl Config {
     /// The window of a layer. Without `layer_types`, it has one if it `slides` and `sliding_window`
     /// is not null.
     pub(crate) fn window(&self, layer: usize, slides: bool) -> Result<Option<usize>, String> {
-        let slides = match self.layer_type(layer) {
-            Some(kind) => kind == LayerType::Sliding,
-            None => slides && !self.keys["sliding_window"].is_null(),
-        };
+        match self.layer_type(layer) {
+            Some(LayerType::Sliding) => Ok(Some(self.read::<Window>()?.sliding_window.0)),
+            Some(_) => Ok(None),
+            None => self.common_window(slides),
+        }
+    }
+
+    /// The window of every layer, in a family that does not read `layer_types`.
+    pub(crate) fn common_window(&self, slides: bool) -> Result<Option<usize>, String> {
+        let slides = slides && !self.keys["sliding_window"].is_null();
         slides.then(|| self.read().map(|keys: Window| keys.sliding_window.0)).transpose()
     }
 
@@ -227,7 +233,7 @@ impl Config {
             stored: Formats::all(WeightFormat::Bf16),
             quantized: None,
             eos_tokens: Vec::new(),
-            tensors: None,
+            tensors: &[],
         })
     }
 }

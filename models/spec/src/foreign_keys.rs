@@ -7,14 +7,13 @@
 use serde_json::json;
 
 use crate::config::{Config, LayerType};
-use crate::{Mixer, ModelSpec};
+use crate::{Mixer, ModelSpec, Purpose};
 
 /// Keys that change nothing only if they are false, zero or empty.
 const SWITCHES: &[&str] = &[
     "add_bias_linear",
     "alibi",
     "apply_residual_connection_post_layernorm",
-    "attention_chunk_size",
     "attention_k_eq_v",
     "attention_sinks",
     "attn_logit_softcapping",
@@ -26,7 +25,6 @@ const SWITCHES: &[&str] = &[
     "final_logit_softcapping",
     "first_k_dense_replace",
     "hidden_size_per_layer_input",
-    "interleaved_sliding_window",
     "kv_lora_rank",
     "llama_4_scaling",
     "lm_head_bias",
@@ -63,14 +61,19 @@ const FACTORS: &[&str] = &[
 const EXPERT_COUNTS: [&str; 3] = ["num_experts", "num_local_experts", "n_routed_experts"];
 
 /// Refuses what would make even the time of the model wrong.
-pub(crate) fn check_layers(config: &Config, spec: &ModelSpec) -> Result<(), String> {
+pub(crate) fn check_layers(
+    config: &Config,
+    spec: &ModelSpec,
+    purpose: Purpose,
+) -> Result<(), String> {
     let keys = &config.keys;
     if keys.get("index_topk").is_some() {
         return Err("sparse attention (`index_topk`) is not modelled".into());
     }
+    // A server sees from the tensors whether there really are experts.
+    let is_dense = purpose == Purpose::Simulate && spec.moe().is_none();
     let has_experts = |key: &&str| keys[key].as_u64().is_some_and(|count| count > 1);
-    if let Some(key) = EXPERT_COUNTS.into_iter().find(has_experts).filter(|_| spec.moe().is_none())
-    {
+    if let Some(key) = EXPERT_COUNTS.into_iter().find(has_experts).filter(|_| is_dense) {
         return Err(format!("`{key}` is {}, but no layer of this model has experts", keys[key]));
     }
     for (index, layer) in spec.layers.iter().enumerate() {
@@ -105,6 +108,9 @@ pub(crate) fn check_arithmetic(config: &Config, spec: &ModelSpec) -> Result<(), 
             "hidden_act" | "hidden_activation" => value == "silu" || value == "swish",
             "position_embedding_type" => value == "rope",
             "scoring_func" => value == "softmax",
+            "attention_chunk_size" | "interleaved_sliding_window" => {
+                is_off || value.as_u64().is_some_and(|keys| keys >= spec.max_context as u64)
+            }
             "is_causal" => value == true,
             "attention_bias" | "qkv_bias" | "bias" | "use_bias" => is_off || attention.qkv_bias,
             "attention_out_bias" => is_off || attention.output_bias,

@@ -44,7 +44,7 @@ impl ModelSpec {
         }
         let config = Config::new(&text, (family.defaults)(), purpose)?;
         let mut spec = Self { tensors: family.tensors, ..(family.spec)(&config)? };
-        foreign_keys::check_layers(&config, &spec)?;
+        foreign_keys::check_layers(&config, &spec, purpose)?;
         // Early versions of compressed-tensors wrote `compression_config`.
         let quantization = config.keys.get("quantization_config");
         spec.set_quantization(quantization.unwrap_or(&text["compression_config"]), purpose)?;

@@ -23,7 +23,8 @@ struct RopeConfig {
     beta_slow: Option<f32>,
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
-    truncate: Option<bool>,
+    /// vLLM multiplies the attention factor by it; `transformers` does not know it.
+    attn_factor: Option<f32>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -53,11 +54,13 @@ fn positive(value: Option<f32>, key: &str) -> Result<f32, String> {
 }
 
 impl RopeConfig {
-    /// Refuses settings such as `mrope_section`, which would change the angles.
+    /// Refuses settings such as `llama_4_scaling_beta`, which would change the angles.
     fn check_others(&self) -> Result<(), String> {
         let is_harmless = |key: &str, value: &Value| match key {
-            "partial_rotary_factor" | "extrapolation_factor" | "attn_factor" => *value == 1.0,
-            "finetuned" => true,
+            "partial_rotary_factor" | "extrapolation_factor" => *value == 1.0,
+            "truncate" => value.is_boolean() || value.is_null(),
+            // The sections of multimodal RoPE all have the same position in text.
+            "finetuned" | "mrope_section" | "mrope_interleaved" => true,
             _ => value.is_null(),
         };
         match self.others.iter().find(|(key, value)| !is_harmless(key, value)) {
@@ -80,9 +83,9 @@ impl RopeConfig {
             low: positive(given(self.beta_slow).or(Some(1.0)), "beta_slow")?,
             high: positive(given(self.beta_fast).or(Some(32.0)), "beta_fast")?,
             context,
-            truncate: self.truncate.unwrap_or(true),
+            truncate: self.others.get("truncate").is_none_or(|truncate| truncate == true),
             attention_factor: positive(
-                self.attention_factor.or(Some(derived)),
+                Some(self.attention_factor.unwrap_or(derived) * self.attn_factor.unwrap_or(1.0)),
                 "attention_factor",
             )?,
         })

@@ -36,8 +36,9 @@ pub struct ModelSpec {
     pub quantized: Option<Scheme>,
     /// Tokens that end an answer.
     pub eos_tokens: Vec<u32>,
-    /// What the checkpoint calls its tensors; `None` for a family that is only simulated.
-    pub tensors: Option<&'static TensorNames>,
+    /// Each way in which a checkpoint may name its tensors, the published one first. A family that
+    /// is only simulated has none.
+    pub tensors: &'static [TensorNames],
 }
 
 impl ModelSpec {

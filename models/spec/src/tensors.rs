@@ -29,6 +29,8 @@ pub struct TensorNames {
     pub router: &'static str,
     /// `{}` stands for an expert's index. Without it, one tensor stacks all experts.
     pub experts: MlpNames,
+    /// Whether the experts' tensors have the name of their module alone, with no `.weight`.
+    pub bare_experts: bool,
 }
 
 impl TensorNames {
@@ -50,6 +52,14 @@ impl TensorNames {
             gate_up: &["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"],
             down: "mlp.experts.{}.down_proj",
         },
+        bare_experts: false,
+    };
+
+    /// The same with experts as `transformers` holds them in memory, and saves them on request.
+    pub(crate) const FUSED_EXPERTS: Self = Self {
+        experts: MlpNames { gate_up: &["mlp.experts.gate_up_proj"], down: "mlp.experts.down_proj" },
+        bare_experts: true,
+        ..Self::LLAMA
     };
 
     /// The full name of a module of a layer.

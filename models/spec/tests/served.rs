@@ -75,18 +75,29 @@ fn yarn_as_qwen_documents_it_stretches_the_context() {
 }
 
 #[test]
+fn attn_factor_multiplies_as_in_vllm() {
+    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.878_248_856});
+    let rope = with(json!({"rope_scaling": yarn})).unwrap().rope().unwrap();
+    assert!((rope.attention_factor() - 1.0).abs() < 1e-6);
+}
+
+#[test]
 fn what_cannot_run_is_refused_by_name() {
     let cases = [
         (json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
         (json!({"model_type": "gpt_oss"}), "`gpt_oss`) is not supported; these types are: llama,"),
         (json!({"rope_scaling": {"rope_type": "longrope", "long_factor": []}}), "longrope"),
         (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8}}), "low_freq_factor"),
-        (json!({"rope_parameters": {"mrope_section": [2, 3, 3]}}), "mrope_section"),
+        (json!({"rope_parameters": {"llama_4_scaling_beta": 0.1}}), "llama_4_scaling_beta"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
         (json!({"rope_parameters": {"full_attention": {"rope_theta": 9}}}), "full_attention"),
         (json!({"quantization_config": {"quant_method": "awq", "bits": 4}}), "awq"),
         (json!({"model_type": "mistral", "sliding_window": 0}), "sliding_window"),
         (json!({"model_type": "qwen3", "layer_types": ["chunked_attention"]}), "chunked"),
+        (
+            json!({"model_type": "mixtral", "sliding_window": 8, "layer_types": vec!["full_attention"; 4]}),
+            "layer_types",
+        ),
         (json!({"model_type": "granite", "logits_scaling": 0}), "logits_scaling"),
         (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "no_rope_layers"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
@@ -113,7 +124,7 @@ fn a_key_that_the_family_would_ignore_is_refused_unless_it_changes_nothing() {
         ("logits_scaling", json!(8), json!(1)),
         ("attention_multiplier", json!(1), json!(0.25)),
         ("no_rope_layers", json!([1, 1, 1, 0]), json!([1, 1, 1, 1])),
-        ("num_local_experts", json!(8), json!(1)),
+        ("interleaved_sliding_window", json!(4096), json!(32_768)),
         ("layer_types", json!(vec!["linear_attention"; 4]), full),
     ];
     let plain = with(json!({"model_type": "qwen2"}));

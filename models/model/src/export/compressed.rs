@@ -26,6 +26,10 @@ pub(super) fn add(
     original: Format,
 ) -> Result<()> {
     let (rows, cols, format) = (matrix.rows(), matrix.cols(), matrix.format());
+    if module.bare && matches!(format, Format::F32 | Format::F16 | Format::Bf16) {
+        let (name, dims) = (module.name.clone(), module.dims(rows, cols));
+        return shards.add(name, dtype(format), &dims, matrix.codes().to_vec());
+    }
     let mut add = |part: &str, dtype, dims: &[usize], bytes: &[u8]| {
         shards.add(format!("{}.{part}", module.name), dtype, dims, bytes.to_vec())
     };

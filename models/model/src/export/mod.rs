@@ -68,6 +68,17 @@ impl Source {
         Ok(Self { folder: folder.to_owned(), weights, format })
     }
 
+    /// Whether `transformers` 5 would load the result and get its experts wrong: it passes over the
+    /// scales of stacked experts, and NVFP4's global scale of any.
+    pub fn is_misread_by_transformers(&self) -> bool {
+        let is_stacked = self.weights.modules().in_layers().any(|module| module.stacked.is_some());
+        match self.format {
+            Format::Bf16 => false,
+            Format::Nvfp4 => self.weights.spec().moe().is_some(),
+            _ => is_stacked,
+        }
+    }
+
     /// Its weights as they are.
     pub fn weights(&self) -> &Weights {
         &self.weights

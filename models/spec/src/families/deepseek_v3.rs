@@ -12,7 +12,7 @@ pub(super) const DEEPSEEK_V3: Family = Family {
     classes: &["DeepseekV3ForCausalLM"],
     defaults: || json!({}),
     spec,
-    tensors: None,
+    tensors: &[],
 };
 
 pub(super) const KIMI_K2: Family = Family { model_type: "kimi_k2", ..DEEPSEEK_V3 };

@@ -13,6 +13,6 @@ pub(crate) struct Family {
     /// What `transformers` takes for a key that is absent, where that is not what it takes for Llama.
     pub(crate) defaults: fn() -> Value,
     pub(crate) spec: fn(&Config) -> Result<ModelSpec, String>,
-    /// `None` if it is only simulated.
-    pub(crate) tensors: Option<&'static TensorNames>,
+    /// Each way in which its checkpoints name their tensors; none if it is only simulated.
+    pub(crate) tensors: &'static [TensorNames],
 }

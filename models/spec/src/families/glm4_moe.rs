@@ -12,7 +12,7 @@ pub(super) const GLM4_MOE: Family = Family {
     classes: &["Glm4MoeForCausalLM"],
     defaults: || json!({}),
     spec,
-    tensors: None,
+    tensors: &[],
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {

@@ -11,7 +11,7 @@ pub(super) const GPT_OSS: Family = Family {
     classes: &["GptOssForCausalLM"],
     defaults: || json!({"sliding_window": 128}),
     spec,
-    tensors: None,
+    tensors: &[],
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {

@@ -17,7 +17,7 @@ pub(super) const GRANITE: Family = Family {
         })
     },
     spec: |config| spec_with(config, config.biased_mlp()?),
-    tensors: Some(&TensorNames::LLAMA),
+    tensors: &[TensorNames::LLAMA],
 };
 
 #[derive(Deserialize)]

@@ -16,15 +16,36 @@ pub(super) const GRANITEMOE: Family = Family {
         defaults
     },
     spec: |config| spec_with(config, Mlp::Moe(config.moe()?)),
-    tensors: Some(&TensorNames {
-        mlp: MlpNames { gate_up: &["shared_mlp.input_linear"], down: "shared_mlp.output_linear" },
-        router: "block_sparse_moe.router.layer",
-        experts: MlpNames {
-            gate_up: &["block_sparse_moe.input_linear"],
-            down: "block_sparse_moe.output_linear",
-        },
-        ..TensorNames::LLAMA
-    }),
+    tensors: &[PUBLISHED, MODELOPT, FUSED],
+};
+
+const PUBLISHED: TensorNames = TensorNames {
+    mlp: MlpNames { gate_up: &["shared_mlp.input_linear"], down: "shared_mlp.output_linear" },
+    router: "block_sparse_moe.router.layer",
+    experts: MlpNames {
+        gate_up: &["block_sparse_moe.input_linear"],
+        down: "block_sparse_moe.output_linear",
+    },
+    ..TensorNames::LLAMA
+};
+
+const MODELOPT: TensorNames = TensorNames {
+    experts: MlpNames {
+        gate_up: &["block_sparse_moe.experts.{}.gate_proj", "block_sparse_moe.experts.{}.up_proj"],
+        down: "block_sparse_moe.experts.{}.down_proj",
+    },
+    ..PUBLISHED
+};
+
+/// As `transformers` holds them in memory, and saves them on request.
+const FUSED: TensorNames = TensorNames {
+    router: "block_sparse_moe.router",
+    experts: MlpNames {
+        gate_up: &["block_sparse_moe.experts.gate_up_proj"],
+        down: "block_sparse_moe.experts.down_proj",
+    },
+    bare_experts: true,
+    ..PUBLISHED
 };
 
 pub(super) const GRANITEMOE_SHARED: Family = Family {

@@ -11,7 +11,7 @@ pub(super) const LLAMA: Family = Family {
     classes: &["LlamaForCausalLM"],
     defaults: || json!({}),
     spec,
-    tensors: Some(&TensorNames::LLAMA),
+    tensors: &[TensorNames::LLAMA],
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {

@@ -12,7 +12,7 @@ pub(super) const MINIMAX_M2: Family = Family {
     classes: &["MiniMaxM2ForCausalLM"],
     defaults: || json!({"shared_intermediate_size": 0}),
     spec,
-    tensors: None,
+    tensors: &[],
 };
 
 #[derive(Deserialize)]

@@ -11,7 +11,7 @@ pub(super) const MISTRAL: Family = Family {
     classes: &["MistralForCausalLM"],
     defaults: || json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}),
     spec,
-    tensors: Some(&TensorNames::LLAMA),
+    tensors: &[TensorNames::LLAMA],
 };
 
 pub(super) const MINISTRAL: Family = Family {

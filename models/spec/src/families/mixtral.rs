@@ -16,19 +16,19 @@ pub(super) const MIXTRAL: Family = Family {
         })
     },
     spec,
-    tensors: Some(&TensorNames {
-        router: "block_sparse_moe.gate",
-        experts: MlpNames {
-            gate_up: &["block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"],
-            down: "block_sparse_moe.experts.{}.w2",
-        },
-        ..TensorNames::LLAMA
-    }),
+    tensors: &[PUBLISHED, TensorNames::FUSED_EXPERTS],
+};
+
+const PUBLISHED: TensorNames = TensorNames {
+    router: "block_sparse_moe.gate",
+    experts: MlpNames {
+        gate_up: &["block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"],
+        down: "block_sparse_moe.experts.{}.w2",
+    },
+    ..TensorNames::LLAMA
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {
-    config.spec(|layer| {
-        let attention = Attention { window: config.window(layer, true)?, ..config.attention()? };
-        Ok((Mixer::Attention(attention), Mlp::Moe(config.moe()?)))
-    })
+    let attention = Attention { window: config.common_window(true)?, ..config.attention()? };
+    config.spec(|_| Ok((Mixer::Attention(attention), Mlp::Moe(config.moe()?))))
 }

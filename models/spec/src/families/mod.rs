@@ -48,7 +48,7 @@ pub(crate) fn find(outer: &Value, text: &Value, purpose: Purpose) -> Result<Fami
     let (kind, class) = (text["model_type"].as_str(), text["architectures"][0].as_str());
     let name = class.or(kind).ok_or("neither `model_type` nor `architectures` is given")?;
     let usable =
-        FAMILIES.iter().filter(|family| purpose == Purpose::Simulate || family.tensors.is_some());
+        FAMILIES.iter().filter(|family| purpose == Purpose::Simulate || !family.tensors.is_empty());
     let found = usable.clone().find(|family| {
         kind.is_none_or(|kind| kind == family.model_type)
             && class.is_none_or(|class| family.classes.contains(&class))

@@ -12,7 +12,7 @@ pub(super) const QWEN2: Family = Family {
     classes: &["Qwen2ForCausalLM"],
     defaults: || json!({"max_position_embeddings": 32_768, "sliding_window": 4096}),
     spec,
-    tensors: Some(&TensorNames::LLAMA),
+    tensors: &[TensorNames::LLAMA],
 };
 
 #[derive(Deserialize)]

@@ -12,7 +12,7 @@ pub(super) const QWEN3: Family = Family {
     classes: &["Qwen3ForCausalLM"],
     defaults: || json!({"head_dim": 128, "max_position_embeddings": 32_768, "sliding_window": 4096}),
     spec,
-    tensors: Some(&TensorNames::LLAMA),
+    tensors: &[TensorNames::LLAMA],
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {

@@ -13,7 +13,7 @@ pub(super) const QWEN3_5: Family = Family {
     classes: &["Qwen3_5ForCausalLM"],
     defaults: || json!({"full_attention_interval": 4, "attn_output_gate": true}),
     spec: |config| spec(config, None),
-    tensors: None,
+    tensors: &[],
 };
 
 pub(super) const QWEN3_5_MOE: Family = Family {

@@ -18,7 +18,7 @@ pub(super) const QWEN3_MOE: Family = Family {
         })
     },
     spec,
-    tensors: Some(&TensorNames::LLAMA),
+    tensors: &[TensorNames::LLAMA, TensorNames::FUSED_EXPERTS],
 };
 
 #[derive(Deserialize)]
@@ -46,7 +46,7 @@ fn spec(config: &Config) -> Result<ModelSpec, String> {
     let (keys, sparse): (Keys, SparseLayers) = (config.read()?, config.read()?);
     let moe = Moe { renormalize: keys.norm_topk_prob, ..config.moe()? };
     config.spec(|layer| {
-        let window = config.window(layer, keys.use_sliding_window)?;
+        let window = config.common_window(keys.use_sliding_window)?;
         let attention = Attention { window, qk_norm: true, ..config.biased_attention()? };
         let mlp = if sparse.contains(layer) { Mlp::Moe(moe) } else { config.mlp()? };
         Ok((Mixer::Attention(attention), mlp))

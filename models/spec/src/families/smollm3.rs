@@ -17,7 +17,7 @@ pub(super) const SMOLLM3: Family = Family {
         })
     },
     spec,
-    tensors: Some(&TensorNames::LLAMA),
+    tensors: &[TensorNames::LLAMA],
 };
 
 #[derive(Deserialize)]
