@@ -74,10 +74,22 @@ pub(super) fn add_columns<S: Simd, W: Packing>(
 ) {
     let offset = |column: usize| column.div_ceil(2) * W::PAIR_BYTES;
     if activations.rows <= DIRECT_ROWS {
-        let start = offset(columns.start);
-        let matmul = matmul(activations, part, panels.len(), columns, sums);
-        return matmul
-            .run::<S, W>(simd, |panel, _| streamed(&part.panel(panels.start + panel)[start..]));
+        let mut run = |columns: Range<usize>, further: usize| {
+            let start = offset(columns.start);
+            matmul(activations, part, panels.len(), columns, sums).run::<S, W>(simd, |panel, _| {
+                let (bytes, ahead) = streamed(&part.panel(panels.start + panel)[start..]);
+                (bytes, ahead.wrapping_add(further))
+            });
+        };
+        // One row reads its panels side by side. Past their ends it should ask for those of the next
+        // task, and not each for the start of its neighbour.
+        let last = 2 * PREFETCH_BYTES / W::PAIR_BYTES;
+        if activations.rows > 1 || columns != (0..part.cols) || part.cols <= 2 * last {
+            return run(columns, 0);
+        }
+        let cut = (part.cols - last) & !1;
+        run(0..cut, 0);
+        return run(cut..part.cols, (TASK_PANELS - 1) * offset(part.cols));
     }
     SLAB.with_borrow_mut(|slab| {
         for start in columns.clone().step_by(SLAB_DEPTH) {
