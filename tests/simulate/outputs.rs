@@ -245,3 +245,20 @@ fn quantize_removes_what_a_killed_run_left_but_not_the_work_of_a_live_one() {
     run(desk, "quantize model --quant fp8 -o out/small");
     assert_eq!(names(&out), ["small"]);
 }
+
+#[test]
+fn an_output_that_is_stdout_appends_as_the_shell_asked() {
+    let desk = desk();
+    let log = desk.path().join("log");
+    fs::write(&log, "kept\n").unwrap();
+    let mut convert = command(desk.path(), "trace convert t.jsonl -o /dev/stdout");
+    assert!(
+        convert
+            .stdout(File::options().append(true).open(&log).unwrap())
+            .status()
+            .unwrap()
+            .success()
+    );
+    let trace = run(desk.path(), "trace convert t.jsonl -o -");
+    assert_eq!(fs::read(log).unwrap(), [b"kept\n", &trace[..]].concat());
+}

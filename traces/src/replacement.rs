@@ -7,12 +7,14 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek, Write};
 use std::path::{self, Path, PathBuf};
 
+use same_file::Handle;
+
 /// Writes a file with no name, and gives it one on [`commit`](Self::commit). However the process
 /// ends before that, nothing is left.
 #[derive(Debug)]
 pub struct Replacement {
     file: File,
-    /// A device or a pipe is written in place and has none.
+    /// A device, a pipe or a standard stream is written in place and has none.
     destination: Option<PathBuf>,
 }
 
@@ -21,6 +23,12 @@ impl Replacement {
     pub fn create(path: &Path) -> io::Result<Self> {
         if path.metadata().is_ok_and(|existing| !existing.is_file()) {
             return Ok(Self { file: File::create(path)?, destination: None });
+        }
+        // `/dev/stdout` may lead to a file that the shell has opened to append to.
+        let mut streams = [Handle::stdout(), Handle::stderr()].into_iter().flatten();
+        let named = Handle::from_path(path).ok();
+        if let Some(stream) = streams.find(|stream| Some(stream) == named.as_ref()) {
+            return Ok(Self { file: stream.as_file().try_clone()?, destination: None });
         }
         let destination = Self::destination(path)?;
         let file = tempfile::tempfile_in(folder_of(&destination))?;

@@ -82,6 +82,13 @@ impl RowReader {
             false => (0, None, None),
         };
         let line = cells.line();
+        if self.layout.is_sessions
+            && session.is_none()
+            && turn.after.is_none()
+            && turn.think.is_some()
+        {
+            scan.tally("rows with a pause but no session, which follow no turn", line);
+        }
         if let Some(names) = &names {
             let fault = |fault: Fault| fault.at(cells.place(Role::Blocks));
             scan.check_block_count(names.len(), prefix + input, line).map_err(fault)?;
@@ -218,6 +225,9 @@ impl RowReader {
     fn span(&mut self, role: Role, text: &str) -> Result<Duration, Fault> {
         let own = self.layout.column(role).and_then(|column| unit_in_name(&column.name));
         let unit = own.or(self.named_unit).or(self.column_unit).or(self.layout.unit);
+        // A first row with no session does not show that the file is aiperf's.
+        let is_aiperf = self.layout.is_sessions && self.layout.history == History::Appended;
+        let unit = unit.or(is_aiperf.then_some(TimeUnit::Millis));
         let unit = unit.ok_or_else(|| {
             Fault::Ambiguous(format!("{} has no unit; pass --time-unit s or ms", excerpt(text)))
         })?;

@@ -160,7 +160,8 @@ impl Sessions {
     /// pauses, by being long enough to hold that turn.
     fn settle_history(&mut self, before: &[Option<usize>], scan: &mut Scan) {
         let is_whole = |row: &Written, before: &Written| {
-            let same_start = row.names.first().is_some_and(|id| before.names.first() == Some(id));
+            let same_start = row.names.first().is_some_and(|id| before.names.first() == Some(id))
+                && row.input >= before.input;
             let block = scan.origin().block_size.unwrap_or(0);
             // A prompt of under one block has another id once it grows.
             let ids_tell = !before.names.is_empty() && before.input >= block;

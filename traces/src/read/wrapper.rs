@@ -6,6 +6,7 @@ use super::records::{Record, after};
 
 /// How many objects may lie around the list.
 const MAX_DEPTH: usize = 4;
+const SESSION_KEYS: [&str; 3] = ["session_id", "conversation_id", "chat_id"];
 
 /// The path of the list in `wrapper` whose first item `is_row`. A list that is all there is in the
 /// wrapper needs no such item, so that an error speaks of its rows and not of the wrapper.
@@ -20,6 +21,18 @@ pub(crate) fn find(
             "there are rows under both {} and {}; save one of the lists as a file of its own",
             excerpt(one),
             excerpt(other)
+        )));
+    }
+    // Its rows would lose the conversation that they belong to.
+    let is_session = |path: &&String| {
+        path.rsplit('.').next() == Some("turns")
+            || SESSION_KEYS.iter().any(|key| wrapper.json(key).is_some())
+    };
+    if let Some(path) = paths.first().filter(is_session) {
+        return Err(Problem::Format(format!(
+            "each record is one conversation, with its turns under {}; write a row for each turn, \
+             with a session_id",
+            excerpt(path)
         )));
     }
     let only_list = || match wrapper.fields().collect::<Vec<_>>()[..] {

@@ -172,3 +172,32 @@ fn long_histories_get_larger_blocks_and_endless_ones_are_refused() {
     let growing = AIPERF.replace(": 100,", ": 9000000,");
     assert_says(&error(growing), &["line 3", "over the limit of 16777216"]);
 }
+
+#[test]
+fn a_session_may_follow_a_row_that_stands_alone() {
+    let (trace, _) = read(jsonl(&[
+        json!({"input_length": 70, "output_length": 5}),
+        json!({"session_id": "x", "input_length": 100, "output_length": 20}),
+        json!({"session_id": "x", "delay": 1500, "input_length": 40, "output_length": 20}),
+    ]));
+    assert_eq!(prompts(&trace), [70, 100, 160]);
+    assert_eq!(turns(&trace)[2], after(1, 1500));
+}
+
+#[test]
+fn a_row_shorter_than_the_turn_before_is_not_taken_to_contain_it() {
+    let (trace, _) = read(jsonl(&[
+        json!({"session_id": "x", "input_length": 1000, "output_length": 20, "hash_ids": [1, 2]}),
+        json!({"session_id": "x", "delay": 1500, "input_length": 600, "output_length": 20, "hash_ids": [1, 3]}),
+    ]));
+    assert_eq!(prompts(&trace), [1000, 1620]);
+}
+
+#[test]
+fn a_conversation_in_one_record_is_not_flattened() {
+    let turn = json!({"input_length": 100, "output_length": 5});
+    for record in [json!({"turns": [turn, turn]}), json!({"session_id": "s", "rows": [turn, turn]})]
+    {
+        assert_says(&error(record.to_string()), &["one conversation", "session_id"]);
+    }
+}
