@@ -15,6 +15,9 @@ pub struct RequestId(pub u64);
 pub struct Request {
     /// Its id.
     pub id: RequestId,
+    /// Equal for the choices of one client request, which are then *siblings*. They take blocks from
+    /// each other before they take them from other clients.
+    pub parent: Option<RequestId>,
     /// The prompt.
     pub content: Content,
     /// How to choose tokens.

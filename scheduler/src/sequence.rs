@@ -30,6 +30,7 @@ enum Mask {
 #[derive(Debug)]
 pub(crate) struct Sequence {
     pub(crate) id: RequestId,
+    parent: Option<RequestId>,
     content: Content,
     sampling: Arc<Sampling>,
     stopping: Stopping,
@@ -66,8 +67,12 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
+    pub(crate) fn is_sibling_of(&self, other: &Self) -> bool {
+        self.parent.is_some() && self.parent == other.parent
+    }
+
     pub(crate) fn new(
-        Request { id, content, sampling, stopping }: Request,
+        Request { id, parent, content, sampling, stopping }: Request,
         kv_transfer: KvTransfer,
     ) -> Self {
         let prompt_len = content.known();
@@ -78,6 +83,7 @@ impl Sequence {
         };
         Self {
             id,
+            parent,
             mask,
             next_logprob: if sampling.prompt_logprobs.is_some() { 0 } else { prompt_len - 1 },
             content,

@@ -99,6 +99,7 @@ fn run(
     for (content, id) in streams.iter().cloned().zip((0..).map(RequestId)) {
         let request = Request {
             id,
+            parent: None,
             content,
             sampling: Arc::default(),
             stopping: Stopping::after(max_tokens),

@@ -202,6 +202,7 @@ impl<'a> Clients<'a> {
         let added = self.check(index).and_then(|(prompt, output)| {
             core.add(Request {
                 id: RequestId(index as u64),
+                parent: None,
                 content: Content::from_block_hashes(
                     prompt,
                     self.block_hashes(index, self.caches_answers),

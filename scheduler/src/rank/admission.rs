@@ -1,8 +1,9 @@
 //! Takes requests from a rank's queue, and gets their cached blocks to the device.
 //!
 //! Requests start in order, but one that does not fit is passed by those that do, for as long as
-//! requests older than it hold the room that it needs. Once they no longer do, nothing passes it. So
-//! only the requests that are running at that moment can delay it, and only until they end.
+//! requests older than it, or its own siblings, hold the room that it needs. Once they no longer do,
+//! nothing passes it. So only the requests that are running at that moment can delay it, and only
+//! until they end.
 
 use terrace_kvcache::{Admission, Cache, Landed, Origin, PerTier, Prefetching, Tier};
 
@@ -94,7 +95,8 @@ impl Rank {
             return true;
         }
         scan.oldest_unfit = Some(seq.arrival);
-        let older = self.running.iter().filter(|other| other.arrival < seq.arrival);
+        let older =
+            self.running.iter().filter(|it| it.arrival < seq.arrival || it.is_sibling_of(seq));
         let mut taken: usize = older.map(|other| other.block_table().len()).sum();
         // Hints keep their holds against a waiting request until it is alone.
         if taken > 0 {

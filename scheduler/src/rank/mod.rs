@@ -261,7 +261,8 @@ impl Rank {
     }
 
     /// Finds blocks for `len` more positions of `running[index]`: from leases that no one has
-    /// collected, from the holds of hints, and then by preempting younger requests.
+    /// collected, from the holds of hints, and then by preempting younger requests, its own
+    /// siblings first.
     ///
     /// It fails if blocks will come free anyway, the request is itself the youngest, or the victim
     /// is in flight. Scheduling then stops at this request, so that the victim will have landed by
@@ -279,8 +280,11 @@ impl Rank {
                 continue;
             }
             // The blocks of a request that is loading are pinned, so preempting it gains nothing.
-            let youngest = self.running.iter().rposition(|seq| seq.loading.is_none());
-            match youngest.filter(|&victim| victim > index) {
+            let running = &self.running;
+            let mut younger =
+                (index + 1..running.len()).rev().filter(|&at| running[at].loading.is_none());
+            let sibling = younger.clone().find(|&at| running[at].is_sibling_of(&running[index]));
+            match sibling.or_else(|| younger.next()) {
                 Some(victim) if self.running[victim].in_flight() => return false,
                 Some(victim) => {
                     let mut victim = self.running.remove(victim);

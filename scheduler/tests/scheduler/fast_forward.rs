@@ -9,7 +9,13 @@ use crate::rig::{FIRST, limits};
 fn add(scheduler: &mut Scheduler, id: u64, prompt: usize, output: usize) {
     let (content, stopping) =
         (Content::from_block_hashes(prompt, Vec::new()), Stopping::after(output));
-    let request = Request { id: RequestId(id), content, sampling: Default::default(), stopping };
+    let request = Request {
+        id: RequestId(id),
+        parent: None,
+        content,
+        sampling: Default::default(),
+        stopping,
+    };
     scheduler.add(request).unwrap();
 }
 

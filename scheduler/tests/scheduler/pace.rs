@@ -97,7 +97,7 @@ impl Device {
             while let Some((id, &(_, prompt, output))) = coming.pop_front_if(|a| a.1.0 <= run.end) {
                 let (id, content) = (RequestId(id), Content::from_block_hashes(prompt, Vec::new()));
                 let (sampling, stopping) = (Default::default(), Stopping::after(output));
-                scheduler.add(Request { id, content, sampling, stopping }).unwrap();
+                scheduler.add(Request { id, parent: None, content, sampling, stopping }).unwrap();
             }
             let Some(batch) = scheduler.schedule(FIRST) else {
                 let Some((_, next)) = coming.front() else { break };

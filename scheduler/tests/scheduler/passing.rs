@@ -1,6 +1,8 @@
 //! Small requests pass one that does not fit, and cannot starve it.
 
-use terrace_scheduler::{CPU_MAX_STEP, Limits, RequestId, RequestPart, Role, Stopping, Strategy};
+use terrace_scheduler::{
+    CPU_MAX_STEP, Limits, Request, RequestId, RequestPart, Role, Stopping, Strategy,
+};
 
 use crate::rig::{FIRST, Rig, limits, rank};
 use crate::toy::{VOCAB, expected};
@@ -97,4 +99,38 @@ fn a_request_that_waits_for_a_prefix_is_not_held_up_by_a_large_one_behind_it() {
     (0..4).for_each(|_| step(&mut rig));
     assert!(has_ended(&rig, 1));
     rig.drain(1);
+}
+
+/// The most steps that one of a train of small requests takes, beside 24 long ones that outgrow the pool.
+fn longest_beside_choices(
+    parent: Option<RequestId>,
+    max_step: Option<std::time::Duration>,
+) -> usize {
+    let mut config = rank(Role::Both, [400, 0, 0]);
+    config.limits = Limits { max_num_seqs: 32, max_queued: 1000, ..limits(4, 400) };
+    let mut rig = Rig::with(vec![config], Strategy { max_step, ..Strategy::default() });
+    for id in 0..24 {
+        let request = rig.request(id, &[1, id as u32 % VOCAB], Stopping::after(400));
+        rig.scheduler.add(Request { parent, ..request }).unwrap();
+    }
+    let (mut longest, mut id) = (0, 100);
+    while !(0..24).all(|choice| has_ended(&rig, choice)) {
+        rig.add(id, &small(id), SMALL_STEPS);
+        let mut steps = 0;
+        while !has_ended(&rig, id) {
+            step(&mut rig);
+            steps += 1;
+        }
+        (longest, id) = (longest.max(steps), id + 1);
+    }
+    longest
+}
+
+#[test]
+fn the_choices_of_one_request_do_not_keep_others_out_once_they_fill_the_pool() {
+    for max_step in [None, Some(CPU_MAX_STEP)] {
+        let [apart, siblings] =
+            [None, Some(RequestId(0))].map(|it| longest_beside_choices(it, max_step));
+        assert!(siblings <= 4 * SMALL_STEPS && apart > 4 * SMALL_STEPS, "{siblings} {apart}");
+    }
 }

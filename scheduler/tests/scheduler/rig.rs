@@ -102,7 +102,13 @@ impl Rig {
         self.memories.learn(&sequence);
         self.sequences.insert(RequestId(id), sequence);
         let content = content(prompt, self.config.limits().block_size);
-        Request { id: RequestId(id), content, sampling: Arc::new(Sampling::default()), stopping }
+        Request {
+            id: RequestId(id),
+            parent: None,
+            content,
+            sampling: Arc::new(Sampling::default()),
+            stopping,
+        }
     }
 
     pub(crate) fn add(&mut self, id: u64, prompt: &[TokenId], max_tokens: usize) {

@@ -79,6 +79,7 @@ impl ParsedRequest {
         let choices = prepared.prompts.iter().flat_map(|(content, stopping)| {
             samplings.iter().cloned().map(|sampling| Request {
                 id: params.transfer.new_id(app),
+                parent: None,
                 content: content.clone(),
                 sampling,
                 stopping: stopping.clone(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use terrace_kvcache::Tier;
-use terrace_scheduler::{Event, FinishReason, RequestId, Scheduler, TokenMask};
+use terrace_scheduler::{Event, FinishReason, Request, RequestId, Scheduler, TokenMask};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::mask_queue::MaskQueue;
@@ -58,7 +58,7 @@ impl Clients {
             submission;
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
-        if let Err(refusal) = scheduler.add_part(request, part) {
+        if let Err(refusal) = scheduler.add_part(Request { parent: Some(first), ..request }, part) {
             tracing::error!("the scheduler refused a request that had been checked: {refusal}");
             return self.replace(first, scheduler);
         }

@@ -44,7 +44,13 @@ fn run(
         let (id, stopping) =
             (RequestId(index as u64), Stopping::after(output + index * output / 8));
         scheduler
-            .add(Request { id, content, sampling: Arc::new(sampling(index)), stopping })
+            .add(Request {
+                id,
+                parent: None,
+                content,
+                sampling: Arc::new(sampling(index)),
+                stopping,
+            })
             .unwrap();
     }
     let mut sampled_tokens = vec![Vec::new(); prompts.len()];

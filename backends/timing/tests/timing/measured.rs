@@ -86,7 +86,8 @@ fn a_pipelined_worker_takes_a_new_request_a_step_later() {
         for id in [0, 1].map(RequestId) {
             let (content, stopping) =
                 (Content::from_block_hashes(9, Vec::new()), Stopping::after(50));
-            core.add(Request { id, content, sampling: Arc::default(), stopping }).unwrap();
+            core.add(Request { id, parent: None, content, sampling: Arc::default(), stopping })
+                .unwrap();
             cluster.start(&mut core, Duration::ZERO);
         }
         (1..10).find(|_| {
