@@ -21,6 +21,15 @@ impl BlockHash {
         u64::from_le_bytes(*self.0.first_chunk().expect("a hash has 32 bytes"))
     }
 
+    /// The hash of another block of the same positions, in another [group](crate::CacheGroups).
+    /// Part 0 is the hash itself. A fixed difference is enough, as no one can find two BLAKE3
+    /// hashes that have it.
+    pub(crate) fn part(mut self, part: usize) -> Self {
+        let key = self.key() ^ (part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.0[..8].copy_from_slice(&key.to_le_bytes());
+        self
+    }
+
     /// Its bytes, for a file or a peer.
     pub fn to_bytes(self) -> [u8; 32] {
         self.0

@@ -76,22 +76,23 @@ impl Costs {
         tiers
     }
 
-    pub(crate) fn load_pays(&self, now: Duration, tier: Tier) -> bool {
-        !self.slower_than_computing(now, &self.load[tier])
+    /// Whether to load from a tier, if each row that it saves takes this many blocks.
+    pub(crate) fn load_pays(&self, now: Duration, tier: Tier, blocks_per_row: f64) -> bool {
+        !self.slower_than_computing(now, &self.load[tier], blocks_per_row)
     }
 
     /// A write pins its source, so one that is slower than computing would throttle the device.
     pub(crate) fn write_pays(&self, now: Duration, tier: Tier) -> bool {
-        !self.slower_than_computing(now, &self.write[tier])
+        !self.slower_than_computing(now, &self.write[tier], 1.0)
     }
 
     pub(crate) fn takes_writes(&self, now: Duration, tier: Tier) -> bool {
         self.write_failed[tier].is_none_or(|at| now >= at + RETRY)
     }
 
-    fn slower_than_computing(&self, now: Duration, copy: &Rate) -> bool {
+    fn slower_than_computing(&self, now: Duration, copy: &Rate, blocks: f64) -> bool {
         let times = copy.seconds_a_block().zip(self.compute.seconds_a_block());
-        now < copy.at + RETRY && times.is_some_and(|(copy, compute)| copy > compute)
+        now < copy.at + RETRY && times.is_some_and(|(copy, compute)| copy * blocks > compute)
     }
 }
 
@@ -120,7 +121,8 @@ mod tests {
         costs.note_compute(NOW, Duration::from_millis(50), 10.0);
         costs.note_load(NOW, Tier::Host, Duration::from_millis(40), 10);
         costs.note_load(NOW, Tier::Disk, Duration::from_millis(60), 10);
-        assert!(costs.load_pays(NOW, Tier::Host) && !costs.load_pays(NOW, Tier::Disk));
-        assert!(costs.load_pays(NOW + RETRY, Tier::Disk));
+        assert!(costs.load_pays(NOW, Tier::Host, 1.0) && !costs.load_pays(NOW, Tier::Disk, 1.0));
+        assert!(!costs.load_pays(NOW, Tier::Host, 2.0), "a checkpoint for too few rows");
+        assert!(costs.load_pays(NOW + RETRY, Tier::Disk, 1.0));
     }
 }

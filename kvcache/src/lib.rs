@@ -6,6 +6,7 @@
 mod block_hash;
 mod cache;
 mod cost;
+mod groups;
 mod lenders;
 mod policy;
 mod pool;
@@ -16,7 +17,10 @@ mod tier;
 mod transfer;
 
 pub use block_hash::{BlockHash, BlockHasher, Namespace, TokenId};
-pub use cache::{Admission, Cache, HoldId, JobId, Landed, Origin, Prefetching, RankTiers};
+pub use cache::{
+    Admission, Cache, HoldId, JobId, Landed, Origin, Prefetching, RankTiers, Resume, share_rows,
+};
+pub use groups::CacheGroups;
 pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};
 pub use pool::{BlockId, Occupancy, Oracle};
 pub use size::{Bytes, Size, SizeError};

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::CacheGroups;
+
 /// A number of bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bytes(pub u64);
@@ -32,11 +34,11 @@ impl Size {
         matches!(self, Self::Bytes(Bytes(0)) | Self::Tokens(0))
     }
 
-    /// The whole blocks that fit, each holding `block_size` tokens in `block_bytes`.
-    pub fn blocks(self, block_size: usize, block_bytes: Bytes) -> u64 {
+    /// The whole blocks that fit, each of `block_bytes`, for rows of `block_size` tokens.
+    pub fn blocks(self, block_size: usize, block_bytes: Bytes, groups: CacheGroups) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.0 / block_bytes.0,
-            Self::Tokens(tokens) => tokens / block_size as u64,
+            Self::Tokens(tokens) => groups.blocks_for(tokens / block_size as u64),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use terrace_kvcache::{BlockId, TokenId};
 
-use crate::{RequestId, Sampling, TokenMask};
+use crate::{BlockTables, RequestId, Sampling, StateCheckpoint, TokenMask};
 
 /// The work of one forward pass. A request has at most one chunk in it.
 #[derive(Clone, Debug, Default)]
@@ -25,18 +25,40 @@ impl Batch {
 pub struct Chunk {
     /// Whose they are.
     pub request: RequestId,
-    /// The first position; the keys and values of all before it are in `block_table`.
+    /// The first position; what its layers need of those before it is in `block_tables`.
     pub start: usize,
     /// How many positions to compute.
     pub len: usize,
     /// The tokens at those positions.
     pub input: Input,
-    /// The request's block table: its blocks in order, enough for `start + len` positions.
-    pub block_table: Arc<Vec<BlockId>>,
+    /// The request's blocks, enough for `start + len` positions.
+    pub block_tables: Arc<BlockTables>,
+    /// The cached state to start from, which must not be written. Without it a chunk starts from
+    /// the state in `block_tables`, or from zeros if `start` is 0.
+    pub initial_state: Option<Arc<[BlockId]>>,
+    /// Another place to save a state.
+    pub checkpoint: Option<StateCheckpoint>,
     /// The prompt tokens whose logprobs to give, if the request asked for them.
     pub prompt_logprobs: Option<PromptLogprobsRequest>,
     /// How to choose the next token, if the chunk ends at the last known one.
     pub sample: Option<SamplingMetadata>,
+}
+
+impl Chunk {
+    /// A chunk that computes `tokens` and asks for nothing, for a caller without a scheduler.
+    pub fn of_tokens(start: usize, tokens: Vec<TokenId>, block_tables: Arc<BlockTables>) -> Self {
+        Self {
+            request: RequestId(0),
+            start,
+            len: tokens.len(),
+            input: Input::Tokens(tokens),
+            block_tables,
+            initial_state: None,
+            checkpoint: None,
+            prompt_logprobs: None,
+            sample: None,
+        }
+    }
 }
 
 /// Where the tokens of a chunk come from.

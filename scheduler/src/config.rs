@@ -89,7 +89,7 @@ impl Default for Strategy {
 pub struct RankConfig {
     /// Its pool.
     pub role: Role,
-    /// Its sizes. The block size is the same on all ranks.
+    /// Its sizes. The block size and the cache groups are the same on all ranks.
     pub limits: Limits,
     /// Its other tiers.
     pub tiers: RankTiers,

@@ -21,7 +21,7 @@ pub enum Command {
     HintDone {
         /// The hint.
         id: HintId,
-        /// The blocks that it holds on the device.
+        /// The rows that it holds on the device.
         held: usize,
     },
 }

@@ -44,6 +44,11 @@ impl KvTransfer {
         !matches!(self, Self::Keep | Self::Feed(_))
     }
 
+    /// Whether a decode request waits for its blocks.
+    pub(crate) fn hands_over(self) -> bool {
+        matches!(self, Self::Lease | Self::Keep | Self::Feed(_))
+    }
+
     pub(crate) fn origin(self) -> Origin {
         match self {
             Self::None | Self::Lease | Self::Keep | Self::Feed(_) => Origin::Tiers,

@@ -5,6 +5,7 @@
 
 mod backend;
 mod batch;
+mod block_tables;
 mod config;
 mod conversations;
 mod event;
@@ -14,6 +15,7 @@ mod limits;
 mod mask;
 mod rank;
 mod request;
+mod request_blocks;
 mod routing;
 mod sampling;
 mod scheduler;
@@ -24,6 +26,7 @@ pub use batch::{
     Batch, Chunk, ChunkOutput, Input, Logprobs, PromptLogprobsRequest, SampledToken,
     SamplingMetadata,
 };
+pub use block_tables::{BlockTables, StateCheckpoint};
 pub use config::{
     CPU_BATCHED_TOKENS, CPU_MAX_STEP, Config, Handoff, Prefetch, RankConfig, Role, Strategy,
 };

@@ -1,10 +1,14 @@
 //! The bounds that a scheduler keeps, and the requests that they rule out.
 
+use terrace_kvcache::CacheGroups;
+
 /// The sizes of one rank. All must be at least 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Tokens in a block.
     pub block_size: usize,
+    /// The cache groups of the model.
+    pub groups: CacheGroups,
     /// Blocks in the device pool.
     pub device_blocks: u32,
     /// The longest sequence, prompt and output together.
@@ -47,13 +51,40 @@ pub enum Refusal {
 impl Limits {
     /// The tokens that the device pool holds.
     pub fn cache_tokens(&self) -> usize {
-        self.device_blocks as usize * self.block_size
+        self.groups.rows_in(self.device_blocks as usize) * self.block_size
+    }
+
+    /// The tokens of the longest request that the device pool can run. There is no limit if every
+    /// layer has a window that fits.
+    pub fn longest_request(&self) -> usize {
+        self.groups.longest(self.device_blocks as usize).saturating_mul(self.block_size)
+    }
+
+    /// The most tokens at the end of a prompt that a handoff leaves to the decode rank.
+    pub fn handoff_remainder(&self) -> usize {
+        self.block_size - 1 + self.groups.least_computed()
+    }
+
+    /// The rows of a prompt that a handoff moves. A hybrid model keeps a checkpoint after them.
+    pub(crate) fn prompt_end(&self, prompt: usize) -> usize {
+        prompt.saturating_sub(self.handoff_remainder()).div_ceil(self.block_size)
+    }
+
+    /// The rows that one step can compute.
+    pub(crate) fn step_rows(&self) -> usize {
+        self.max_num_batched_tokens.div_ceil(self.block_size)
+    }
+
+    /// The most blocks that a request with this many known tokens needs to start.
+    pub(crate) fn blocks_to_start(&self, known: usize) -> usize {
+        let blocks = self.groups.peak_blocks(known.div_ceil(self.block_size), self.step_rows());
+        blocks.min(self.device_blocks as usize)
     }
 
     /// The most output that can follow a prompt of this length.
     pub fn room_after(&self, prompt: usize) -> usize {
         // The last token is sampled but never computed, so it needs no place in the cache.
-        self.max_model_len.min(self.cache_tokens() + 1).saturating_sub(prompt)
+        self.max_model_len.min(self.longest_request().saturating_add(1)).saturating_sub(prompt)
     }
 
     /// Whether a request of this size could ever finish. Every accepted request fits the pool
@@ -67,7 +98,7 @@ impl Limits {
         } else if output > context - prompt {
             Err(Refusal::OutputTooLong { prompt, output, context })
         } else if output > self.room_after(prompt) {
-            Err(Refusal::CacheTooSmall { prompt, output, capacity: self.cache_tokens() })
+            Err(Refusal::CacheTooSmall { prompt, output, capacity: self.longest_request() })
         } else {
             Ok(())
         }

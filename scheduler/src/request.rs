@@ -15,8 +15,8 @@ pub struct RequestId(pub u64);
 pub struct Request {
     /// Its id.
     pub id: RequestId,
-    /// Equal for the choices of one client request, which are then *siblings*. They take blocks from
-    /// each other before they take them from other clients.
+    /// Equal for the choices of one client request, which are then *siblings*. Together they take
+    /// at most half of a pool.
     pub parent: Option<RequestId>,
     /// The prompt.
     pub content: Content,

@@ -7,12 +7,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{BlockHash, BlockId, Cache, JobId, PerTier, RankId};
+use terrace_kvcache::{BlockHash, BlockId, JobId, PerTier};
 
 use crate::kv_transfer::KvTransfer;
+use crate::request_blocks::{DevicePool, RequestBlocks};
 use crate::{
-    Chunk, Content, FinishReason, Input, PromptLogprobsRequest, Request, RequestId, Sampling,
-    SamplingMetadata, Stopping, TokenId, TokenMask,
+    Chunk, Content, FinishReason, Input, Limits, PromptLogprobsRequest, Request, RequestId,
+    Sampling, SamplingMetadata, Stopping, TokenId, TokenMask,
 };
 
 /// What limits the next token.
@@ -30,13 +31,13 @@ enum Mask {
 #[derive(Debug)]
 pub(crate) struct Sequence {
     pub(crate) id: RequestId,
-    parent: Option<RequestId>,
+    pub(crate) parent: Option<RequestId>,
     content: Content,
     sampling: Arc<Sampling>,
     stopping: Stopping,
     mask: Mask,
     prompt_len: usize,
-    block_table: Arc<Vec<BlockId>>,
+    pub(crate) blocks: RequestBlocks,
     computed: usize,
     scheduled: usize,
     /// Tokens that steps in flight are sampling.
@@ -61,16 +62,14 @@ pub(crate) struct Sequence {
     pub(crate) stalled: Option<Duration>,
     /// The blocks that it last started with, by tier.
     pub(crate) hits: PerTier<usize>,
+    /// It is about to be preempted, and gets no further step.
+    pub(crate) paused: bool,
     pub(crate) cancelled: bool,
     /// It has finished, and holds its blocks only because a step in flight still writes to them.
     pub(crate) ended: bool,
 }
 
 impl Sequence {
-    pub(crate) fn is_sibling_of(&self, other: &Self) -> bool {
-        self.parent.is_some() && self.parent == other.parent
-    }
-
     pub(crate) fn new(
         Request { id, parent, content, sampling, stopping }: Request,
         kv_transfer: KvTransfer,
@@ -90,7 +89,7 @@ impl Sequence {
             sampling,
             stopping,
             prompt_len,
-            block_table: Arc::default(),
+            blocks: RequestBlocks::default(),
             computed: 0,
             scheduled: 0,
             placeholders: 0,
@@ -103,13 +102,10 @@ impl Sequence {
             loading: None,
             stalled: None,
             hits: PerTier::default(),
+            paused: false,
             cancelled: false,
             ended: false,
         }
-    }
-
-    pub(crate) fn block_table(&self) -> &[BlockId] {
-        &self.block_table
     }
 
     pub(crate) fn block_hashes(&self) -> &Arc<Vec<BlockHash>> {
@@ -120,9 +116,39 @@ impl Sequence {
         self.prompt_len
     }
 
-    /// The blocks that will be full once `ahead` more positions are computed.
-    pub(crate) fn full_blocks(&self, ahead: usize, block_size: usize) -> &[BlockId] {
-        &self.block_table[..(self.computed + ahead) / block_size]
+    /// The rows of its prompt that a handoff moves, and that a hybrid model keeps a checkpoint after.
+    pub(crate) fn prompt_end(&self, limits: &Limits) -> usize {
+        limits.prompt_end(self.prompt_len).min(self.block_hashes().len())
+    }
+
+    /// Whether it has computed those rows.
+    pub(crate) fn has_passed_prompt_end(&self, limits: &Limits) -> bool {
+        self.computed >= self.prompt_end(limits) * limits.block_size
+    }
+
+    /// The first row boundary within its answer, if it may get that far and cache it.
+    pub(crate) fn answer_from(&self, limits: &Limits) -> Option<usize> {
+        let row = self.prompt_len / limits.block_size + 1;
+        let has_hash = self.content.tokens().is_some() || row <= self.block_hashes().len();
+        let is_reached = row * limits.block_size - self.prompt_len < self.stopping.max_tokens;
+        (has_hash && is_reached).then_some(row)
+    }
+
+    /// The blocks that it can hand over once `ahead` more positions are computed, in the order of
+    /// their resume set. A tail or a checkpoint that was evicted is left out.
+    pub(crate) fn handoff_blocks(&self, ahead: usize, pool: &DevicePool) -> Vec<BlockId> {
+        let Limits { block_size, groups, .. } = *pool.limits;
+        let (full, end) = (&self.blocks.tables().full, self.prompt_end(pool.limits));
+        if !groups.is_hybrid() {
+            return full[..(self.computed + ahead) / block_size].to_vec();
+        }
+        let rows = (self.computed / block_size).min(end);
+        let mut blocks = full[..groups.resume_blocks(rows)[0]].to_vec();
+        if rows == end {
+            let rest = groups.resume_set(&self.block_hashes()[..end]).skip(blocks.len());
+            blocks.extend(pool.cache.prefix(pool.rank, &rest.collect::<Vec<_>>()));
+        }
+        blocks
     }
 
     pub(crate) fn known(&self) -> usize {
@@ -145,7 +171,8 @@ impl Sequence {
 
     /// The positions that could be scheduled now.
     pub(crate) fn remaining(&self) -> usize {
-        if self.ended || self.loading.is_some() || self.output_len() >= self.stopping.max_tokens {
+        let waits = self.paused || self.loading.is_some();
+        if self.ended || waits || self.output_len() >= self.stopping.max_tokens {
             return 0;
         }
         match self.mask {
@@ -165,11 +192,35 @@ impl Sequence {
 
     /// The hashes of the blocks that may come from the cache. A position whose output is needed
     /// must be computed, as only its keys and values are cached.
-    pub(crate) fn reusable(&self, block_size: usize) -> &[BlockHash] {
+    pub(crate) fn reusable(&self, limits: &Limits) -> &[BlockHash] {
         let owes_logprobs = self.next_logprob + 1 < self.prompt_len;
         let first_needed = if owes_logprobs { self.next_logprob } else { self.known() - 1 };
         let hashes = self.content.block_hashes();
-        &hashes[..hashes.len().min(first_needed / block_size)]
+        let mut rows = hashes.len().min(first_needed / limits.block_size);
+        // Resuming any later would skip the checkpoint that its decode request waits for.
+        if self.kv_transfer.hands_over() && self.known() == self.prompt_len {
+            rows = rows.min(self.prompt_end(limits));
+        }
+        &hashes[..rows]
+    }
+
+    /// How many of `rows` its prompt has too, up to its own last checkpoint there.
+    pub(crate) fn common_rows(&self, rows: &[BlockHash], limits: &Limits) -> usize {
+        let own = &self.block_hashes()[..self.prompt_end(limits)];
+        let (mut same, mut most) = (0, own.len().min(rows.len()));
+        while same < most {
+            let middle = (same + most).div_ceil(2);
+            match own[middle - 1] == rows[middle - 1] {
+                true => same = middle,
+                false => most = middle - 1,
+            }
+        }
+        same
+    }
+
+    /// Plans to leave a resume set after `row`, unless it is too late. Says whether it will.
+    pub(crate) fn plan_checkpoint(&mut self, row: usize, limits: &Limits) -> bool {
+        self.blocks.plan(row, [self.computed, self.scheduled], limits)
     }
 
     /// Whether it will soon publish a block at this index under this hash.
@@ -180,45 +231,46 @@ impl Sequence {
             && self.content.block_hashes().get(index) == Some(hash)
     }
 
-    /// Begins to run with `block_table`, whose first `cached` positions are already computed.
-    pub(crate) fn start(&mut self, block_table: Vec<BlockId>, cached: usize) {
-        self.block_table = Arc::new(block_table);
-        (self.computed, self.scheduled) = (cached, cached);
-    }
-
     /// Passes over positions whose keys and values have been copied in.
     pub(crate) fn skip(&mut self, positions: usize) {
         self.computed += positions;
         self.scheduled += positions;
     }
 
-    /// Offers its full blocks to the lower tiers, if any is new since it last did.
-    pub(crate) fn write_through(&mut self, block_size: usize, rank: RankId, cache: &mut Cache) {
-        let full = (self.computed / block_size).min(self.block_hashes().len());
-        if full > std::mem::replace(&mut self.written, full) {
-            cache.write_through(rank, &self.block_hashes()[..full], &self.block_table[..full]);
+    /// Offers its full blocks to the lower tiers, if any is new since it last did. Those of a hybrid
+    /// model go with their resume sets instead.
+    pub(crate) fn write_through(&mut self, pool: &mut DevicePool) {
+        let full = (self.computed / pool.limits.block_size).min(self.block_hashes().len());
+        if full > std::mem::replace(&mut self.written, full) && !pool.limits.groups.is_hybrid() {
+            let (hashes, blocks) = (self.block_hashes(), &self.blocks.tables().full);
+            pool.cache.write_through(pool.rank, &hashes[..full], &blocks[..full]);
         }
     }
 
-    /// Whether its blocks have a place for `len` more positions.
-    pub(crate) fn has_room(&self, len: usize, block_size: usize) -> bool {
-        self.scheduled + len <= self.block_table.len() * block_size
-    }
-
-    pub(crate) fn grow(&mut self, block: BlockId) {
-        Arc::make_mut(&mut self.block_table).push(block);
+    /// Takes blocks for `len` more positions, and says how many of them its next chunk may have.
+    pub(crate) fn reserve(&mut self, len: usize, pool: &mut DevicePool) -> usize {
+        match len {
+            0 => 0,
+            _ => self.blocks.reserve(self.scheduled..self.scheduled + len, pool),
+        }
     }
 
     /// Gives its blocks back. It can be started again, from what the cache still holds by then.
-    pub(crate) fn release(&mut self, block_size: usize, rank: RankId, cache: &mut Cache) {
+    pub(crate) fn release(&mut self, pool: &mut DevicePool) {
         assert!(!self.in_flight(), "a step still writes to these blocks");
-        self.write_through(block_size, rank, cache);
-        cache.release(rank, &self.block_table);
-        self.start(Vec::new(), 0);
+        self.write_through(pool);
+        let (rows, hashes) = (self.computed / pool.limits.block_size, self.content.block_hashes());
+        // A client that sends the answer back in other tokens needs the end of the prompt, which
+        // would otherwise be evicted as if it were as old as the answer is long.
+        if pool.limits.groups.is_hybrid() && self.has_passed_prompt_end(pool.limits) {
+            pool.cache.keep_resume_set(pool.rank, &hashes[..self.prompt_end(pool.limits)]);
+        }
+        self.blocks.release(rows, hashes, pool);
+        (self.computed, self.scheduled) = (0, 0);
     }
 
-    /// Hands out the next `len` positions.
-    pub(crate) fn take(&mut self, len: usize) -> Chunk {
+    /// Hands out the next `len` positions, which were [reserved](Self::reserve).
+    pub(crate) fn take(&mut self, len: usize, limits: &Limits) -> Chunk {
         let (start, end) = (self.scheduled, self.scheduled + len);
         let input = match self.content.tokens() {
             None => Input::Opaque,
@@ -233,9 +285,17 @@ impl Sequence {
         });
         self.scheduled = end;
         self.placeholders += usize::from(sample.is_some());
-        let (block_table, prompt_logprobs) =
-            (self.block_table.clone(), self.take_prompt_logprobs(end));
-        Chunk { request: self.id, start, len, input, block_table, prompt_logprobs, sample }
+        Chunk {
+            request: self.id,
+            start,
+            len,
+            input,
+            block_tables: self.blocks.tables().clone(),
+            initial_state: self.blocks.initial_state(start, limits),
+            checkpoint: self.blocks.take_checkpoint(start..end, limits),
+            prompt_logprobs: self.take_prompt_logprobs(end),
+            sample,
+        }
     }
 
     /// The output that is left after its step in flight, if it decodes and has no real tokens.
@@ -245,30 +305,26 @@ impl Sequence {
         (decodes && is_plain).then(|| self.stopping.max_tokens - self.output_len())
     }
 
-    /// Adds up to `tokens` to its step in flight, as if they had been sampled, and says how many
-    /// fit.
-    pub(crate) fn fast_forward(&mut self, tokens: usize, block_size: usize) -> usize {
-        let tokens = tokens.min(self.block_table.len() * block_size - self.scheduled);
-        self.content.lengthen(tokens);
-        self.scheduled += tokens;
-        tokens
+    /// Computes up to `tokens` more before its step in flight, as if they had been sampled.
+    pub(crate) fn fast_forward(&mut self, mut tokens: usize, pool: &mut DevicePool) {
+        // Row by row, so that a window takes no more blocks than it would in real steps.
+        let most =
+            if pool.limits.groups.window_width > 0 { pool.limits.block_size } else { tokens };
+        while let len @ 1.. = self.reserve(tokens.min(most), pool) {
+            self.blocks.take_checkpoint(self.scheduled..self.scheduled + len, pool.limits);
+            self.content.lengthen(len);
+            self.scheduled += len;
+            self.advance(len, pool);
+            tokens -= len;
+        }
     }
 
-    /// Notes that a step computed `len` more positions, and publishes the blocks that they fill.
-    pub(crate) fn advance(
-        &mut self,
-        len: usize,
-        block_size: usize,
-        rank: RankId,
-        cache: &mut Cache,
-    ) {
+    /// Notes that a step computed `len` more positions.
+    pub(crate) fn advance(&mut self, len: usize, pool: &mut DevicePool) {
+        let block_size = pool.limits.block_size;
         let filled = self.computed / block_size..(self.computed + len) / block_size;
         self.computed += len;
-        for index in filled {
-            if let Some(&hash) = self.content.block_hashes().get(index) {
-                cache.publish(rank, self.block_table[index], hash);
-            }
-        }
+        self.blocks.advance(filled, self.content.block_hashes(), pool);
     }
 
     /// Appends a sampled token, and says whether it is the last.

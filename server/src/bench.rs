@@ -7,10 +7,10 @@ use std::time::Instant;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use terrace_kvcache::Size;
 use terrace_model::{BackendError, Model, Result};
 use terrace_scheduler::{Content, Event, Request, RequestId, Scheduler, Stopping, turn};
 
+use crate::engine::room_for;
 use crate::{EngineOptions, load_model};
 
 /// What to measure.
@@ -48,7 +48,8 @@ pub struct BenchReport {
 pub fn bench(folder: &Path, mut options: EngineOptions, plan: BenchPlan) -> Result<BenchReport> {
     let prompt = plan.prompt.max(1);
     let needed = plan.batch * (prompt + plan.generate).next_multiple_of(options.block_size);
-    options.kv_device.get_or_insert(Size::Tokens(needed as u64));
+    let room = room_for(folder, &options, plan.batch, prompt + plan.generate)?;
+    options.kv_device.get_or_insert(room);
     options.max_num_seqs.get_or_insert(plan.batch);
     let (mut model, limits) = load_model(folder, &options)?;
     limits.check(prompt, plan.generate + 1).map_err(BackendError::new)?;

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use serde::Serialize;
-use terrace_kvcache::Size;
 use terrace_model::{BackendError, KvDtype, Model, Result, evaluate};
 use terrace_scheduler::TokenId;
 
+use crate::engine::room_for;
 use crate::{EngineOptions, load_model};
 
 /// Which tokens to score.
@@ -59,7 +59,7 @@ pub fn eval(
     };
     options.max_model_len = Some(longest);
     options.max_num_batched_tokens = Some(longest);
-    options.kv_device = Some(Size::Tokens(longest.next_multiple_of(options.block_size) as u64));
+    options.kv_device = Some(room_for(folder, &options, 1, longest)?);
     let (mut model, _) = load_model(folder, &options)?;
     let (weights, vocab) = (model.info().weights, model.info().spec.vocab);
     let known = reference.is_some() || model.info().spec.quantized.is_none();

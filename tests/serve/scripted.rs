@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use terrace_kvcache::Namespace;
+use terrace_kvcache::{CacheGroups, Namespace};
 use terrace_scheduler::{Backend, BackendError, Batch, Chunk, ChunkOutput, Limits, SampledToken};
 use terrace_server::{ApiOptions, Engine, Server, Tokenizer};
 use tokio::net::TcpListener;
@@ -12,6 +12,7 @@ use crate::client::Client;
 
 pub(crate) const LIMITS: Limits = Limits {
     block_size: 4,
+    groups: CacheGroups::FULL,
     device_blocks: 64,
     max_model_len: 400,
     max_num_seqs: 1,

@@ -5,8 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use terrace_kvcache::Bytes;
 use terrace_kvcache::store::{Device, MainMemory};
+use terrace_kvcache::{Bytes, CacheGroups};
 use terrace_model::{
     BackendError, Capacity, Decoder, Model, ModelInfo, Result, Weights, assemble, is_reported,
     sampler, wanted,
@@ -69,7 +69,8 @@ impl CpuBackend {
         let spec = weights.spec().clone();
         let layout = PageLayout::new(&spec, capacity.block_size, capacity.kv_dtype);
         let block_bytes = layout.block_bytes();
-        let blocks = capacity.blocks(block_bytes, DEFAULT_KV)?;
+        let groups = CacheGroups::FULL;
+        let blocks = capacity.blocks(block_bytes, groups, DEFAULT_KV)?;
         let cache = KvCache::new(layout, blocks).map_err(|error| {
             let size = Bytes(block_bytes.0.saturating_mul(blocks.into()));
             BackendError(format!("no memory for a KV cache (--kv-device) of {size}: {error}"))
@@ -89,6 +90,7 @@ impl CpuBackend {
             weights: decoder.stats(),
             kv_format: layout.name(),
             block_size: capacity.block_size,
+            groups,
             block_bytes,
             blocks,
         };

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use terrace_kvcache::{BlockId, Size};
+use terrace_kvcache::Size;
 use terrace_model::{
     BackendError, CALIBRATION_WINDOW, Capacity, KvDtype, Matrix, Ops, Probe, Projection, Result,
     Weights,
 };
-use terrace_scheduler::{Batch, Chunk, Input, RequestId, TokenId};
+use terrace_scheduler::{Batch, BlockTables, Chunk, TokenId};
 
 use crate::attention::AttentionBatch;
 use crate::custom_op::update;
@@ -38,15 +38,14 @@ impl CpuProbe {
 
     /// A step in which each of `sequences` starts from nothing.
     fn batch(&self, sequences: impl Iterator<Item = Vec<TokenId>>) -> Result<Batch> {
-        let mut free = (0..).map(BlockId);
-        let chunk = |tokens: Vec<TokenId>| Chunk {
-            request: RequestId(0),
-            start: 0,
-            len: tokens.len(),
-            block_table: Arc::new(free.by_ref().take(tokens.len().div_ceil(BLOCK_SIZE)).collect()),
-            input: Input::Tokens(tokens),
-            prompt_logprobs: None,
-            sample: None,
+        let mut free = 0..;
+        let chunk = |tokens: Vec<TokenId>| {
+            let rows = tokens.len().div_ceil(BLOCK_SIZE);
+            Chunk::of_tokens(
+                0,
+                tokens,
+                Arc::new(BlockTables::take(self.0.info.groups, rows, &mut free)),
+            )
         };
         let batch = Batch { chunks: sequences.map(chunk).collect() };
         self.0.info.check(&batch, &self.0.capacity)?;

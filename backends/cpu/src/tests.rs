@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use terrace_kvcache::{BlockId, Size};
+use terrace_kvcache::Size;
 use terrace_model::{Capacity, KvDtype, Model, Quant, Weights, reference};
-use terrace_scheduler::{Batch, Chunk, Input, RequestId};
+use terrace_scheduler::{Batch, BlockTables, Chunk};
 use terrace_spec::{ModelSpec, Purpose};
 
 use crate::{CpuBackend, CpuOptions, Isa};
@@ -32,15 +32,8 @@ fn logits(weights: &Weights, isa: Isa, threads: usize, step: usize) -> Vec<f32> 
     let options = CpuOptions { threads, isa, round_like_cuda: false };
     let mut backend = CpuBackend::load(weights, &capacity, options).unwrap();
     let run = |(index, tokens): (usize, &[u32])| {
-        let chunk = Chunk {
-            request: RequestId(0),
-            start: index * step,
-            len: tokens.len(),
-            input: Input::Tokens(tokens.into()),
-            block_table: Arc::new((0..5).map(BlockId).collect()),
-            prompt_logprobs: None,
-            sample: None,
-        };
+        let tables = Arc::new(BlockTables::take(backend.info().groups, 5, &mut (0..)));
+        let chunk = Chunk::of_tokens(index * step, tokens.into(), tables);
         backend.logits(&Batch { chunks: vec![chunk] }).unwrap()
     };
     tokens().chunks(step).enumerate().flat_map(run).collect()

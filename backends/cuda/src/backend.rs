@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaEvent;
 use terrace_kvcache::store::Device;
-use terrace_kvcache::{BlockId, Bytes};
+use terrace_kvcache::{Bytes, CacheGroups};
 use terrace_model::{
     BackendError, Capacity, Decoder, Format, Model, ModelInfo, Result, Want, Wanted, Weights,
     assemble, is_reported, wanted,
 };
-use terrace_scheduler::{Backend, Batch, Chunk, ChunkOutput, Input, LayerReport, RequestId};
+use terrace_scheduler::{
+    Backend, Batch, BlockTables, Chunk, ChunkOutput, Input, LayerReport, RequestId,
+};
 use terrace_spec::ModelSpec;
 
 use crate::attention::{self, DeviceBatch, prefill_rows};
@@ -107,13 +109,17 @@ impl CudaBackend {
         let (model, tenants) = (empty.saturating_sub(free), gpu.tenants as u64);
         let share = free.saturating_sub((tenants - 1) * model) / tenants;
         let block_bytes = attention::block_bytes(&spec, capacity);
-        let blocks =
-            capacity.blocks(block_bytes, Bytes((share as f64 * DEFAULT_KV_SHARE) as u64))?;
+        let groups = CacheGroups::FULL;
+        let blocks = capacity.blocks(
+            block_bytes,
+            groups,
+            Bytes((share as f64 * DEFAULT_KV_SHARE) as u64),
+        )?;
         let cache_bytes = Bytes(block_bytes.0.saturating_mul(blocks.into()));
         if cache_bytes.0 > share {
             return Err(BackendError(format!(
                 "a KV cache (--kv-device) of {cache_bytes} does not fit: beside the model, the GPU has room for {}tok for each worker",
-                share / block_bytes.0 * capacity.block_size as u64
+                groups.rows_in((share / block_bytes.0) as usize) * capacity.block_size
             )));
         }
         let info = ModelInfo {
@@ -122,6 +128,7 @@ impl CudaBackend {
             weights: decoder.stats(),
             kv_format: attention::kv_format(capacity.kv_dtype),
             block_size: capacity.block_size,
+            groups,
             block_bytes,
             blocks,
         };
@@ -146,20 +153,11 @@ impl CudaBackend {
 
     /// Runs a prefill, so that cuBLASLt loads its kernels before the first request and not during it.
     fn warm_up(&mut self) -> Result<()> {
-        let room = self.info.blocks as usize * self.info.block_size;
-        let len = room.min(self.capacity.max_tokens).min(LOGIT_ROWS);
-        let blocks =
-            Arc::new((0..len.div_ceil(self.info.block_size) as u32).map(BlockId).collect());
-        let input = Input::Tokens(vec![0; len]);
-        let chunk = Chunk {
-            request: RequestId(0),
-            start: 0,
-            len,
-            input,
-            block_table: blocks,
-            prompt_logprobs: None,
-            sample: None,
-        };
+        let ModelInfo { groups, block_size, blocks, .. } = self.info;
+        let rows = (blocks as usize - groups.state_blocks) / groups.row_blocks();
+        let len = (rows * block_size).min(self.capacity.max_tokens).min(LOGIT_ROWS);
+        let tables = BlockTables::take(groups, len.div_ceil(block_size), &mut (0..));
+        let chunk = Chunk::of_tokens(0, vec![0; len], Arc::new(tables));
         self.submit(&Batch { chunks: vec![chunk] })?;
         self.collect().map(drop)
     }

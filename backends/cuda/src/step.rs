@@ -95,7 +95,7 @@ impl BatchSections {
                 Input::Sampled => tokens.push(at((!(sampled(chunk.request) as i32), chunk.start))),
                 Input::Opaque => unreachable!("the batch was checked"),
             }
-            tables.extend(chunk.block_table.iter().map(|block| block.0));
+            tables.extend(chunk.block_tables.full.iter().map(|block| block.0));
             // Later rows see more keys. They go first, so that the short tiles fill the gaps.
             let tiles = (0..rows).step_by(tile_rows).rev().map(|first| Tile {
                 token,

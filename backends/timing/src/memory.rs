@@ -1,7 +1,7 @@
 //! What a model takes of each device's memory, and what is left for the KV cache.
 
 use terrace_kvcache::Bytes;
-use terrace_spec::{Attention, Formats, Mixer, Mlp, ModelSpec, Moe};
+use terrace_spec::{CacheLayout, Formats, Mlp, ModelSpec, Moe};
 
 use crate::profile::Precision;
 use crate::{ParallelLayout, Profile, TimingError};
@@ -40,10 +40,8 @@ pub struct Footprint {
     pub weights: f64,
     /// The activations of one token of a step.
     pub activations_per_token: f64,
-    /// The keys and values of one token, in the layers that see every token.
+    /// What the cache grows by with each token of a long context.
     pub kv_per_token: f64,
-    /// What a running request holds whatever its length: sliding windows and linear states.
-    pub state_per_request: f64,
 }
 
 impl Footprint {
@@ -52,31 +50,12 @@ impl Footprint {
         let (hidden, tp) = (model.hidden as f64, layout.tp);
         let tables = if model.tied_embeddings { 1.0 } else { 2.0 };
         let mut weights = tables * 2.0 * hidden * model.vocab.div_ceil(tp) as f64;
-        let (mut widest, mut kv_per_token, mut state_per_request) = (0.0_f64, 0.0, 0.0);
-        // A model whose every layer slides has nothing else to put in its blocks.
-        let all_slide = model.layers.iter().all(|layer| layer.mixer.window().is_some());
+        let mut widest = 0.0_f64;
         for (mixer, layers) in model.mixers() {
             let layers = layers as f64;
             for (n, k) in mixer.matrices(model.hidden, tp) {
                 weights += layers * n as f64 * k as f64 * formats.attention.bytes();
                 widest = widest.max(n as f64);
-            }
-            match mixer {
-                Mixer::Attention(Attention { heads, window, .. }) => {
-                    let bytes =
-                        layers * (2 * heads.kv.div_ceil(tp) * heads.dim) as f64 * kv.bytes();
-                    match window.filter(|_| !all_slide) {
-                        Some(window) => state_per_request += bytes * window as f64,
-                        None => kv_per_token += bytes,
-                    }
-                }
-                Mixer::Latent { kv_rank, rope_dim, .. } => {
-                    kv_per_token += layers * (kv_rank + rope_dim) as f64 * kv.bytes();
-                }
-                Mixer::Linear { value_heads, key_dim, value_dim, .. } => {
-                    state_per_request +=
-                        layers * 4.0 * (value_heads / tp * key_dim * value_dim) as f64;
-                }
             }
         }
         for (mlp, layers) in model.mlps() {
@@ -97,10 +76,11 @@ impl Footprint {
             widest = widest.max(3.0 * used as f64);
         }
         let activations_per_token = 2.0 * (4.0 * hidden + widest);
-        Self { weights, activations_per_token, kv_per_token, state_per_request }
+        let kv_per_token = CacheLayout::new(model, 1, kv.bytes() as usize, tp).block_bytes as f64;
+        Self { weights, activations_per_token, kv_per_token }
     }
 
-    /// The bytes of a device that are left for the cache and for states, if this `share` of its
+    /// The bytes of a device that are left for the cache, if this `share` of its
     /// memory may be used and steps have up to `step_tokens`.
     pub fn room(
         &self,

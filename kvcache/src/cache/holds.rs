@@ -2,9 +2,11 @@
 
 use std::collections::hash_map::Entry;
 
+use rustc_hash::FxHashSet;
+
 use super::Cache;
 use crate::pool::Holder;
-use crate::{BlockHash, BlockId, RankId};
+use crate::{BlockHash, BlockId, RankId, Tier};
 
 /// The most holds that hints may have on one rank.
 const MAX_HINT_HOLDS: usize = 1024;
@@ -27,15 +29,21 @@ impl Cache {
         self.insert_hold(Hold { rank, blocks, hinted: false })
     }
 
-    /// Holds as much of a prefix on the device as the prefetch budget allows, and says how much.
+    /// Holds as much of a prefix on the device as the prefetch budget allows, and says how many rows.
+    /// A resume set is held whole or not at all.
     pub fn hold_for_hint(&mut self, rank: RankId, hashes: &[BlockHash]) -> Option<(HoldId, usize)> {
         let hinted = &self.ranks[rank.index()].hinted;
         let mut room = self.prefetch_budget(rank).saturating_sub(hinted.len());
         let fits = |id: &BlockId| {
             hinted.contains_key(id) || room.checked_sub(1).inspect(|&left| room = left).is_some()
         };
-        let blocks: Vec<_> = self.prefix(rank, hashes).into_iter().take_while(fits).collect();
-        let count = blocks.len();
+        let rows = self.lookup(rank, &[Tier::Device], hashes).total();
+        let wanted: Vec<_> = self.groups.resume_set(&hashes[..rows]).collect();
+        let blocks: Vec<_> = self.prefix(rank, &wanted).into_iter().take_while(fits).collect();
+        let count = match self.groups.is_hybrid() {
+            true => usize::from(blocks.len() == wanted.len()) * rows,
+            false => blocks.len(),
+        };
         // The latest hint about a chain decides how long it stays.
         let earlier = self.hinted(rank).find(|(_, hold)| hold.blocks == blocks);
         earlier.map(|(id, _)| id).into_iter().for_each(|id| self.let_go(id));
@@ -80,9 +88,10 @@ impl Cache {
         oldest.inspect(|&id| self.let_go(id)).is_some()
     }
 
-    /// Ends the holds of hints that end within `blocks`.
-    pub(super) fn revoke_hints_on(&mut self, rank: RankId, blocks: &[BlockId]) {
-        let within = self.hinted(rank).filter(|(_, hold)| blocks.starts_with(&hold.blocks));
+    /// Ends the holds of hints that have no block but `blocks`.
+    pub(super) fn revoke_hints_on(&mut self, rank: RankId, blocks: FxHashSet<BlockId>) {
+        let is_within = |hold: &Hold| hold.blocks.iter().all(|block| blocks.contains(block));
+        let within = self.hinted(rank).filter(|(_, hold)| is_within(hold));
         within.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.let_go(id));
     }
 
@@ -110,23 +119,24 @@ impl Cache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Policy, RankTiers};
+    use crate::{CacheGroups, Policy, RankTiers};
 
     const RANK: RankId = RankId(0);
 
     /// Two ranks of 16 blocks, of which hints may hold 4.
     fn cache() -> Cache {
         let policy = Policy { prefetch_budget: 0.25, ..Policy::default() };
-        Cache::new(policy, [(16, RankTiers::default()); 2])
+        Cache::new(policy, CacheGroups::FULL, [(16, RankTiers::default()); 2])
     }
 
     /// Leaves a chain cached on the device, and gives its hashes.
     fn cached(cache: &mut Cache, ids: &[u8]) -> Vec<BlockHash> {
         let hashes: Vec<_> = ids.iter().map(|&id| BlockHash::from_bytes([id; 32])).collect();
         for &hash in &hashes[cache.prefix(RANK, &hashes).len()..] {
-            let block = cache.grow(RANK).unwrap();
-            cache.publish(RANK, block, hash);
-            cache.release(RANK, &[block]);
+            let mut table = Vec::new();
+            assert!(cache.grow(RANK, 1, &mut table));
+            cache.publish(RANK, table[0], hash);
+            cache.release(RANK, &table);
         }
         hashes
     }

@@ -90,10 +90,10 @@ impl Cache {
         Some(Admission { blocks, hits, job })
     }
 
-    /// Takes hold of one more device block for a request. `None` means that there is none now.
-    pub fn grow(&mut self, rank: RankId) -> Option<BlockId> {
-        let has_room = self.make_room(rank, Tier::Device, 1);
-        has_room.then(|| self.device_mut(rank).allocate(Holder::User))?
+    /// Takes hold of `count` more device blocks for a request and appends them to `table`, unless
+    /// there are not so many now.
+    pub fn grow(&mut self, rank: RankId, count: usize, table: &mut Vec<BlockId>) -> bool {
+        self.allocate(rank, count, Holder::User, table)
     }
 
     /// Starts to bring a chain to the device, for a request that is waiting. `spare` blocks are
@@ -125,6 +125,7 @@ impl Cache {
         spare: Option<usize>,
         queued: bool,
     ) -> Prefetching {
+        let hashes = &*self.to_fetch(rank, hashes, !queued);
         let prefix = self.prefix(rank, hashes);
         let present = prefix.len();
         if hashes.get(present).is_some_and(|hash| self.device(rank).is_arriving(hash)) {
@@ -174,34 +175,47 @@ impl Cache {
         holder: Holder,
     ) -> Option<Vec<BlockId>> {
         self.device_mut(rank).hold(&chain, holder);
-        let has_room = self.make_room(rank, Tier::Device, total - chain.len());
-        let device = self.device_mut(rank);
-        if !has_room {
-            device.release(&chain, holder);
-            return None;
+        if self.allocate(rank, total - chain.len(), holder, &mut chain) {
+            return Some(chain);
         }
-        let present = chain.len();
-        chain.resize_with(total, || device.allocate(holder).expect("the room was counted"));
+        self.device_mut(rank).release(&chain, holder);
+        None
+    }
+
+    fn allocate(
+        &mut self,
+        rank: RankId,
+        count: usize,
+        holder: Holder,
+        table: &mut Vec<BlockId>,
+    ) -> bool {
+        if !self.make_room(rank, Tier::Device, count) {
+            return false;
+        }
+        let (device, start) = (self.device_mut(rank), table.len());
+        table.resize_with(start + count, || device.allocate(holder).expect("the room was counted"));
         // Blocks that follow each other in memory can move in one copy.
-        chain[present..].sort_unstable();
-        Some(chain)
+        table[start..].sort_unstable();
+        true
     }
 
     /// The nearest copies of the longest prefix of `hashes` that is worth loading.
-    fn find_below(
+    pub(super) fn find_below(
         &self,
         rank: RankId,
         hashes: &[BlockHash],
         at_any_cost: bool,
     ) -> Vec<(Tier, BlockId)> {
-        let always = at_any_cost || self.policy.load == LoadPolicy::Always;
+        // The cost of a resume set was weighed as a whole, when it was chosen.
+        let always =
+            at_any_cost || self.policy.load == LoadPolicy::Always || self.groups.is_hybrid();
         let pays =
-            |&tier: &Tier| always || self.ranks[rank.index()].costs.load_pays(self.now, tier);
+            |&tier: &Tier| always || self.ranks[rank.index()].costs.load_pays(self.now, tier, 1.0);
         let tiers: Vec<_> = self.lower_tiers(rank).filter(pays).collect();
         self.locate(rank, &tiers, hashes).collect()
     }
 
-    fn pin_found(&mut self, rank: RankId, found: &[(Tier, BlockId)], pin: bool) {
+    pub(super) fn pin_found(&mut self, rank: RankId, found: &[(Tier, BlockId)], pin: bool) {
         for &(tier, block) in found.iter().rev() {
             let pool = self.pool_mut((rank, tier));
             if pin {

@@ -7,6 +7,7 @@ mod holds;
 mod jobs;
 mod load;
 mod loss;
+mod resume;
 mod write;
 
 use std::collections::BTreeMap;
@@ -20,12 +21,13 @@ pub use self::holds::HoldId;
 use self::jobs::{Job, Part};
 pub use self::jobs::{JobId, Landed};
 pub use self::load::{Admission, Origin, Prefetching};
+pub use self::resume::{Resume, share_rows};
 use crate::cost::Costs;
 use crate::lenders::Lenders;
 use crate::pool::{BlockPool, Foresight, Holder, Oracle};
 use crate::{
-    BlockHash, BlockId, CacheStats, Occupancy, PeerId, PerTier, Place, Policy, RankId, Tier,
-    Transfer, TransferId,
+    BlockHash, BlockId, CacheGroups, CacheStats, Occupancy, PeerId, PerTier, Place, Policy, RankId,
+    Tier, Transfer, TransferId,
 };
 
 /// The tiers of one rank, beside its device pool.
@@ -61,6 +63,7 @@ struct Rank {
 #[derive(Debug)]
 pub struct Cache {
     policy: Policy,
+    groups: CacheGroups,
     now: Duration,
     ranks: Vec<Rank>,
     remote: BlockPool,
@@ -77,7 +80,11 @@ pub struct Cache {
 
 impl Cache {
     /// An empty cache for ranks with these device blocks and further tiers.
-    pub fn new(policy: Policy, ranks: impl IntoIterator<Item = (u32, RankTiers)>) -> Self {
+    pub fn new(
+        policy: Policy,
+        groups: CacheGroups,
+        ranks: impl IntoIterator<Item = (u32, RankTiers)>,
+    ) -> Self {
         let pool = |blocks| BlockPool::new(blocks, policy.eviction);
         let (mut remote, mut lenders) = (pool(0), Lenders::default());
         let ranks = ranks.into_iter().zip((0..).map(RankId)).map(|((device_blocks, tiers), id)| {
@@ -94,6 +101,7 @@ impl Cache {
         });
         Self {
             policy,
+            groups,
             now: Duration::ZERO,
             ranks: ranks.collect(),
             remote,
@@ -155,7 +163,14 @@ impl Cache {
         self.pool((rank, tier)).is_arriving(hash)
     }
 
+    /// Whether any block along a chain is on its way to any of them.
+    pub fn is_moving(&self, rank: RankId, hashes: &[BlockHash]) -> bool {
+        let arriving = |hash| Tier::ALL.iter().any(|&tier| self.is_arriving(rank, tier, hash));
+        self.along(rank, hashes).iter().any(arriving)
+    }
+
     /// Counts the longest prefix of `hashes` that a rank has in `tiers`, each block in its nearest.
+    /// For a hybrid model it counts the rows after which a request can resume.
     pub fn lookup(&self, rank: RankId, tiers: &[Tier], hashes: &[BlockHash]) -> PerTier<usize> {
         // Routing calls this for every rank, so it allocates nothing and sorts only if it must.
         let counts = |tier: &Tier| tiers.contains(tier) && self.occupancy(rank, *tier).total() > 0;
@@ -168,6 +183,9 @@ impl Cache {
             order[len] = tier;
             len += 1;
         }
+        if self.groups.is_hybrid() {
+            return self.lookup_resume(rank, &order[..len], hashes);
+        }
         self.locate(rank, &order[..len], hashes).for_each(|(tier, _)| found[tier] += 1);
         found
     }
@@ -178,8 +196,9 @@ impl Cache {
         order.into_iter().filter(move |&tier| self.occupancy(rank, tier).total() > 0)
     }
 
-    /// How long a rank would take to load these blocks from the farthest of its tiers.
-    pub fn load_time(&self, rank: RankId, blocks: usize) -> Duration {
+    /// How long a rank would take to load a prefix of this many rows from the farthest of its tiers.
+    pub fn load_time(&self, rank: RankId, rows: usize) -> Duration {
+        let blocks: usize = self.groups.resume_blocks(rows).iter().sum();
         let costs = &self.ranks[rank.index()].costs;
         let each = self.lower_tiers(rank).last().map_or(0.0, |tier| costs.load_time(tier));
         Duration::from_secs_f64(each * blocks as f64)

@@ -26,27 +26,31 @@ impl Cache {
 
     /// Starts to copy what the device has of a chain to the nearest tier, and ends hints' holds on it.
     pub fn start_demotion(&mut self, rank: RankId, hashes: &[BlockHash]) {
-        let blocks = self.prefix(rank, hashes);
-        self.revoke_hints_on(rank, &blocks);
+        let chain = self.on_device(rank, hashes);
+        self.revoke_hints_on(rank, chain.iter().map(|&(_, block)| block).collect());
         let costs = &self.ranks[rank.index()].costs;
         let nearest =
             self.lower_tiers(rank).min_by_key(|&tier| !costs.takes_writes(self.now, tier));
         if let Some(tier) = nearest {
-            let chain: Vec<_> = hashes.iter().copied().zip(blocks).collect();
             self.store(rank, Tier::Device, tier, &chain, usize::MAX);
         }
     }
 
     /// Frees the device blocks of a chain that a lower tier has too, and that no one is using.
     pub fn finish_demotion(&mut self, rank: RankId, hashes: &[BlockHash]) {
-        let saved = self.lookup(rank, &Tier::LOWER, hashes).total();
-        let blocks = self.prefix(rank, &hashes[..saved]);
-        let device = self.device_mut(rank);
-        for block in blocks.into_iter().rev() {
-            if !device.is_held(block) {
-                device.forget(block);
+        for (hash, block) in self.on_device(rank, hashes).into_iter().rev() {
+            let is_saved = Tier::LOWER.iter().any(|&t| self.pool((rank, t)).find(&hash).is_some());
+            if is_saved && !self.device(rank).is_held(block) {
+                self.device_mut(rank).forget(block);
             }
         }
+    }
+
+    /// The device's blocks along a chain, with the tails and checkpoints that are kept on it.
+    fn on_device(&self, rank: RankId, hashes: &[BlockHash]) -> Vec<(BlockHash, BlockId)> {
+        let device = self.device(rank);
+        let found = |hash| Some((hash, device.find(&hash).filter(|&id| !device.is_spare(id))?));
+        self.along(rank, hashes).into_iter().filter_map(found).collect()
     }
 
     /// Whether `wanted` blocks of a pool can be allocated now with nothing lost that the policy

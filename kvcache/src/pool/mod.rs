@@ -74,6 +74,8 @@ struct Slot {
     arriving: bool,
     reused: bool,
     spent: bool,
+    /// It is worth keeping only while the pool has no other use for it.
+    spare: bool,
     withdrawn: bool,
     prefetched: Option<Prefetched>,
 }
@@ -178,6 +180,10 @@ impl BlockPool {
         self.slots[id.index()].is_held()
     }
 
+    pub(crate) fn is_spare(&self, id: BlockId) -> bool {
+        self.slots[id.index()].spare
+    }
+
     pub(crate) fn is_reused(&self, id: BlockId) -> bool {
         self.slots[id.index()].reused
     }
@@ -201,6 +207,7 @@ impl BlockPool {
             }
             self.update(id, |slot| {
                 slot.spent &= slot.is_held() && holder == Holder::Copy;
+                slot.spare = false;
                 slot.holders[holder as usize] += 1;
             });
         }
@@ -239,14 +246,14 @@ impl BlockPool {
                     self.free(id);
                     continue;
                 }
-                Slot { spent: true, .. } => Queue::Spent,
+                Slot { spent: true, .. } | Slot { spare: true, .. } => Queue::Spent,
                 Slot { reused: true, .. } if self.eviction == Eviction::Frequency => {
                     Queue::Protected
                 }
                 _ => Queue::Ordinary,
             };
             if let (Some(foresight), Some(hash), false) =
-                (&mut self.foresight, slot.hash, slot.spent)
+                (&mut self.foresight, slot.hash, queue == Queue::Spent)
             {
                 foresight.note(id, &hash);
             }
@@ -281,6 +288,14 @@ impl BlockPool {
             self.forget(twin);
         }
         self.set_hash(id, hash);
+    }
+
+    /// Publishes a block as spare, until someone else takes hold of it. One that replaces a twin
+    /// which is not spare is not spare either.
+    pub(crate) fn publish_spare(&mut self, id: BlockId, hash: BlockHash) {
+        let spare = self.claimant(&hash).is_none_or(|twin| self.is_spare(twin));
+        self.publish(id, hash);
+        self.slots[id.index()].spare = spare;
     }
 
     /// Takes a block's hash away. It is free at once, or when its last holder lets go.

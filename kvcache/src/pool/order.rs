@@ -8,7 +8,7 @@ const QUEUES: usize = 3;
 /// The queues of cached blocks, each from the oldest to the latest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Queue {
-    /// Already passed on to the next tier, so evicting them loses nothing.
+    /// Spare, or already passed on to the next tier, so evicting them loses nothing.
     Spent,
     Ordinary,
     /// Reused, under [`Eviction::Frequency`](crate::Eviction::Frequency).

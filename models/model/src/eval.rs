@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use terrace_kvcache::BlockId;
-use terrace_scheduler::{Batch, Chunk, Input, RequestId, TokenId};
+use terrace_scheduler::{Batch, BlockTables, Chunk, TokenId};
 
 use crate::sampler::log_sum_exp;
 use crate::{Model, Result, exp};
@@ -36,18 +35,11 @@ pub fn evaluate(
     let (vocab, block_size) = (model.info().spec.vocab, model.info().block_size);
     let (mut tokens, mut sums) = (0, [0.0; 3]);
     for window in windows {
-        let blocks = (0..window.len().div_ceil(block_size) as u32).map(BlockId).collect();
-        let blocks = Arc::new(blocks);
+        let rows = window.len().div_ceil(block_size);
+        let blocks = Arc::new(BlockTables::take(model.info().groups, rows, &mut (0..)));
         for (targets, start) in window[1..].chunks(CHUNK).zip((0..).step_by(CHUNK)) {
-            let chunk = Chunk {
-                request: RequestId(0),
-                start,
-                len: targets.len(),
-                input: Input::Tokens(window[start..][..targets.len()].to_vec()),
-                block_table: Arc::clone(&blocks),
-                prompt_logprobs: None,
-                sample: None,
-            };
+            let inputs = window[start..][..targets.len()].to_vec();
+            let chunk = Chunk::of_tokens(start, inputs, Arc::clone(&blocks));
             let batch = Batch { chunks: vec![chunk] };
             let logits = model.logits(&batch)?;
             let exact = reference.as_mut().map(|reference| reference.logits(&batch)).transpose()?;

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use terrace_kvcache::store::Device;
-use terrace_kvcache::{Bytes, Namespace, Size};
+use terrace_kvcache::{BlockId, Bytes, CacheGroups, Namespace, Size};
 use terrace_scheduler::{Backend, Batch, Chunk, Input, TokenId};
 use terrace_spec::ModelSpec;
 
@@ -62,15 +62,19 @@ pub struct Capacity {
 
 impl Capacity {
     /// The blocks of the KV pool, which is `default` in size unless another was asked for.
-    pub fn blocks(&self, block_bytes: Bytes, default: Bytes) -> Result<u32> {
-        let blocks =
-            self.kv_device.unwrap_or(Size::Bytes(default)).blocks(self.block_size, block_bytes);
+    pub fn blocks(&self, block_bytes: Bytes, groups: CacheGroups, default: Bytes) -> Result<u32> {
+        let blocks = self.kv_device.unwrap_or(Size::Bytes(default)).blocks(
+            self.block_size,
+            block_bytes,
+            groups,
+        );
         // Kernels address a token's place in the pool with 31 bits.
         let most = i32::MAX as u64 / self.block_size as u64;
         match blocks {
-            0 => Err(BackendError(format!(
-                "the KV cache (--kv-device) has no room for one block of {} tokens, {block_bytes}",
-                self.block_size
+            _ if blocks < groups.blocks_for(1) => Err(BackendError(format!(
+                "the KV cache (--kv-device) has no room for one block of {} tokens, {}",
+                self.block_size,
+                Bytes(groups.blocks_for(1) * block_bytes.0)
             ))),
             _ if blocks > most => Err(BackendError(format!(
                 "the KV cache (--kv-device) may hold at most {} tokens",
@@ -94,7 +98,9 @@ pub struct ModelInfo {
     pub kv_format: &'static str,
     /// Tokens in a block.
     pub block_size: usize,
-    /// The size of a block, over all layers.
+    /// How a request uses blocks.
+    pub groups: CacheGroups,
+    /// The size of a block, in any group.
     pub block_bytes: Bytes,
     /// Blocks in the KV pool.
     pub blocks: u32,
@@ -128,9 +134,7 @@ impl ModelInfo {
                 let history = sample.history.iter().flat_map(|history| history.iter().copied());
                 biased.chain(history).all(|token| known(&token))
             });
-            let blocks = end <= chunk.block_table.len() * self.block_size
-                && chunk.block_table.iter().all(|block| block.0 < self.blocks);
-            chunk.len > 0 && input && asked && sample && blocks
+            chunk.len > 0 && input && asked && sample && self.has_blocks(chunk)
         };
         let fits = (1..=capacity.max_seqs).contains(&batch.chunks.len())
             && batch.tokens() <= capacity.max_tokens;
@@ -138,6 +142,24 @@ impl ModelInfo {
             true => Ok(()),
             false => Err(BackendError::new("a batch does not fit the model or its KV pool")),
         }
+    }
+
+    /// Whether a chunk has every block that it reads or writes, and all lie in the pool.
+    fn has_blocks(&self, chunk: &Chunk) -> bool {
+        let (groups, tables, end) = (self.groups, &*chunk.block_tables, chunk.start + chunk.len);
+        let in_pool = |blocks: &[BlockId]| blocks.iter().all(|block| block.0 < self.blocks);
+        let is_state = |blocks: &[BlockId]| blocks.len() == groups.state_blocks && in_pool(blocks);
+        end.div_ceil(self.block_size) <= tables.rows(groups)
+            && (tables.window.is_empty()
+                || tables.window_start <= groups.tail(chunk.start / self.block_size).start)
+            && in_pool(&tables.full)
+            && in_pool(&tables.window)
+            && is_state(&tables.state)
+            && chunk.initial_state.as_deref().is_none_or(is_state)
+            && chunk.checkpoint.as_ref().is_none_or(|checkpoint| {
+                (chunk.start + 1..=end).contains(&checkpoint.position)
+                    && is_state(&checkpoint.blocks)
+            })
     }
 }
 

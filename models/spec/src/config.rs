@@ -229,6 +229,7 @@ impl Config {
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
+            windows_in_full_group: false,
             tied_embeddings: common.tie_word_embeddings,
             stored: Formats::all(WeightFormat::Bf16),
             quantized: None,

@@ -78,7 +78,7 @@ pub(crate) fn check_layers(
     }
     for (index, layer) in spec.layers.iter().enumerate() {
         let built = match layer.mixer {
-            Mixer::Linear { .. } => LayerType::Linear,
+            Mixer::Linear(_) => LayerType::Linear,
             mixer if mixer.window().is_some() => LayerType::Sliding,
             _ => LayerType::Full,
         };

@@ -67,6 +67,8 @@ pub struct Attention {
     pub qk_norm: bool,
     /// Whether a projection as wide as the queries gates the output.
     pub gate: bool,
+    /// The earlier layer whose keys and values it reads, if it has none of its own.
+    pub kv_from: Option<usize>,
 }
 
 impl Attention {
@@ -81,12 +83,38 @@ impl Attention {
             output_bias: false,
             qk_norm: false,
             gate: false,
+            kv_from: None,
         }
     }
 
     /// The scale for a kernel whose rotation keeps lengths. YaRN's lengthens queries and keys.
     pub fn score_scale(&self) -> f32 {
         self.scale * self.rope.map_or(1.0, |rope| rope.attention_factor().powi(2))
+    }
+}
+
+/// Linear attention by the gated delta rule, after a causal convolution over its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GatedDeltaNet {
+    /// Query and key heads.
+    pub key_heads: usize,
+    /// Value heads; each has a recurrent state of `value_dim` by `key_dim`.
+    pub value_heads: usize,
+    /// Width of a key.
+    pub key_dim: usize,
+    /// Width of a value.
+    pub value_dim: usize,
+    /// The tokens that the convolution sees, the current one included.
+    pub conv_kernel: usize,
+}
+
+impl GatedDeltaNet {
+    /// The `f32`s of a request's state on one of `tp` devices, rounded up to a multiple of `key_dim`:
+    /// the recurrent state of each head, and then the convolution's earlier inputs.
+    pub fn state_len(self, tp: usize) -> usize {
+        let values = self.value_heads / tp * self.value_dim;
+        let channels = 2 * self.key_heads.div_ceil(tp) * self.key_dim + values;
+        (values * self.key_dim + (self.conv_kernel - 1) * channels).next_multiple_of(self.key_dim)
     }
 }
 
@@ -111,16 +139,7 @@ pub enum Mixer {
         value_dim: usize,
     },
     /// Gated linear attention, which keeps a state of fixed size in place of a cache.
-    Linear {
-        /// Query and key heads.
-        key_heads: usize,
-        /// Value heads; each has a state of `key_dim` by `value_dim`.
-        value_heads: usize,
-        /// Width of a key.
-        key_dim: usize,
-        /// Width of a value.
-        value_dim: usize,
-    },
+    Linear(GatedDeltaNet),
 }
 
 impl Mixer {
@@ -141,7 +160,7 @@ impl Mixer {
                     (hidden, heads * value_dim),
                 ]
             }
-            Self::Linear { key_heads, value_heads, key_dim, value_dim } => {
+            Self::Linear(GatedDeltaNet { key_heads, value_heads, key_dim, value_dim, .. }) => {
                 let (keys, heads) = (key_heads.div_ceil(tp) * key_dim, value_heads / tp);
                 vec![(2 * (keys + heads * value_dim + heads), hidden), (hidden, heads * value_dim)]
             }
@@ -153,7 +172,16 @@ impl Mixer {
         match self {
             Self::Attention(attention) => attention.heads.query,
             Self::Latent { heads, .. } => heads,
-            Self::Linear { value_heads, .. } => value_heads,
+            Self::Linear(linear) => linear.value_heads,
+        }
+    }
+
+    /// The numbers that it caches for each token on one of `tp` devices.
+    pub fn kv_per_token(self, tp: usize) -> usize {
+        match self {
+            Self::Attention(Attention { kv_from: Some(_), .. }) | Self::Linear(_) => 0,
+            Self::Attention(Attention { heads, .. }) => 2 * heads.kv.div_ceil(tp) * heads.dim,
+            Self::Latent { kv_rank, rope_dim, .. } => kv_rank + rope_dim,
         }
     }
 
@@ -161,7 +189,7 @@ impl Mixer {
     pub fn window(self) -> Option<usize> {
         match self {
             Self::Attention(attention) => attention.window,
-            Self::Latent { .. } | Self::Linear { .. } => None,
+            Self::Latent { .. } | Self::Linear(_) => None,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! One description of a model, read from its `config.json`, for kernels, cache and simulator.
 
+mod cache_layout;
 mod catalog;
 mod config;
 mod families;
@@ -13,9 +14,10 @@ mod spec;
 mod tensors;
 mod weight_format;
 
+pub use cache_layout::{CacheLayout, LayerCache};
 pub use config::Purpose;
 pub use files::{SINGLE_WEIGHTS, SpecError, WEIGHTS_INDEX, raw_config, weight_files};
-pub use layer::{Attention, Heads, LayerSpec, Mixer, Mlp, Moe};
+pub use layer::{Attention, GatedDeltaNet, Heads, LayerSpec, Mixer, Mlp, Moe};
 pub use quantization::{MODELOPT_CONFIG, Scheme};
 pub use rope::Rope;
 pub use spec::ModelSpec;

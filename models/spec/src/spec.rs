@@ -1,7 +1,8 @@
 //! A model as an ordered list of layers, and the figures that follow from it.
 
 use crate::{
-    Attention, Formats, Heads, LayerSpec, Mixer, Mlp, Moe, Rope, Scheme, TensorNames, WeightFormat,
+    Attention, Formats, GatedDeltaNet, Heads, LayerSpec, Mixer, Mlp, Moe, Rope, Scheme,
+    TensorNames, WeightFormat,
 };
 
 /// A decoder-only model.
@@ -30,6 +31,9 @@ pub struct ModelSpec {
     pub logit_scale: f32,
     /// Whether the output head is the embedding table.
     pub tied_embeddings: bool,
+    /// Whether window layers share the blocks of the layers that see every token, if there are both.
+    /// The disk caches of Mistral, Qwen2 and Qwen3 have that layout.
+    pub windows_in_full_group: bool,
     /// The precision in which the checkpoint stores its matrices.
     pub stored: Formats,
     /// The layout of most of the layers' matrices, if they are quantized in one that can be loaded.
@@ -62,6 +66,14 @@ impl ModelSpec {
     pub fn rope(&self) -> Option<Rope> {
         self.layers.iter().find_map(|layer| match layer.mixer {
             Mixer::Attention(attention) => attention.rope,
+            _ => None,
+        })
+    }
+
+    /// The linear attention of the layers that have it.
+    pub fn linear(&self) -> Option<GatedDeltaNet> {
+        self.layers.iter().find_map(|layer| match layer.mixer {
+            Mixer::Linear(linear) => Some(linear),
             _ => None,
         })
     }
@@ -104,7 +116,7 @@ impl ModelSpec {
         let special = self.layers.iter().find_map(|layer| match layer.mixer {
             Mixer::Attention(attention) => attention.window.map(|_| "sliding"),
             Mixer::Latent { .. } => Some("mla"),
-            Mixer::Linear { .. } => Some("hybrid"),
+            Mixer::Linear(_) => Some("hybrid"),
         });
         format!("{}-{}", special.unwrap_or("gqa"), self.experts().map_or("dense", |_| "moe"))
     }

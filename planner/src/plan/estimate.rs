@@ -152,7 +152,10 @@ impl Estimate {
         let busiest = (slack / (slack + residual)).clamp(SHARES[0], 0.8);
 
         let mut needed = |max_num_seqs: usize| {
-            let max_batch = max_num_seqs.min(rank_tokens / demand.context.max(1)).max(1);
+            let fixed = pool.groups.fixed_blocks(demand.context.div_ceil(block_size));
+            let own = usize::from(pool.groups.full) * demand.context
+                + (fixed + pool.groups.state_blocks) * block_size;
+            let max_batch = max_num_seqs.min(rank_tokens / own.max(1)).max(1);
             let batches = std::iter::successors(Some(1), |&n| {
                 (n < max_batch).then(|| max_batch.min(n + n / 3 + 1))
             });
@@ -173,15 +176,13 @@ impl Estimate {
             [decoders(demand.aims[1]), shares.map(both).fold(f64::INFINITY, f64::min)]
         };
         let [decode_workers, workers] = needed(pool.max_num_seqs);
-        // Where each sequence has state of its own, a larger `max_num_seqs` may not fit.
-        let is_free = pool.footprint.state_per_request == 0.0;
         Ok(Self {
             floors,
             most_share: best_rate / MARGIN / demand.least_tokens_per_s,
             prefill_workers: work / busiest,
             decode_workers,
             workers,
-            with_many_seqs: if is_free { needed(MANY_SEQS) } else { [decode_workers, workers] },
+            with_many_seqs: needed(MANY_SEQS),
             kv_tokens: (rank_tokens * ranks) as u64,
         })
     }

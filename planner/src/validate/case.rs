@@ -180,7 +180,10 @@ fn with_max_num_seqs<'a>(
     for (asked, pool) in pools_of(&mut options.pools).into_iter().zip(&sized.pools) {
         let footprint = pool.footprint;
         let room = footprint.room(profile, sized.memory_share(), pool.max_num_batched_tokens)?;
-        let fit = room / (tokens * footprint.kv_per_token + footprint.state_per_request);
+        let (groups, block_size) = (pool.groups, sized.options.block_size);
+        let fixed = groups.fixed_blocks((tokens as usize).div_ceil(block_size)) * block_size;
+        let fit =
+            room / ((f64::from(groups.full) * tokens + fixed as f64) * footprint.kv_per_token);
         asked.max_num_seqs = Some(wanted.min(fit as usize).max(1));
     }
     Deployment::new(profile, model, options)

@@ -119,11 +119,12 @@ impl Case<'_> {
         let left_out = (sample.requests.1 - sample.requests.0) as f64 / sample.users as f64;
         let drift = (1.0 + left_out / 2.0).sqrt().min(MAX_DRIFT);
         let block = self.deployment.options.block_size as f64;
+        let least_left = self.deployment.pools[0].groups.least_computed() as f64;
         let request = |index: usize| {
             let mut prompt = draw(self.nominal.0, 1.0);
             // These stacks hand over a whole prompt, where this scheduler recomputes its last block.
             if self.deployment.pools.len() > 1 && prompt > block {
-                prompt = ((prompt - 1.0) / block).round() * block + 1.0;
+                prompt = ((prompt - least_left) / block).round() * block + least_left;
             }
             (
                 prompt as u32,

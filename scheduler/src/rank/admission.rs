@@ -1,15 +1,15 @@
 //! Takes requests from a rank's queue, and gets their cached blocks to the device.
 //!
 //! Requests start in order, but one that does not fit is passed by those that do, for as long as
-//! requests older than it, or its own siblings, hold the room that it needs. Once they no longer do,
+//! requests older than it hold the room that it needs. Once they no longer do,
 //! nothing passes it. So only the requests that are running at that moment can delay it, and only
 //! until they end.
 
-use terrace_kvcache::{Admission, Cache, Landed, Origin, PerTier, Prefetching, Tier};
+use terrace_kvcache::{Admission, Cache, Landed, Origin, PerTier, Prefetching, Tier, share_rows};
 
 use super::{Notice, Rank, Shared};
 use crate::Event;
-use crate::kv_transfer::KvTransfer;
+use crate::request_blocks::{HybridStart, RequestBlocks};
 use crate::sequence::Sequence;
 
 /// Requests further back in the queue than this are not prefetched for yet.
@@ -33,8 +33,8 @@ pub(super) struct Scan {
 
 /// What became of an attempt to start a request.
 enum Attempt {
-    Admitted(Admission),
-    /// The step has no time for it.
+    Admitted(Admission, Option<HybridStart>),
+    /// The step has no time for it, or its siblings have their share.
     NotDue,
     /// Another request is loading or computing its next block.
     AwaitsPrefix,
@@ -59,7 +59,7 @@ impl Rank {
             let in_reach = scan.skipped - scan.reserved <= MAX_PASSED;
             let Some(seq) = self.waiting.get(scan.skipped).filter(|_| in_reach) else { break };
             let (arrival, passes) = (seq.arrival, scan.oldest_unfit.is_some());
-            let attempt = if !is_due(seq, &shared.cache) {
+            let attempt = if !(self.fits_beside_siblings(seq) && is_due(seq, &shared.cache)) {
                 Attempt::NotDue
             } else if passes && self.is_far_too_large(seq, reclaimable, &shared.cache) {
                 Attempt::DoesNotFit
@@ -67,8 +67,8 @@ impl Rank {
                 self.attempt(scan.skipped, passes, shared)
             };
             match attempt {
-                Attempt::Admitted(admission) => {
-                    self.start(scan.skipped, admission, shared);
+                Attempt::Admitted(admission, hybrid) => {
+                    self.start(scan.skipped, admission, hybrid, shared);
                     return true;
                 }
                 Attempt::NotDue => scan.deferred = true,
@@ -95,15 +95,14 @@ impl Rank {
             return true;
         }
         scan.oldest_unfit = Some(seq.arrival);
-        let older =
-            self.running.iter().filter(|it| it.arrival < seq.arrival || it.is_sibling_of(seq));
-        let mut taken: usize = older.map(|other| other.block_table().len()).sum();
+        let older = self.running.iter().filter(|it| it.arrival < seq.arrival);
+        let mut taken: usize = older.map(|other| other.blocks.count()).sum();
         // Hints keep their holds against a waiting request until it is alone.
         if taken > 0 {
             taken += shared.cache.hinted_count(self.id);
         }
         taken += self.kept_before(seq.arrival, shared);
-        taken + seq.known().div_ceil(self.limits.block_size) > self.limits.device_blocks as usize
+        taken + self.limits.blocks_to_start(seq.known()) > self.limits.device_blocks as usize
     }
 
     /// Whether one look at the cache shows that a request cannot fit, as most of a long queue cannot.
@@ -113,8 +112,8 @@ impl Rank {
         let Some(last_shared) = seq.known().div_ceil(block_size).checked_sub(room + 1) else {
             return false;
         };
-        let hash = seq.reusable(block_size).get(last_shared..=last_shared);
-        hash.is_none_or(|hash| cache.prefix(self.id, hash).is_empty())
+        let hash = seq.reusable(&self.limits).get(last_shared..=last_shared);
+        self.limits.groups.full && hash.is_none_or(|hash| cache.prefix(self.id, hash).is_empty())
     }
 
     /// Tries to get blocks for `waiting[index]`, from leases and hints if need be.
@@ -125,32 +124,44 @@ impl Rank {
         if matches!(seq.kv_transfer.origin(), Origin::Peer(_))
             && !std::mem::replace(&mut seq.prefetched, true)
         {
-            shared.cache.prefetch_queued(self.id, seq.reusable(block_size), running);
+            shared.cache.prefetch_queued(self.id, seq.reusable(&self.limits), running);
         }
         loop {
+            let hybrid = self.limits.groups.is_hybrid().then(|| self.plan_resume(index, shared));
+            if matches!(hybrid, Some(None)) {
+                return Attempt::AwaitsPrefix;
+            }
+            let (resume, start) = hybrid.flatten().unzip();
             let (seq, cache) = (&mut self.waiting[index], &mut shared.cache);
-            let hashes = seq.reusable(block_size);
+            let hashes = resume.as_ref().map_or(seq.reusable(&self.limits), |it| &it.hashes);
             let prefix = cache.prefix(self.id, hashes);
             // Requests that arrive together load or compute their common prefix once: the later
             // ones keep their places in the batch and wait for it.
             if let Some(next) = hashes.get(prefix.len()) {
                 let arriving = cache.is_arriving(self.id, Tier::Device, next);
-                if arriving
-                    || self.running.iter().any(|s| s.is_computing(prefix.len(), next, block_size))
-                {
+                let computes =
+                    |other: &Sequence| other.is_computing(prefix.len(), next, block_size);
+                if arriving || resume.is_none() && self.running.iter().any(computes) {
                     seq.stalled = seq.stalled.or(arriving.then_some(shared.now));
                     return Attempt::AwaitsPrefix;
                 }
             }
-            let (total, origin) = (seq.known().div_ceil(block_size), seq.kv_transfer.origin());
+            let total = match &start {
+                Some(start) => hashes.len() + start.new_blocks(),
+                None => seq.known().div_ceil(block_size),
+            };
             // One that passes leaves each running request a block to grow into, or it would only be
             // the next to be preempted.
             let needed = total - prefix.len() + if passes { running } else { 0 };
             let lacking = needed.saturating_sub(cache.room_beside(self.id, &prefix));
             if lacking == 0 {
-                let admission = cache.admit(self.id, hashes, prefix, total, origin);
+                let origin = seq.kv_transfer.origin();
+                let admission = match &resume {
+                    Some(resume) => cache.admit_resume(self.id, resume, prefix, total, origin),
+                    None => cache.admit(self.id, hashes, prefix, total, origin),
+                };
                 seq.stalled = seq.stalled.filter(|_| admission.is_some());
-                return admission.map_or(Attempt::AwaitsCopies, Attempt::Admitted);
+                return admission.map_or(Attempt::AwaitsCopies, |it| Attempt::Admitted(it, start));
             }
             seq.stalled = None;
             let draining = cache.draining(self.id);
@@ -165,9 +176,23 @@ impl Rank {
         }
     }
 
-    fn start(&mut self, index: usize, admission: Admission, shared: &mut Shared) {
+    fn start(
+        &mut self,
+        index: usize,
+        admission: Admission,
+        hybrid: Option<HybridStart>,
+        shared: &mut Shared,
+    ) {
         let mut seq = self.waiting.remove(index).expect("it was just admitted");
-        seq.start(admission.blocks, admission.hits.total() * self.limits.block_size);
+        match hybrid {
+            Some(start) => {
+                seq.blocks = RequestBlocks::hybrid(start, admission.blocks, &self.limits)
+            }
+            None => {
+                seq.blocks = RequestBlocks::full(admission.blocks);
+                seq.skip(admission.hits.total() * self.limits.block_size);
+            }
+        }
         (seq.hits, seq.loading) = (admission.hits, admission.job);
         match admission.job {
             Some(job) if seq.kv_transfer.origin() == Origin::Push => {
@@ -190,40 +215,56 @@ impl Rank {
         let Some(index) = waited else { return };
         let seq = &mut self.running[index];
         seq.loading = None;
-        seq.skip(landed.blocks * self.limits.block_size);
+        let (groups, present) = (self.limits.groups, seq.hits.total());
+        if !groups.is_hybrid() {
+            seq.skip(landed.blocks * self.limits.block_size);
+        } else if present + landed.blocks < groups.resume_blocks(seq.blocks.resumed()).iter().sum()
+        {
+            // Part of a resume set is of no use. What failed is not offered again, so the next
+            // attempt finds an earlier one.
+            seq.stop_awaiting_handoff(shared);
+            return self.requeue(index, shared);
+        }
         seq.hits = PerTier::from_fn(|tier| seq.hits[tier] + landed.tiers[tier]);
         self.begin(index, landed.blocks - landed.tiers.total(), shared);
     }
 
     /// Sends for the blocks of waiting requests, as far as they leave room for those ahead.
     pub(crate) fn prefetch_queue(&mut self, cache: &mut Cache) {
-        let (block_size, mut spare) = (self.limits.block_size, self.running.len());
+        let (limits, mut spare) = (&self.limits, self.running.len());
         for seq in self.waiting.iter_mut().take(PREFETCH_DEPTH) {
             let device = cache.occupancy(self.id, Tier::Device);
             if device.free + device.cached <= spare {
                 return;
             }
             if !seq.prefetched && seq.kv_transfer.origin() == Origin::Tiers {
-                let outcome = cache.prefetch_queued(self.id, seq.reusable(block_size), spare);
+                let outcome = cache.prefetch_queued(self.id, seq.reusable(limits), spare);
                 seq.prefetched = outcome != Prefetching::Later;
             }
-            spare += seq.known().div_ceil(block_size);
+            spare += limits.blocks_to_start(seq.known());
         }
     }
 
     /// The device blocks that a prefetch must leave alone, or `None` if the rank is idle.
     pub(crate) fn spare_blocks(&self) -> Option<usize> {
-        let next =
-            self.waiting.front().map_or(0, |seq| seq.known().div_ceil(self.limits.block_size));
+        let next = self.waiting.front().map_or(0, |seq| self.limits.blocks_to_start(seq.known()));
         (self.requests() > 0).then_some(self.running.len() + next)
     }
 
     /// Notes that a request has all the blocks that it will get without computing them.
-    fn begin(&mut self, index: usize, handed_over: usize, shared: &mut Shared) {
+    fn begin(&mut self, index: usize, mut handed_over: usize, shared: &mut Shared) {
         let (seq, block_size) = (&mut self.running[index], self.limits.block_size);
         let farthest = shared.cache.lower_tiers(self.id).filter(|&tier| seq.hits[tier] > 0).last();
         if let Some((since, tier)) = seq.stalled.take().zip(farthest) {
             shared.cache.note_stall(tier, shared.now - since);
+        }
+        if self.limits.groups.is_hybrid() {
+            let ([device, host, remote, disk], rows) = (seq.hits.0, seq.blocks.resumed());
+            let [device, host, remote, disk, handed] =
+                share_rows([device, host, remote, disk, handed_over], rows);
+            (seq.hits, handed_over) = (PerTier([device, host, remote, disk]), handed);
+            seq.skip(rows * block_size);
+            shared.cache.keep_resume_set(self.id, &seq.block_hashes()[..rows]);
         }
         if !std::mem::replace(&mut seq.started, true) {
             let hit_tokens = PerTier::from_fn(|tier| seq.hits[tier] * block_size);
@@ -232,9 +273,7 @@ impl Rank {
                 .events
                 .push((seq.id, Event::Started { cached_tokens, hit_tokens, pulled_tokens }));
         }
-        if seq.kv_transfer.origin() != Origin::Tiers {
-            std::mem::replace(&mut seq.kv_transfer, KvTransfer::None).finish(shared);
-        }
-        seq.feed(self.id, 0, shared.layers, block_size, shared);
+        seq.stop_awaiting_handoff(shared);
+        seq.feed(0, [shared.layers; 2], &mut shared.pool(self.id, &self.limits));
     }
 }

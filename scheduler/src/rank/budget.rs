@@ -18,12 +18,13 @@ impl Rank {
             {
                 break;
             }
-            let len = self.running[next].remaining().min(budget);
-            if !self.make_room(next, len, shared) {
+            let Some(len) =
+                self.make_room(next, self.running[next].remaining().min(budget), shared)
+            else {
                 break;
-            }
+            };
             if len > 0 {
-                batch.chunks.push(self.running[next].take(len));
+                batch.chunks.push(self.running[next].take(len, &self.limits));
                 budget -= len;
             }
             next += 1;

@@ -9,6 +9,8 @@ mod fast_forward;
 mod handoff;
 mod kept;
 mod pace;
+mod resume;
+mod siblings;
 mod speed;
 
 use std::collections::VecDeque;
@@ -20,6 +22,7 @@ use self::kept::Kept;
 pub(crate) use self::kept::LEASE_GRACE;
 use self::speed::{Speed, StepWork};
 use crate::kv_transfer::KvTransfer;
+use crate::request_blocks::DevicePool;
 use crate::sequence::Sequence;
 use crate::{Batch, ChunkOutput, Command, Event, Limits, RankConfig, RequestId, Role};
 
@@ -50,6 +53,12 @@ pub(crate) struct Shared {
     pub(crate) notices: VecDeque<Notice>,
 }
 
+impl Shared {
+    fn pool<'a>(&'a mut self, rank: RankId, limits: &'a Limits) -> DevicePool<'a> {
+        DevicePool { rank, limits, cache: &mut self.cache }
+    }
+}
+
 /// News for the scheduler itself.
 #[derive(Debug)]
 pub(crate) enum Notice {
@@ -68,8 +77,6 @@ struct StepInFlight {
     scheduled: Duration,
     /// The request and length of each chunk.
     chunks: Vec<(RequestId, usize)>,
-    /// The positions of those that fast-forwarding added.
-    fast_forwarded: usize,
     /// What it computes, on a rank that sizes its steps by time.
     work: Option<StepWork>,
 }
@@ -150,7 +157,8 @@ impl Rank {
     }
 
     pub(crate) fn holdings(&self) -> impl Iterator<Item = (RankId, &[BlockId])> {
-        self.running.iter().chain(&self.waiting).map(|seq| (self.id, seq.block_table()))
+        let sequences = self.running.iter().chain(&self.waiting);
+        sequences.flat_map(|seq| seq.blocks.holdings()).map(|blocks| (self.id, blocks))
     }
 
     pub(crate) fn add(&mut self, mut seq: Sequence) {
@@ -186,6 +194,7 @@ impl Rank {
         if self.in_flight.len() == MAX_IN_FLIGHT || self.lost {
             return None;
         }
+        self.trim_siblings(shared);
         let batch = match self.max_step {
             Some(max_step) => self.fill_by_time(max_step, admits, shared),
             None => self.fill_by_tokens(admits, shared),
@@ -196,12 +205,7 @@ impl Rank {
         let mut chunks = std::mem::take(&mut self.spare_chunks);
         chunks.extend(batch.chunks.iter().map(|chunk| (chunk.request, chunk.len)));
         let work = self.max_step.map(|_| StepWork::of(&batch));
-        self.in_flight.push_back(StepInFlight {
-            scheduled: shared.now,
-            chunks,
-            fast_forwarded: 0,
-            work,
-        });
+        self.in_flight.push_back(StepInFlight { scheduled: shared.now, chunks, work });
         Some(batch)
     }
 
@@ -211,7 +215,7 @@ impl Rank {
         let mut running = self.running.iter();
         for &(id, len) in &step.chunks {
             let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
-            seq.feed(self.id, len, done, self.limits.block_size, shared);
+            seq.feed(len, [done, shared.layers], &mut shared.pool(self.id, &self.limits));
         }
     }
 
@@ -219,7 +223,7 @@ impl Rank {
         let mut step = self.in_flight.pop_front().expect("a step is in flight");
         assert_eq!(step.chunks.len(), outputs.len(), "each chunk has one output");
         let block_size = self.limits.block_size;
-        let tokens = step.chunks.iter().map(|&(_, len)| len).sum::<usize>() - step.fast_forwarded;
+        let tokens: usize = step.chunks.iter().map(|&(_, len)| len).sum();
         let took = shared.now.saturating_sub(step.scheduled.max(self.last_completed));
         if let Some(work) = step.work {
             self.speed.note(work, took);
@@ -232,15 +236,15 @@ impl Rank {
         let (mut running, mut any_ended) = (self.running.iter_mut(), false);
         for ((id, len), output) in step.chunks.drain(..).zip(outputs) {
             let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
-            seq.advance(len, block_size, self.id, &mut shared.cache);
-            seq.feed(self.id, 0, shared.layers, block_size, shared);
+            seq.advance(len, &mut shared.pool(self.id, &self.limits));
+            seq.feed(0, [shared.layers; 2], &mut shared.pool(self.id, &self.limits));
             if !seq.ended && !output.prompt_logprobs.is_empty() {
                 shared.events.push((id, Event::PromptLogprobs(output.prompt_logprobs)));
             }
             if let Some(sampled) = output.sampled.filter(|_| !seq.ended) {
                 if seq.known() == seq.prompt_len() {
                     self.backlog -= std::mem::take(&mut seq.backlog);
-                    seq.write_through(block_size, self.id, &mut shared.cache);
+                    seq.write_through(&mut shared.pool(self.id, &self.limits));
                 }
                 let finish = seq.push(sampled.token);
                 seq.ended = finish.is_some();
@@ -252,6 +256,7 @@ impl Rank {
                     }
                 }
             }
+            seq.ended |= seq.is_done_feeding(&self.limits);
             any_ended |= seq.ended;
         }
         self.spare_chunks = step.chunks;
@@ -260,43 +265,53 @@ impl Rank {
         }
     }
 
-    /// Finds blocks for `len` more positions of `running[index]`: from leases that no one has
-    /// collected, from the holds of hints, and then by preempting younger requests, its own
-    /// siblings first.
+    /// Finds blocks for up to `len` more positions of `running[index]`, and says how many. For the
+    /// first it takes them from leases that no one has collected, from the holds of hints, and then
+    /// by preempting younger requests.
     ///
     /// It fails if blocks will come free anyway, the request is itself the youngest, or the victim
     /// is in flight. Scheduling then stops at this request, so that the victim will have landed by
     /// the next step.
-    fn make_room(&mut self, index: usize, len: usize, shared: &mut Shared) -> bool {
-        while !self.running[index].has_room(len, self.limits.block_size) {
-            if let Some(block) = shared.cache.grow(self.id) {
-                self.running[index].grow(block);
-                continue;
+    fn make_room(&mut self, index: usize, len: usize, shared: &mut Shared) -> Option<usize> {
+        loop {
+            let seq = &mut self.running[index];
+            let granted = seq.reserve(len, &mut shared.pool(self.id, &self.limits));
+            if granted > 0 || len == 0 {
+                return Some(granted);
             }
-            if shared.cache.is_draining(self.id) {
-                return false;
+            // A hybrid model's own step may be about to free a window's rows or a checkpoint.
+            if shared.cache.is_draining(self.id)
+                || self.limits.groups.is_hybrid() && seq.in_flight()
+            {
+                return None;
             }
             if self.reclaim_lease(shared) || shared.cache.revoke_hint(self.id) {
                 continue;
             }
             // The blocks of a request that is loading are pinned, so preempting it gains nothing.
-            let running = &self.running;
-            let mut younger =
-                (index + 1..running.len()).rev().filter(|&at| running[at].loading.is_none());
-            let sibling = younger.clone().find(|&at| running[at].is_sibling_of(&running[index]));
-            match sibling.or_else(|| younger.next()) {
-                Some(victim) if self.running[victim].in_flight() => return false,
-                Some(victim) => {
-                    let mut victim = self.running.remove(victim);
-                    victim.release(self.limits.block_size, self.id, &mut shared.cache);
-                    self.waiting.push_front(victim);
+            match (index + 1..self.running.len()).rfind(|&at| self.running[at].loading.is_none()) {
+                Some(victim) if !self.running[victim].in_flight() => {
+                    if matches!(self.running[victim].kv_transfer, KvTransfer::Feed(_)) {
+                        // What it has sent stays pinned while it lasts, so its decode request takes over.
+                        let seq = self.running.remove(victim);
+                        self.dismiss(seq, shared);
+                    } else {
+                        self.requeue(victim, shared);
+                    }
                     self.preemptions += 1;
-                    self.full = false;
                 }
-                None => return false,
+                _ => return None,
             }
         }
-        true
+    }
+
+    /// Takes the blocks of `running[index]` back, and puts it at the front of the queue.
+    fn requeue(&mut self, index: usize, shared: &mut Shared) {
+        let mut seq = self.running.remove(index);
+        seq.release(&mut shared.pool(self.id, &self.limits));
+        seq.paused = false;
+        self.waiting.push_front(seq);
+        self.full = false;
     }
 
     /// Drops the requests that have ended and landed.
@@ -306,10 +321,9 @@ impl Rank {
     }
 
     fn dismiss(&mut self, mut seq: Sequence, shared: &mut Shared) {
-        let block_size = self.limits.block_size;
         let hands_over =
             matches!(seq.kv_transfer, KvTransfer::Keep | KvTransfer::Lease) && !seq.cancelled;
-        let kept = hands_over.then(|| seq.full_blocks(0, block_size).to_vec());
+        let kept = hands_over.then(|| seq.handoff_blocks(0, &shared.pool(self.id, &self.limits)));
         let hold = kept.map(|blocks| shared.cache.hold(self.id, blocks));
         if let Some(hold) = hold {
             let safe_until =
@@ -318,7 +332,7 @@ impl Rank {
             self.keep(kept, &shared.cache);
         }
         seq.kv_transfer.finish(shared);
-        seq.release(block_size, self.id, &mut shared.cache);
+        seq.release(&mut shared.pool(self.id, &self.limits));
         self.context -= seq.prompt_len();
         self.backlog -= seq.backlog;
         self.full = false;

@@ -46,11 +46,11 @@ impl Rank {
         shared: &mut Shared,
     ) -> Batch {
         let (mut budget, preemptions) = (self.limits.max_num_batched_tokens, self.preemptions);
-        // Only streams grow: a prompt got its blocks when it was admitted.
+        // Each gets room for a token. The rest of a prompt takes only what is free.
         let (mut lens, mut decodes) = (Vec::new(), 0.0);
         while let Some(seq) = self.running.get(lens.len()) {
             let (start, len) = (seq.scheduled(), usize::from(seq.remaining() == 1).min(budget));
-            if !self.make_room(lens.len(), len, shared) {
+            if self.make_room(lens.len(), seq.remaining().min(budget).min(1), shared).is_none() {
                 break;
             }
             decodes += self.speed.cost(StepWork::chunk(start, len));
@@ -64,10 +64,10 @@ impl Rank {
         let mut scan = Scan::default();
         while may_admit && lens.len() == self.running.len() {
             let allowance = self.allowance(max_step, decodes, &prompts);
-            let (id, block_size, speed) = (self.id, self.limits.block_size, self.speed);
+            let (id, limits, speed) = (self.id, self.limits, self.speed);
             let is_due = |seq: &Sequence, cache: &Cache| {
-                let cached = cache.lookup(id, &Tier::ALL, seq.reusable(block_size)).total();
-                let start = cached * block_size;
+                let cached = cache.lookup(id, &Tier::ALL, seq.reusable(&limits)).total();
+                let start = cached * limits.block_size;
                 let cost = speed.cost(StepWork::chunk(start, seq.known() - start));
                 is_due(seq.arrival, cost, &prompts, allowance)
             };
@@ -84,8 +84,12 @@ impl Rank {
 
         let allowance = self.allowance(max_step, decodes, &prompts);
         share_out(&self.speed, prompts, (allowance, budget), &mut lens);
-        let chosen = self.running.iter_mut().zip(lens).filter(|&(_, len)| len > 0);
-        Batch { chunks: chosen.map(|(seq, len)| seq.take(len)).collect() }
+        let pool = &mut shared.pool(self.id, &self.limits);
+        let chunk = |(seq, len): (&mut Sequence, usize)| match seq.reserve(len, pool) {
+            0 => None,
+            len => Some(seq.take(len, pool.limits)),
+        };
+        Batch { chunks: self.running.iter_mut().zip(lens).filter_map(chunk).collect() }
     }
 
     fn prompt(&self, index: usize) -> Option<Prompt> {

@@ -95,11 +95,11 @@ impl Scheduler {
 
     /// Whether the prefill pool takes a request whose decode rank lacks this many of its tokens.
     fn is_split(&self, request: &Request, lacking: usize) -> bool {
-        let (content, block_size) = (&request.content, self.limits.block_size);
+        let content = &request.content;
         let fits = |limits: Limits| limits.check(content.known(), 1).is_ok();
         self.prefill_limits.is_some_and(fits)
             && self.can_prefill()
-            && content.known() > block_size
+            && self.limits.prompt_end(content.known()) > 0
             && !content.block_hashes().is_empty()
             && request.sampling.prompt_logprobs.is_none()
             && self.pays_to_split(lacking, || self.route(content, true).1)

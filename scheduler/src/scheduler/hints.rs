@@ -105,9 +105,7 @@ impl Scheduler {
                     let spare = self.ranks[rank.index()].spare_blocks();
                     *started = cache.prefetch_ahead(rank, hashes, spare) != Prefetching::Later;
                 }
-                let next = hashes.get(cache.prefix(rank, hashes).len());
-                if !*started || next.is_some_and(|hash| cache.is_arriving(rank, Tier::Device, hash))
-                {
+                if !*started || cache.awaits_blocks(rank, hashes) {
                     return false;
                 }
                 let hold = (!ttl.is_zero()).then(|| cache.hold_for_hint(rank, hashes)).flatten();
@@ -121,12 +119,7 @@ impl Scheduler {
                     ranks.iter().for_each(|&rank| cache.start_demotion(rank, hashes));
                 }
                 // Any copy of the chain pins it, so all must end before it can leave.
-                let moving = |&rank: &RankId| {
-                    let arriving =
-                        |hash| Tier::ALL.iter().any(|&t| cache.is_arriving(rank, t, hash));
-                    hashes.iter().any(arriving)
-                };
-                if ranks.iter().any(moving) {
+                if ranks.iter().any(|&rank| cache.is_moving(rank, hashes)) {
                     return false;
                 }
                 ranks.iter().for_each(|&rank| cache.finish_demotion(rank, hashes));

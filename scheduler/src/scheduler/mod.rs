@@ -65,6 +65,7 @@ impl Scheduler {
     /// An idle scheduler with an empty cache, at time zero. [`Limits`] alone make one rank.
     pub fn new(config: impl Into<Config>) -> Self {
         let config = config.into();
+        let groups = config.limits().groups;
         let pools = config.ranks.iter().map(|rank| (rank.limits.device_blocks, rank.tiers));
         let prefill = config.ranks.iter().filter(|rank| rank.role == Role::Prefill);
         Self {
@@ -76,9 +77,10 @@ impl Scheduler {
                 .map(|(id, rank)| Rank::new(RankId(id), rank, config.strategy.max_step))
                 .collect(),
             shared: Shared {
-                cache: Cache::new(config.strategy.cache, pools),
+                cache: Cache::new(config.strategy.cache, groups, pools),
                 now: Duration::ZERO,
-                layers: config.layers,
+                // A block of a hybrid model holds only some of its layers, so it moves whole.
+                layers: if groups.is_hybrid() { 1 } else { config.layers },
                 events: Vec::new(),
                 commands: Vec::new(),
                 notices: VecDeque::new(),

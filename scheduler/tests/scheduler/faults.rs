@@ -6,14 +6,16 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
-use terrace_kvcache::{Eviction, LoadPolicy, PeerId, Policy, Purpose, Tier, WritePolicy};
+use terrace_kvcache::{
+    CacheGroups, Eviction, LoadPolicy, PeerId, Policy, Purpose, Tier, WritePolicy,
+};
 use terrace_scheduler::{
-    Command, FinishReason, Handoff, Hint, Prefetch, RankId, Refusal, RequestId, RequestPart, Role,
-    Routing, Stopping, Strategy, TokenId,
+    Command, FinishReason, Handoff, Hint, Prefetch, RankId, Refusal, Request, RequestId,
+    RequestPart, Role, Routing, Stopping, Strategy, TokenId,
 };
 
 use crate::rig::{Rig, rank};
-use crate::toy::{VOCAB, content, expected};
+use crate::toy::{HYBRIDS, VOCAB, content, expected};
 
 const ACTIONS: usize = 400;
 
@@ -21,13 +23,15 @@ fn any<T: Copy>(rng: &mut StdRng, choices: &[T]) -> T {
     *choices.choose(rng).unwrap()
 }
 
-fn any_rig(rng: &mut StdRng) -> Rig {
+fn any_rig(rng: &mut StdRng, groups: CacheGroups) -> Rig {
     use Role::{Both, Decode, Prefill};
     let layouts: [&[Role]; 5] =
         [&[Both], &[Both], &[Both, Both], &[Prefill, Decode], &[Prefill, Prefill, Decode, Decode]];
     let ranks = any(rng, &layouts).iter().map(|&role| {
-        let blocks = [rng.random_range(6..24), any(rng, &[0, 5, 40]), any(rng, &[0, 0, 9, 90])];
+        let device = groups.blocks_for(rng.random_range(6..24)) as u32;
+        let blocks = [device, any(rng, &[0, 5, 40]), any(rng, &[0, 0, 9, 90])];
         let mut rank = rank(role, blocks);
+        rank.limits.groups = groups;
         rank.tiers.lent_blocks = any(rng, &[0, 0, 7]);
         rank.limits.max_num_seqs = rng.random_range(1..6);
         rank.limits.max_num_batched_tokens = rng.random_range(1..32);
@@ -82,7 +86,8 @@ impl Run {
             _ => RequestPart::Whole,
         };
         let request = self.rig.request(id, &prompt, stopping.clone());
-        match self.rig.scheduler.add_part(request, part) {
+        let parent = any(&mut self.rng, &[None, None, Some(RequestId(0))]);
+        match self.rig.scheduler.add_part(Request { parent, ..request }, part) {
             Ok(()) => self.accepted.push((prompt, stopping)),
             Err(refusal) => return assert!(matches!(refusal, Refusal::CacheTooSmall { .. })),
         }
@@ -127,9 +132,9 @@ impl Run {
     }
 }
 
-fn run(seed: u64) -> Rig {
+fn run(seed: u64, groups: CacheGroups) -> Rig {
     let mut rng = StdRng::seed_from_u64(seed);
-    let (rig, copy_weight) = (any_rig(&mut rng), any(&mut rng, &[2, 10, 40]));
+    let (rig, copy_weight) = (any_rig(&mut rng, groups), any(&mut rng, &[2, 10, 40]));
     let mut run = Run { rig, rng, accepted: Vec::new(), owed: [0; 2] };
     (0..ACTIONS).for_each(|_| run.act(copy_weight));
 
@@ -165,27 +170,42 @@ fn run(seed: u64) -> Rig {
 
 #[test]
 fn faults_cost_only_recomputation() {
+    run_seeds(CacheGroups::FULL);
+}
+
+#[test]
+fn faults_cost_only_recomputation_with_windows_and_states() {
+    HYBRIDS.into_iter().for_each(run_seeds);
+}
+
+fn run_seeds(groups: CacheGroups) {
     let seeds = std::env::var("TERRACE_FAULT_SEEDS").map_or(300, |text| text.parse().unwrap());
     let (mut hits, mut purposes, mut failures) = ([0; 4], Vec::new(), 0);
+    let (mut preemptions, mut cancelled) = (0, 0);
     for seed in 0..seeds {
-        let rig = std::panic::catch_unwind(|| run(seed)).unwrap_or_else(|_| panic!("seed {seed}"));
+        let rig = std::panic::catch_unwind(|| run(seed, groups));
+        let rig = rig.unwrap_or_else(|_| panic!("seed {seed} of {groups:?}"));
         for (tier, hits) in Tier::ALL.into_iter().zip(&mut hits) {
             *hits += rig.outcomes.values().map(|outcome| outcome.hit_tokens[tier]).sum::<usize>();
         }
         purposes
             .extend(rig.transfers().map(|transfer| (transfer.purpose, transfer.layers.is_some())));
         failures += rig.scheduler.cache().stats().handoff.failures;
+        preemptions += rig.scheduler.stats().preemptions;
+        let finishes = rig.outcomes.values().map(|outcome| outcome.finish);
+        cancelled += finishes.filter(|&finish| finish == Some(FinishReason::Cancelled)).count();
     }
-    println!("hit tokens by tier: {hits:?}; transfers: {}", purposes.len());
+    println!("hit tokens by tier: {hits:?}; {preemptions} preempted, {cancelled} cancelled");
     let whole = [Purpose::Load, Purpose::Prefetch, Purpose::Offload, Purpose::Handoff];
     assert!(whole.iter().all(|&purpose| purposes.contains(&(purpose, false))));
-    assert!(purposes.contains(&(Purpose::Handoff, true)) && failures > 0 && !hits.contains(&0));
+    assert_eq!(purposes.contains(&(Purpose::Handoff, true)), !groups.is_hybrid());
+    assert!(failures > 0 && preemptions > 0 && cancelled > 0 && !hits.contains(&0));
 }
 
 #[test]
 fn a_seed_repeats_exactly() {
-    for seed in 0..10 {
-        let (first, second) = (run(seed), run(seed));
+    for (seed, groups) in (0..15).zip([CacheGroups::FULL].into_iter().chain(HYBRIDS).cycle()) {
+        let (first, second) = (run(seed, groups), run(seed, groups));
         assert_eq!((first.log, first.outcomes), (second.log, second.outcomes));
     }
 }

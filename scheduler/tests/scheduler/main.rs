@@ -3,6 +3,7 @@
 mod fast_forward;
 mod faults;
 mod handoff;
+mod hybrid;
 mod leases;
 mod pace;
 mod passing;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use terrace_kvcache::CacheGroups;
 use terrace_scheduler::{
     Batch, CPU_BATCHED_TOKENS, CPU_MAX_STEP, ChunkOutput, Config, Content, Event, Limits, Request,
     RequestId, SampledToken, Scheduler, Stopping,
@@ -83,6 +84,7 @@ impl Device {
     ) -> Run {
         let mut config = Config::from(Limits {
             block_size: 16,
+            groups: CacheGroups::FULL,
             device_blocks: 8192,
             max_model_len: 1 << 16,
             max_num_seqs: 64,

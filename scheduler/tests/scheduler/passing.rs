@@ -106,11 +106,11 @@ fn longest_beside_choices(
     parent: Option<RequestId>,
     max_step: Option<std::time::Duration>,
 ) -> usize {
-    let mut config = rank(Role::Both, [400, 0, 0]);
-    config.limits = Limits { max_num_seqs: 32, max_queued: 1000, ..limits(4, 400) };
+    let mut config = rank(Role::Both, [190, 0, 0]);
+    config.limits = Limits { max_num_seqs: 32, max_queued: 1000, ..limits(4, 190) };
     let mut rig = Rig::with(vec![config], Strategy { max_step, ..Strategy::default() });
     for id in 0..24 {
-        let request = rig.request(id, &[1, id as u32 % VOCAB], Stopping::after(400));
+        let request = rig.request(id, &[1, id as u32 % VOCAB], Stopping::after(190));
         rig.scheduler.add(Request { parent, ..request }).unwrap();
     }
     let (mut longest, mut id) = (0, 100);
@@ -131,6 +131,6 @@ fn the_choices_of_one_request_do_not_keep_others_out_once_they_fill_the_pool() {
     for max_step in [None, Some(CPU_MAX_STEP)] {
         let [apart, siblings] =
             [None, Some(RequestId(0))].map(|it| longest_beside_choices(it, max_step));
-        assert!(siblings <= 4 * SMALL_STEPS && apart > 4 * SMALL_STEPS, "{siblings} {apart}");
+        assert!(8 * siblings < apart, "{siblings} {apart}");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{PeerId, PerTier, Place, RankTiers, Transfer};
+use terrace_kvcache::{CacheGroups, PeerId, PerTier, Place, RankTiers, Transfer};
 use terrace_scheduler::{
     Batch, Chunk, ChunkOutput, Command, Config, Event, FinishReason, Hint, HintId, Input, Limits,
     RankConfig, RankId, Request, RequestId, Role, SampledToken, Sampling, Scheduler, Stopping,
@@ -56,6 +56,7 @@ pub(crate) struct Rig {
 pub(crate) fn limits(block_size: usize, device_blocks: u32) -> Limits {
     Limits {
         block_size,
+        groups: CacheGroups::FULL,
         device_blocks,
         max_model_len: 200,
         max_num_seqs: 4,
@@ -88,7 +89,7 @@ impl Rig {
             copying: Vec::new(),
             log: Vec::new(),
             copy_time: Duration::ZERO,
-            memories: Memories::new(config.limits().block_size),
+            memories: Memories::new(config.limits().block_size, config.limits().groups),
             devices: config.ranks.iter().map(|_| Device::default()).collect(),
             sequences: HashMap::new(),
             config,

@@ -3,11 +3,20 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use terrace_kvcache::{BlockCopy, BlockHash, BlockId, Namespace, PeerId, Place, RankId, Transfer};
+use terrace_kvcache::{
+    BlockCopy, BlockHash, BlockId, CacheGroups, Namespace, PeerId, Place, RankId, Transfer,
+};
 use terrace_scheduler::{Chunk, Content, Stopping, TokenId};
 
 pub(crate) const VOCAB: TokenId = 7;
 pub(crate) const LAYERS: usize = 3;
+
+pub(crate) const WINDOW: CacheGroups =
+    CacheGroups { window_width: 2, window_tail: 2, ..CacheGroups::FULL };
+pub(crate) const WINDOW_ONLY: CacheGroups = CacheGroups { full: false, window_width: 1, ..WINDOW };
+pub(crate) const STATE: CacheGroups = CacheGroups { state_blocks: 3, ..CacheGroups::FULL };
+pub(crate) const ALL_GROUPS: CacheGroups = CacheGroups { state_blocks: 2, ..WINDOW };
+pub(crate) const HYBRIDS: [CacheGroups; 4] = [WINDOW, WINDOW_ONLY, STATE, ALL_GROUPS];
 
 /// The toy's "keys and values" at each position: a digest of the whole prefix.
 fn digests(tokens: &[TokenId]) -> Vec<u64> {
@@ -17,6 +26,12 @@ fn digests(tokens: &[TokenId]) -> Vec<u64> {
         Some(*state)
     };
     tokens.iter().scan(1, next).collect()
+}
+
+/// What the `part`th block of a row holds, counting those of the Full group, the Window group and
+/// the checkpoint after it.
+fn page(entries: &[u64], part: usize) -> Vec<u64> {
+    entries.iter().map(|entry| entry.wrapping_add(part as u64)).collect()
 }
 
 /// The toy's next token.
@@ -45,21 +60,27 @@ pub(crate) fn content(tokens: &[TokenId], block_size: usize) -> Content {
 /// Every place's blocks, layer by layer.
 pub(crate) struct Memories {
     block_size: usize,
+    groups: CacheGroups,
     pages: HashMap<(Place, BlockId, usize), Vec<u64>>,
     /// What a block of each hash must hold.
     truth: HashMap<BlockHash, Vec<u64>>,
 }
 
 impl Memories {
-    pub(crate) fn new(block_size: usize) -> Self {
-        Self { block_size, pages: HashMap::new(), truth: HashMap::new() }
+    pub(crate) fn new(block_size: usize, groups: CacheGroups) -> Self {
+        Self { block_size, groups, pages: HashMap::new(), truth: HashMap::new() }
     }
 
     pub(crate) fn learn(&mut self, tokens: &[TokenId]) {
-        let (hashes, entries) =
-            (content(tokens, self.block_size).block_hashes().clone(), digests(tokens));
-        self.truth
-            .extend(hashes.iter().copied().zip(entries.chunks(self.block_size).map(Vec::from)));
+        let (size, groups) = (self.block_size, self.groups);
+        let (hashes, entries) = (content(tokens, size).block_hashes().clone(), digests(tokens));
+        for (&row, entries) in hashes.iter().zip(entries.chunks(size)) {
+            let attended = groups.full.then_some(row).into_iter().chain(groups.window_hashes(row));
+            self.truth.extend(attended.zip((0..).map(|part| page(entries, part))));
+            let state = vec![entries[size - 1]; size];
+            let parts = (groups.row_blocks()..).map(|part| page(&state, part));
+            self.truth.extend(groups.state_hashes(row).zip(parts));
+        }
     }
 
     /// Computes one layer of a chunk of the sequence `tokens`, after checking all that it reads.
@@ -71,12 +92,36 @@ impl Memories {
         layer: usize,
     ) {
         let (size, entries) = (self.block_size, digests(&tokens[..chunk.start + chunk.len]));
-        for (index, entries) in entries.chunks(size).enumerate() {
-            let key = (Place::Device(rank), chunk.block_table[index], layer);
-            let page = self.pages.entry(key).or_insert_with(|| vec![0; size]);
-            let read = chunk.start.saturating_sub(index * size).min(size);
-            assert_eq!(page[..read], entries[..read], "{:?} reads a wrong block", chunk.request);
-            page[..entries.len()].copy_from_slice(entries);
+        let (groups, tables, device) = (self.groups, &chunk.block_tables, Place::Device(rank));
+        for (row, entries) in entries.chunks(size).enumerate() {
+            let is_seen = row >= groups.tail(chunk.start / size).start;
+            let columns = (0..groups.window_width).filter(|_| is_seen);
+            let window = columns.map(|column| tables.window_block(groups, row, column));
+            let blocks = groups.full.then(|| tables.full[row]).into_iter().chain(window);
+            for (part, block) in blocks.enumerate() {
+                let right = page(entries, part);
+                let page =
+                    self.pages.entry((device, block, layer)).or_insert_with(|| vec![0; size]);
+                let read = chunk.start.saturating_sub(row * size).min(size);
+                assert_eq!(page[..read], right[..read], "{:?} reads a wrong block", chunk.request);
+                page[..right.len()].copy_from_slice(&right);
+            }
+        }
+        assert_eq!(tables.state.len(), groups.state_blocks);
+        for (index, &own) in tables.state.iter().enumerate() {
+            let after =
+                |tokens: usize| page(&vec![entries[tokens - 1]; size], groups.row_blocks() + index);
+            if chunk.start > 0 {
+                let first = chunk.initial_state.as_ref().map_or(own, |blocks| blocks[index]);
+                let found = &self.pages[&(device, first, layer)];
+                assert_eq!(*found, after(chunk.start), "{:?} reads a wrong state", chunk.request);
+            }
+            self.pages.insert((device, own, layer), after(entries.len()));
+            if let Some(checkpoint) = &chunk.checkpoint {
+                assert!(checkpoint.position > chunk.start);
+                self.pages
+                    .insert((device, checkpoint.blocks[index], layer), after(checkpoint.position));
+            }
         }
     }
 

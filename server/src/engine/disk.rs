@@ -21,7 +21,7 @@ pub(super) fn open(
     memory: Bytes,
 ) -> Result<Vec<DiskPool>> {
     let (folder, workers) = (&cluster.kv_disk_dir, cluster.workers.len() as u64);
-    let blocks = cluster.kv_disk.blocks(info.block_size, info.block_bytes);
+    let blocks = cluster.kv_disk.blocks(info.block_size, info.block_bytes, info.groups);
     if blocks == 0 {
         return Ok(Vec::new());
     }

@@ -6,7 +6,7 @@
 use std::fmt::Write;
 
 use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
-use terrace_kvcache::{Bytes, Size};
+use terrace_kvcache::{Bytes, CacheGroups, Size};
 use terrace_model::{BackendError, Result};
 
 /// The device pool of a CPU worker, if that much is free.
@@ -59,6 +59,7 @@ pub(super) struct Demand {
     pub(super) model: Bytes,
     pub(super) block_size: usize,
     pub(super) block_bytes: Bytes,
+    pub(super) groups: CacheGroups,
     pub(super) device: DevicePool,
     pub(super) host: Size,
 }
@@ -93,8 +94,9 @@ impl Demand {
             )));
         }
 
-        let bytes =
-            |size: Size| size.blocks(self.block_size, self.block_bytes).saturating_mul(block);
+        let bytes = |size: Size| {
+            size.blocks(self.block_size, self.block_bytes, self.groups).saturating_mul(block)
+        };
         let (host, mut asked) = (bytes(self.host), Vec::new());
         let least = match self.device {
             DevicePool::Default { least_blocks } => {
@@ -155,7 +157,15 @@ mod tests {
 
     fn demand(workers: u64, device: DevicePool, host: &str) -> Demand {
         let (model, block_bytes, host) = (Bytes(GIB), Bytes(1 << 20), host.parse().unwrap());
-        Demand { workers, model, block_size: 16, block_bytes, device, host }
+        Demand {
+            workers,
+            model,
+            block_size: 16,
+            block_bytes,
+            groups: CacheGroups::FULL,
+            device,
+            host,
+        }
     }
 
     fn asked(size: &str) -> DevicePool {
@@ -168,7 +178,7 @@ mod tests {
     fn the_default_pool_shrinks_beside_the_weights_the_host_pool_and_other_workers() {
         let pool = |demand: Demand, gib: u64| {
             let fit = demand.fit(Bytes(gib * GIB + SERVER_BYTES)).unwrap();
-            (fit.device.unwrap().blocks(16, Bytes(1 << 20)), fit.shrunk)
+            (fit.device.unwrap().blocks(16, Bytes(1 << 20), CacheGroups::FULL), fit.shrunk)
         };
         assert_eq!(pool(demand(1, DEFAULT, "0"), 64), (2048, false));
         assert_eq!(pool(demand(1, DEFAULT, "0"), 2), (819, true));

@@ -19,6 +19,7 @@ use terrace_timing::cluster::{Cluster, Shortcuts};
 
 use self::models::Loaded;
 pub use self::models::load_model;
+pub(crate) use self::models::room_for;
 use self::options::MAX_BLOCKS;
 pub use self::options::{BackendKind, ClusterOptions, EngineOptions};
 use crate::peer::{Identity, Network};
@@ -116,10 +117,10 @@ impl Engine {
         }
         let config = Config { ranks, layers: info.spec.layers.len(), strategy };
         let limits = config.limits();
-        if limits.cache_tokens() < limits.max_model_len {
+        if limits.longest_request() < limits.max_model_len {
             tracing::warn!(
                 "the KV cache holds {} tokens, fewer than the context of {}: longer requests will be refused (see --kv-device)",
-                limits.cache_tokens(),
+                limits.longest_request(),
                 limits.max_model_len
             );
         }
@@ -148,7 +149,8 @@ fn size_rank(
     cluster: &ClusterOptions,
 ) -> Result<RankConfig> {
     let (block_size, block_bytes) = (limits.block_size, model.info().block_bytes);
-    let blocks = |flag: &str, size: Size| match size.blocks(block_size, block_bytes) {
+    let blocks = |flag: &str, size: Size| match size.blocks(block_size, block_bytes, limits.groups)
+    {
         0 if !size.is_zero() => Err(BackendError(format!(
             "{flag} has no room for one block of {block_size} tokens, {block_bytes}"
         ))),
@@ -163,12 +165,15 @@ fn size_rank(
             ASSUMED_SPEED.0.map(|speed| Duration::from_secs_f64(block_bytes.0 as f64 / speed)),
         ),
     };
-    if tiers.lent_blocks >= limits.device_blocks {
+    let spare =
+        u64::from(limits.device_blocks).saturating_sub(limits.groups.blocks_for(1)) as usize;
+    if tiers.lent_blocks as usize > spare {
+        let tokens = |blocks| limits.groups.rows_in(blocks) * block_size;
         return Err(BackendError(format!(
             "--kv-remote lends {} tokens out of the device pool, which has only {}; what fits is --kv-remote {}tok, or see --kv-device",
-            tiers.lent_blocks as usize * block_size,
+            tokens(tiers.lent_blocks as usize),
             limits.cache_tokens(),
-            limits.cache_tokens() - block_size
+            tokens(spare)
         )));
     }
     limits.device_blocks -= tiers.lent_blocks;

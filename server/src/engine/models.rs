@@ -4,10 +4,10 @@ use std::path::Path;
 
 use terrace_cpu::{CpuBackend, CpuOptions};
 use terrace_cuda::CudaBackend;
-use terrace_kvcache::Bytes;
+use terrace_kvcache::{Bytes, CacheGroups, Size};
 use terrace_model::{BackendError, Capacity, Model, Result, Weights};
 use terrace_scheduler::{CPU_BATCHED_TOKENS, Limits};
-use terrace_spec::ModelSpec;
+use terrace_spec::{CacheLayout, ModelSpec, Purpose};
 
 use super::gpus::choose_gpus;
 use super::memory::{self, Demand, DevicePool};
@@ -34,6 +34,19 @@ pub fn load_model(folder: &Path, options: &EngineOptions) -> Result<(Box<dyn Mod
     Ok(load_models(folder, options, &ClusterOptions::default())?.models.remove(0))
 }
 
+/// A device pool in which this many requests of `tokens` each never have to free a block.
+pub(crate) fn room_for(
+    folder: &Path,
+    options: &EngineOptions,
+    requests: usize,
+    tokens: usize,
+) -> Result<Size> {
+    let spec = ModelSpec::from_folder(folder, Purpose::Serve).map_err(BackendError::new)?;
+    let (block_size, rows) = (options.block_size, tokens.div_ceil(options.block_size));
+    let groups = CacheLayout::new(&spec, block_size, options.kv_dtype.bytes(), 1).groups;
+    Ok(Size::Tokens((requests * groups.peak_blocks(rows, rows) * block_size) as u64))
+}
+
 pub(super) fn load_models(
     folder: &Path,
     options: &EngineOptions,
@@ -54,9 +67,10 @@ pub(super) fn load_models(
     let max_tokens = options.max_num_batched_tokens.unwrap_or(max_tokens);
 
     let available = memory::available();
-    let fit = |weights: Bytes, block_bytes: Bytes| {
-        let least_blocks = (max_model_len.min(LEAST_DEVICE_TOKENS).div_ceil(block_size) as u64)
-            .saturating_add(cluster.kv_remote.blocks(block_size, block_bytes));
+    let fit = |weights: Bytes, block_bytes: Bytes, groups: CacheGroups| {
+        let least_rows = max_model_len.min(LEAST_DEVICE_TOKENS).div_ceil(block_size);
+        let lent = cluster.kv_remote.blocks(block_size, block_bytes, groups);
+        let least_blocks = groups.blocks_for(least_rows as u64).saturating_add(lent);
         let (model, device) = match options.kv_device {
             _ if !on_cpu => (0, DevicePool::OnGpu),
             size => (
@@ -65,12 +79,12 @@ pub(super) fn load_models(
             ),
         };
         let (workers, model, host) = (workers as u64, Bytes(model), cluster.kv_host);
-        Demand { workers, model, block_size, block_bytes, device, host }.fit(available)
+        Demand { workers, model, block_size, block_bytes, groups, device, host }.fit(available)
     };
     // Estimates refuse what does not fit before the time of a load is spent on it, or the load itself
     // gets the process killed. The backend's own figures are checked afterwards.
-    let token_bytes = 2 * spec.layers.len() * spec.heads().kv_width() * options.kv_dtype.bytes();
-    let estimate = fit(weights.code_bytes()?, Bytes((token_bytes * block_size) as u64))?;
+    let layout = CacheLayout::new(spec, block_size, options.kv_dtype.bytes(), 1);
+    let estimate = fit(weights.code_bytes()?, Bytes(layout.block_bytes as u64), layout.groups)?;
     let capacity = Capacity {
         block_size,
         kv_device: estimate.device.or(options.kv_device),
@@ -91,11 +105,14 @@ pub(super) fn load_models(
             Box::new(CudaBackend::load(gpu, &weights, &capacity)?)
         };
         let info = model.info();
-        let fit = fit(info.weights.bytes, info.block_bytes)?;
+        let fit = fit(info.weights.bytes, info.block_bytes, info.groups)?;
         // Blocks that the scheduler does not know of never become resident.
-        let fitting = fit.device.map_or(u64::MAX, |size| size.blocks(block_size, info.block_bytes));
+        let fitting = fit
+            .device
+            .map_or(u64::MAX, |size| size.blocks(block_size, info.block_bytes, info.groups));
         let limits = Limits {
             block_size,
+            groups: info.groups,
             device_blocks: fitting.min(info.blocks.into()) as u32,
             max_model_len,
             max_num_seqs: capacity.max_seqs,

@@ -41,7 +41,7 @@ impl Backend for Instantly {
 /// The milliseconds of a request, and the microseconds that each token of its prompt adds.
 pub(super) async fn time(info: &ModelInfo, limits: Limits) -> Result<(f64, f64)> {
     let (vocab, room) = (info.spec.vocab, 2 * LONG_PROMPT);
-    let device_blocks = room.div_ceil(limits.block_size) as u32;
+    let device_blocks = limits.groups.peak_blocks(room.div_ceil(limits.block_size), room) as u32;
     let limits =
         Limits { max_model_len: room, max_num_batched_tokens: room, device_blocks, ..limits };
     let engine = Engine::new(

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use terrace_kvcache::BlockId;
 use terrace_model::{BackendError, Model, Result};
-use terrace_scheduler::{Batch, Chunk, Input, Limits, RequestId, Sampling, SamplingMetadata};
+use terrace_scheduler::{Batch, BlockTables, Chunk, Limits, RequestId, Sampling, SamplingMetadata};
 use terrace_timing::profile::Series;
 
 use super::copies;
@@ -25,6 +24,13 @@ const SLOW_MS: f64 = 1000.0;
 /// A shared machine has slow spells that outlast a point, so the whole grid is timed this often.
 const PASSES: usize = 3;
 
+/// The tokens that each of `sequences` can have, with blocks for all of them in every layer.
+fn longest(limits: Limits, sequences: usize) -> usize {
+    let blocks =
+        (limits.device_blocks as usize / sequences).saturating_sub(limits.groups.state_blocks);
+    limits.max_model_len.min(blocks / limits.groups.row_blocks() * limits.block_size)
+}
+
 pub(super) struct Timer<'a> {
     model: &'a mut dyn Model,
     limits: Limits,
@@ -33,8 +39,7 @@ pub(super) struct Timer<'a> {
 impl<'a> Timer<'a> {
     /// Fills the pool with real keys and values: untouched memory is read faster, and zeros take less power.
     pub(super) fn new(model: &'a mut dyn Model, limits: Limits) -> Result<Self> {
-        let room = limits.cache_tokens().min(limits.max_model_len);
-        let len = limits.max_num_batched_tokens.min(room);
+        let len = limits.max_num_batched_tokens.min(longest(limits, 1));
         if len < limits.block_size.max(2) {
             return Err(BackendError::new(
                 "measuring needs a step and a context of at least a block",
@@ -44,7 +49,8 @@ impl<'a> Timer<'a> {
         let batch = timer.batch(1, 0, len);
         timer.model.submit(&batch)?;
         timer.model.collect()?;
-        copies::repeat_blocks(timer.model, len / limits.block_size).map_err(BackendError::new)?;
+        let filled = len / limits.block_size * limits.groups.row_blocks();
+        copies::repeat_blocks(timer.model, filled).map_err(BackendError::new)?;
         Ok(timer)
     }
 
@@ -56,22 +62,22 @@ impl<'a> Timer<'a> {
     }
 
     fn decodes(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
-        let Limits { max_num_seqs, max_num_batched_tokens, device_blocks, .. } = self.limits;
-        let most = max_num_seqs.min(max_num_batched_tokens).min(device_blocks as usize);
+        let Limits { max_num_seqs, max_num_batched_tokens, device_blocks, groups, .. } =
+            self.limits;
+        let fitting = device_blocks as usize / (groups.row_blocks() + groups.state_blocks);
+        let most = max_num_seqs.min(max_num_batched_tokens).min(fitting);
         let series = |size| self.series(size, 1).inspect(|_| progress());
         up_to(&DECODE_SIZES, most).map(series).collect()
     }
 
     fn prefills(&mut self, progress: &dyn Fn()) -> Result<Vec<Series>> {
-        let Limits { max_num_batched_tokens, max_model_len, .. } = self.limits;
-        let most = max_num_batched_tokens.min(max_model_len).min(self.limits.cache_tokens());
+        let most = self.limits.max_num_batched_tokens.min(longest(self.limits, 1));
         let series = |size| self.series(1, size).inspect(|_| progress());
         up_to(&PREFILL_SIZES, most).map(series).collect()
     }
 
     fn series(&mut self, sequences: usize, len: usize) -> Result<Series> {
-        let Limits { block_size, device_blocks, max_model_len, .. } = self.limits;
-        let longest = max_model_len.min(device_blocks as usize / sequences * block_size) - len;
+        let longest = longest(self.limits, sequences) - len;
         let mut ms_by_context = Vec::new();
         for context in up_to(&CONTEXTS, longest.min(CONTEXTS[CONTEXTS.len() - 1])) {
             let ms = self.time(&self.batch(sequences, context, len))?;
@@ -85,25 +91,18 @@ impl<'a> Timer<'a> {
 
     /// `len` tokens of each sequence, after `context`. Sequences share no block.
     fn batch(&self, sequences: usize, context: usize, len: usize) -> Batch {
-        let (blocks, vocab) =
+        let (rows, vocab) =
             ((context + len).div_ceil(self.limits.block_size), self.model.info().spec.vocab);
         // What a request gets if it sets nothing.
         let sampling = Arc::new(Sampling { temperature: 1.0, ..Sampling::default() });
-        let chunk = |index: usize| Chunk {
-            request: RequestId(index as u64),
-            start: context,
-            len,
-            input: Input::Tokens((0..len).map(|at| ((index + at) * 7919 % vocab) as u32).collect()),
-            block_table: Arc::new(
-                (index * blocks..(index + 1) * blocks).map(|id| BlockId(id as u32)).collect(),
-            ),
-            prompt_logprobs: None,
-            sample: Some(SamplingMetadata {
-                sampling: sampling.clone(),
-                prompt_len: 0,
-                history: None,
-                mask: None,
-            }),
+        let mut free = 0..;
+        let chunk = |index: usize| {
+            let tokens = (0..len).map(|at| ((index + at) * 7919 % vocab) as u32).collect();
+            let tables = BlockTables::take(self.limits.groups, rows, &mut free);
+            let (sampling, request) = (sampling.clone(), RequestId(index as u64));
+            let sample =
+                Some(SamplingMetadata { sampling, prompt_len: 0, history: None, mask: None });
+            Chunk { request, sample, ..Chunk::of_tokens(context, tokens, Arc::new(tables)) }
         };
         Batch { chunks: (0..sequences).map(chunk).collect() }
     }

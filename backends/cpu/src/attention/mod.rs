@@ -115,7 +115,7 @@ impl<'a> AttentionBatch<'a> {
                     head.iter_mut().for_each(|x| *x /= scale);
                 }
                 let (keys, values) = cached.split_at_mut(heads.kv_width());
-                cache.write(&chunk.block_table, layer, position, keys, values);
+                cache.write(&chunk.block_tables.full, layer, position, keys, values);
             }
         }
     }
@@ -165,7 +165,7 @@ impl HeadTask<'_> {
         // Blocks that lie wholly before the window are not read.
         let first_block = self.earliest(task.rows.start) / layout.block_size;
         let (blocks, skipped) =
-            (&task.chunk.block_table[first_block..], first_block * layout.block_size);
+            (&task.chunk.block_tables.full[first_block..], first_block * layout.block_size);
         let page_count = layout.slot(self.position(task.rows.end - 1) - skipped) / LANES + 1;
         let page_start = |page| layout.page_start(blocks, layer, self.head, page);
         pages.clear();

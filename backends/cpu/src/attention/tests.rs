@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 use terrace_kvcache::BlockId;
 use terrace_model::minifloat::{decode_e4m3, encode_e4m3};
 use terrace_model::{AttentionParams, KvDtype, reference};
-use terrace_scheduler::{Chunk, Input, RequestId};
+use terrace_scheduler::{BlockTables, Chunk};
 use terrace_spec::{Attention, ModelSpec, Purpose};
 
 use super::{AttentionBatch, CachedLayer};
@@ -68,8 +68,8 @@ proptest! {
                 let (mut chunks, mut qkv, mut wanted) = (Vec::new(), Vec::new(), Vec::<f32>::new());
                 for (index, &(first, second)) in sequences.iter().enumerate() {
                     let (start, len) = if second_step { (first, second) } else { (0, first) };
-                    let (request, blocks) = (RequestId(0), Arc::new(blocks[50 * index..][..50].to_vec()));
-                    chunks.push(Chunk { request, start, len, input: Input::Opaque, block_table: blocks, prompt_logprobs: None, sample: None });
+                    let tables = BlockTables { full: blocks[50 * index..][..50].to_vec(), ..BlockTables::default() };
+                    chunks.push(Chunk::of_tokens(start, vec![0; len], Arc::new(tables)));
                     qkv.extend(&inputs[index][start * heads.qkv_width()..][..len * heads.qkv_width()]);
                     wanted.extend(&expected[index][start * heads.q_width()..][..len * heads.q_width()]);
                 }

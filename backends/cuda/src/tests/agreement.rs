@@ -7,10 +7,10 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 use terrace_cpu::{CpuBackend, CpuOptions};
-use terrace_kvcache::{BlockId, Size};
+use terrace_kvcache::Size;
 use terrace_model::{Capacity, KvDtype, Model, ModelInfo, Quant, Result, Weights, reference};
 use terrace_scheduler::{
-    Backend, Batch, Chunk, ChunkOutput, Content, Event, Input, Limits, Request, RequestId,
+    Backend, Batch, BlockTables, Chunk, ChunkOutput, Content, Event, Limits, Request, RequestId,
     SampledToken, Sampling, Scheduler, Stopping, TokenId, turn,
 };
 use terrace_spec::ModelSpec;
@@ -32,6 +32,7 @@ fn run(
 ) -> Vec<Vec<SampledToken>> {
     let mut scheduler = Scheduler::new(Limits {
         block_size: info.block_size,
+        groups: info.groups,
         device_blocks: info.blocks,
         max_model_len: 4096,
         max_num_seqs: capacity.max_seqs,
@@ -100,8 +101,8 @@ impl Backend for SwapBlocks<'_> {
             && (a.len, b.len) == (1, 1)
         {
             std::mem::swap(
-                &mut Arc::make_mut(&mut a.block_table)[0],
-                &mut Arc::make_mut(&mut b.block_table)[0],
+                &mut Arc::make_mut(&mut a.block_tables).full[0],
+                &mut Arc::make_mut(&mut b.block_tables).full[0],
             );
         }
         self.0.submit(&batch)
@@ -237,14 +238,9 @@ fn steps_of_every_size_agree_with_the_reference() {
             let tokens = prompts(&[480]).remove(0);
             let expected = reference::logits(&weights, &tokens).unwrap().to_vec2::<f32>().unwrap();
             let mut run = |chunks: &[Range<usize>]| {
-                let chunk = |range: &Range<usize>| Chunk {
-                    request: RequestId(0),
-                    start: range.start,
-                    len: range.len(),
-                    input: Input::Tokens(tokens[range.clone()].into()),
-                    block_table: Arc::new((0..30).map(BlockId).collect()),
-                    prompt_logprobs: None,
-                    sample: None,
+                let tables = Arc::new(BlockTables::take(cuda.info().groups, 30, &mut (0..)));
+                let chunk = |range: &Range<usize>| {
+                    Chunk::of_tokens(range.start, tokens[range.clone()].into(), tables.clone())
                 };
                 let found =
                     cuda.logits(&Batch { chunks: chunks.iter().map(chunk).collect() }).unwrap();

@@ -92,7 +92,7 @@ impl Cluster {
         let cluster = Self {
             rules: Rules {
                 shortcuts,
-                block_size: options.block_size,
+                handoff_remainder: config.limits().handoff_remainder(),
                 layers: config.layers,
                 vocab: model.vocab,
                 handoff: options.strategy.handoff,
@@ -138,7 +138,6 @@ impl Cluster {
             let step = worker.advance(core, &self.rules);
             self.due.extend(worker.running.as_ref().map(|running| (running.due(), index)));
             if let Some(step) = step {
-                worker.states_due += step.prefilled.len();
                 if step.prefill_tokens == 0 {
                     self.pace =
                         (step.duration - step.delay).as_secs_f64() / f64::from(step.repeats);
@@ -181,13 +180,7 @@ impl Cluster {
         let blocks = transfer.blocks.len();
         let layers =
             transfer.layers.as_ref().map(|layers| layers.len() as f64 / self.rules.layers as f64);
-        let mut bytes = blocks as f64 * pool.block_bytes.0 as f64 * layers.unwrap_or(1.0);
-        let is_handoff = transfer.purpose == Purpose::Handoff;
-        let states_due = &mut self.workers[source].states_due;
-        if is_handoff && *states_due > 0 {
-            *states_due -= 1;
-            bytes += pool.state_bytes();
-        }
+        let bytes = blocks as f64 * pool.block_bytes.0 as f64 * layers.unwrap_or(1.0);
         let pulled = match transfer.purpose {
             Purpose::Load | Purpose::Prefetch => true,
             Purpose::Offload => false,

@@ -26,7 +26,8 @@ impl Default for Shortcuts {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rules {
     pub(super) shortcuts: Shortcuts,
-    pub(super) block_size: usize,
+    /// The most tokens of a prompt that a handoff leaves to the decode worker.
+    pub(super) handoff_remainder: usize,
     pub(super) layers: usize,
     pub(super) vocab: usize,
     pub(super) handoff: Handoff,

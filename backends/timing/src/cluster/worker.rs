@@ -96,8 +96,6 @@ pub(super) struct Worker {
     compiled: Vec<usize>,
     /// Whether its last step was a stride.
     strode: bool,
-    /// The prompts that it has finished and whose states have yet to be handed over.
-    pub(super) states_due: usize,
 }
 
 impl Worker {
@@ -107,8 +105,7 @@ impl Worker {
         ranks: Range<u32>,
         mirror: usize,
     ) -> Self {
-        let (running, ahead, loads, gathering, owed, compiled, strode, states_due) =
-            Default::default();
+        let (running, ahead, loads, gathering, owed, compiled, strode) = Default::default();
         Self {
             index,
             pool,
@@ -122,7 +119,6 @@ impl Worker {
             owed,
             compiled,
             strode,
-            states_due,
         }
     }
 
@@ -252,7 +248,7 @@ impl Worker {
                 Some(prompt) if chunk.len == 1 && chunk.start >= prompt => {
                     model.add_decode(&mut load, chunk.start)
                 }
-                Some(_) if self.role == Role::Decode && chunk.len <= rules.block_size => {
+                Some(_) if self.role == Role::Decode && chunk.len <= rules.handoff_remainder => {
                     model.add_tail(&mut load, chunk.start, chunk.len);
                 }
                 _ => model.add_prefill(&mut load, chunk.start, chunk.len, samples.is_some()),

@@ -3,9 +3,9 @@
 mod options;
 mod tiers;
 
-use terrace_kvcache::{Bytes, PerTier, Size};
+use terrace_kvcache::{Bytes, CacheGroups, PerTier, Size};
 use terrace_scheduler::Role;
-use terrace_spec::{Formats, ModelSpec};
+use terrace_spec::{CacheLayout, Formats, ModelSpec};
 
 pub use options::{Options, PoolOptions, Pools, Stack};
 
@@ -43,6 +43,8 @@ pub struct Pool {
     pub blocks: PerTier<u32>,
     /// The bytes of a block over the devices of a rank. What they replicate counts each time.
     pub block_bytes: Bytes,
+    /// The cache groups, which are those of the pool that decodes.
+    pub groups: CacheGroups,
     /// What the profile's adjustments are matched against.
     pub traits: Traits,
     /// The product of those that match.
@@ -58,13 +60,11 @@ impl Pool {
 
     /// The blocks that each rank gets of a worker's `size`.
     fn blocks_in(&self, size: Size, block_size: usize) -> u32 {
-        let blocks = size.blocks(block_size, self.block_bytes) / self.layout.dp as u64;
-        blocks.min(MAX_BLOCKS) as u32
-    }
-
-    /// The bytes of a rank that go with a request when it moves, whatever its length.
-    pub fn state_bytes(&self) -> f64 {
-        self.footprint.state_per_request * self.layout.tp as f64
+        let share = match size {
+            Size::Bytes(Bytes(bytes)) => Size::Bytes(Bytes(bytes / self.layout.dp as u64)),
+            Size::Tokens(tokens) => Size::Tokens(tokens / self.layout.dp as u64),
+        };
+        share.blocks(block_size, self.block_bytes, self.groups).min(MAX_BLOCKS) as u32
     }
 }
 
@@ -218,20 +218,19 @@ impl<'a> Deployment<'a> {
         let dp = asked.dp.unwrap_or(asked.ep.map_or(1, |ep| ep.div_ceil(tp.max(1))));
         let layout = ParallelLayout::new(self.model, tp, dp, asked.ep)?;
         let footprint = Footprint::new(self.model, self.formats, kv, layout);
-        if footprint.kv_per_token == 0.0 {
-            return Err(TimingError("a model without any attention layer is not modelled".into()));
-        }
+        // Blocks pass between the pools, so both must count a state in as many of them.
+        let (Pools::One(decode) | Pools::Split { decode, .. }) = self.options.pools;
+        let cache = |tp| CacheLayout::new(self.model, block_size, kv.bytes() as usize, tp);
+        let (groups, block) = (cache(decode.tp.unwrap_or(1).max(1)).groups, cache(tp).block_bytes);
         let (max_num_batched_tokens, max_num_seqs, room) =
-            self.limits(asked, layout, &footprint)?;
-        let states = footprint.state_per_request * max_num_seqs as f64;
-        let block = footprint.kv_per_token * block_size as f64;
-        if states + block > room {
+            self.limits(asked, layout, &footprint, (groups, block))?;
+        let (least, block) = ((groups.blocks_for(1) as usize * block) as f64, block as f64);
+        if least > room {
             return Err(TimingError(format!(
-                "the cache does not fit: each device has {} left, and needs {} for the states of \
-                 {max_num_seqs} requests and {} for a block; lower --max-num-seqs or raise --tp",
+                "the cache does not fit: each device has {} left, and needs {} for the shortest \
+                 request; raise --tp",
                 Bytes(room as u64),
-                Bytes(states as u64),
-                Bytes(block as u64)
+                Bytes(least as u64)
             )));
         }
         let traits = self.traits(layout);
@@ -242,8 +241,9 @@ impl<'a> Deployment<'a> {
             footprint,
             max_num_seqs,
             max_num_batched_tokens,
-            blocks: PerTier([((room - states) / block) as u32, 0, 0, 0]),
+            blocks: PerTier([(room / block) as u32, 0, 0, 0]),
             block_bytes: Bytes((block * tp as f64) as u64),
+            groups,
             factors: factors(&self.profile.software, &traits),
             traits,
         };
@@ -252,20 +252,19 @@ impl<'a> Deployment<'a> {
         Ok(())
     }
 
-    /// A rank's token budget, its batch size, and the bytes that a device has for cache and states.
+    /// A rank's token budget, its batch size, and the bytes that a device has for the cache.
     fn limits(
         &self,
         asked: PoolOptions,
         layout: ParallelLayout,
         footprint: &Footprint,
+        (groups, block_bytes): (CacheGroups, usize),
     ) -> Result<(usize, usize, f64), TimingError> {
         let (tokens, sequences) = (asked.max_num_batched_tokens, asked.max_num_seqs);
         let Some(measured) = &self.profile.measured else {
             let tokens = tokens.unwrap_or(DEFAULT_BATCH.0);
             let room = footprint.room(self.profile, self.memory_share(), tokens)?;
-            // By default the states of running requests take at most half of the room.
-            let affordable = (room / 2.0 / footprint.state_per_request) as usize;
-            return Ok((tokens, sequences.unwrap_or(affordable.clamp(1, DEFAULT_BATCH.1)), room));
+            return Ok((tokens, sequences.unwrap_or(DEFAULT_BATCH.1), room));
         };
         if layout.devices() > 1 || self.options.speculation.is_some() {
             return Err(TimingError(format!(
@@ -274,8 +273,9 @@ impl<'a> Deployment<'a> {
             )));
         }
         let sequences = sequences.unwrap_or(measured.max_num_seqs);
-        let room = measured.kv_device_tokens as f64 * footprint.kv_per_token
-            + sequences as f64 * footprint.state_per_request;
+        let blocks =
+            groups.blocks_for((measured.kv_device_tokens / self.options.block_size) as u64);
+        let room = blocks as f64 * block_bytes as f64;
         Ok((tokens.unwrap_or(measured.max_num_batched_tokens), sequences, room))
     }
 

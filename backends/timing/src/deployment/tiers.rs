@@ -21,9 +21,8 @@ impl Deployment<'_> {
         let bytes = |blocks: u32| {
             Bytes((u64::from(blocks) * layout.dp as u64).saturating_mul(block_bytes.0))
         };
-        let is_lost = |&tier: &Tier| {
-            asked[tier].is_some_and(|size| size.blocks(1, Bytes(1)) > 0) && blocks[tier] == 0
-        };
+        let is_lost =
+            |&tier: &Tier| asked[tier].is_some_and(|size| !size.is_zero()) && blocks[tier] == 0;
         if let Some(tier) = Tier::LOWER.into_iter().find(is_lost) {
             let (name, least) = (tier.name(), bytes(1));
             return Err(TimingError(format!(
@@ -72,6 +71,7 @@ impl Deployment<'_> {
         for pool in &self.pools {
             let limits = Limits {
                 block_size: self.options.block_size,
+                groups: pool.groups,
                 device_blocks: pool.blocks[Tier::Device],
                 max_model_len: self.max_model_len,
                 max_num_seqs: pool.max_num_seqs,

@@ -1,6 +1,6 @@
 //! The operations of a model's layers under a layout, and what each costs.
 
-use terrace_spec::{Attention, Formats, Mixer, Mlp, Moe, WeightFormat};
+use terrace_spec::{Attention, Formats, GatedDeltaNet, Mixer, Mlp, Moe, WeightFormat};
 
 use super::collectives::Collectives;
 use super::load::Load;
@@ -160,7 +160,7 @@ impl Layers {
                             if decodes { Device::latent_decode } else { Device::latent_prefill };
                         (kernel, op(device, heads, &phase.all, kv))
                     }
-                    Mixer::Linear { key_dim, value_dim, .. } => {
+                    Mixer::Linear(GatedDeltaNet { key_dim, value_dim, .. }) => {
                         let width = heads * value_dim as f64;
                         let state = width * key_dim as f64;
                         (&self.decode, device.linear_attention(state, width, &phase.all))

@@ -35,7 +35,8 @@ fn only_the_full_layers_of_a_hybrid_grow_with_the_context() {
     let (gb300, qwen) = (machine("gb300"), model("Qwen3.5-397B-A17B"));
     let pool = Deployment::new(&gb300, &qwen, workers(1, 1, 8)).unwrap().pools.remove(0);
     assert_eq!(pool.block_bytes.0 / 16, 15 * 2 * 2 * 256 * 2);
-    assert_eq!(pool.state_bytes(), f64::from(45 * 64 * 128 * 128 * 4));
+    let state: u64 = 45 * 4 * (64 * 128 * 128 + 3 * (2 * 16 + 64) * 128);
+    assert_eq!(pool.groups.state_blocks as u64, state.div_ceil(pool.block_bytes.0));
 }
 
 #[test]

@@ -10,13 +10,14 @@ pub(super) const MISTRAL: Family = Family {
     model_type: "mistral",
     classes: &["MistralForCausalLM"],
     defaults: || json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}),
-    spec,
+    spec: |config| Ok(ModelSpec { windows_in_full_group: true, ..spec(config)? }),
     tensors: &[TensorNames::LLAMA],
 };
 
 pub(super) const MINISTRAL: Family = Family {
     model_type: "ministral",
     classes: &["MinistralForCausalLM", "MistralForCausalLM"],
+    spec,
     ..MISTRAL
 };
 

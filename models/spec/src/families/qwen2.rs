@@ -36,9 +36,10 @@ impl Windows {
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {
     let windows: Windows = config.read()?;
-    config.spec(|layer| {
+    let spec = config.spec(|layer| {
         let window = config.window(layer, windows.slides(layer))?;
         let attention = Attention { window, qkv_bias: true, ..config.attention()? };
         Ok((Mixer::Attention(attention), config.mlp()?))
-    })
+    })?;
+    Ok(ModelSpec { windows_in_full_group: true, ..spec })
 }

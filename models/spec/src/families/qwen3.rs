@@ -17,9 +17,10 @@ pub(super) const QWEN3: Family = Family {
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {
     let windows: Windows = config.read()?;
-    config.spec(|layer| {
+    let spec = config.spec(|layer| {
         let window = config.window(layer, windows.slides(layer))?;
         let attention = Attention { window, qk_norm: true, ..config.biased_attention()? };
         Ok((Mixer::Attention(attention), config.mlp()?))
-    })
+    })?;
+    Ok(ModelSpec { windows_in_full_group: true, ..spec })
 }

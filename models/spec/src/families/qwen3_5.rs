@@ -6,12 +6,12 @@ use serde_json::json;
 use super::family::Family;
 use super::qwen3_moe::SparseLayers;
 use crate::config::{Config, Count, LayerType, Size};
-use crate::{Attention, Mixer, Mlp, ModelSpec, Moe};
+use crate::{Attention, GatedDeltaNet, Mixer, Mlp, ModelSpec, Moe};
 
 pub(super) const QWEN3_5: Family = Family {
     model_type: "qwen3_5_text",
     classes: &["Qwen3_5ForCausalLM"],
-    defaults: || json!({"full_attention_interval": 4, "attn_output_gate": true}),
+    defaults: || json!({"full_attention_interval": 4, "attn_output_gate": true, "linear_conv_kernel_dim": 4}),
     spec: |config| spec(config, None),
     tensors: &[],
 };
@@ -34,6 +34,7 @@ struct Keys {
     linear_num_value_heads: Size,
     linear_key_head_dim: Size,
     linear_value_head_dim: Size,
+    linear_conv_kernel_dim: Size,
     #[serde(default)]
     shared_expert_intermediate_size: Count,
 }
@@ -41,12 +42,13 @@ struct Keys {
 fn spec(config: &Config, moe: Option<Moe>) -> Result<ModelSpec, String> {
     let (keys, sparse): (Keys, SparseLayers) = (config.read()?, config.read()?);
     let full = Mixer::Attention(Attention { gate: keys.attn_output_gate, ..config.attention()? });
-    let linear = Mixer::Linear {
+    let linear = Mixer::Linear(GatedDeltaNet {
         key_heads: keys.linear_num_key_heads.0,
         value_heads: keys.linear_num_value_heads.0,
         key_dim: keys.linear_key_head_dim.0,
         value_dim: keys.linear_value_head_dim.0,
-    };
+        conv_kernel: keys.linear_conv_kernel_dim.0,
+    });
     let shared_intermediate = keys.shared_expert_intermediate_size.0;
     config.spec(|layer| {
         let is_full = match config.layer_type(layer) {

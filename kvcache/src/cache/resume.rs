@@ -1,0 +1,206 @@
+//! Prefix hits of a hybrid model: the longest prefix that every cache group can resume from.
+//!
+//! Tails and checkpoints are ordinary blocks with hashes of their own, so they move and are evicted
+//! like any other. Only the search differs: a [resume set](CacheGroups::resume_set) is of use whole
+//! or not at all, and its blocks may lie in any tiers.
+
+use std::borrow::Cow;
+
+use super::{Admission, Cache, Origin};
+use crate::pool::Holder;
+use crate::{BlockHash, BlockId, CacheGroups, LoadPolicy, PerTier, RankId, Tier};
+
+/// Where a request of a hybrid model can resume.
+#[derive(Clone, Debug, Default)]
+pub struct Resume {
+    /// The rows that it need not compute.
+    pub rows: usize,
+    /// The rows that the Full group has. If they are more, an earlier prompt branched off there.
+    pub shared_rows: usize,
+    /// The resume set, in the order in which it is fetched.
+    pub hashes: Vec<BlockHash>,
+    /// The place of each of those in the resume set.
+    places: Vec<usize>,
+}
+
+impl Resume {
+    /// Resuming after all of `rows`, with blocks that another worker sends in their own order.
+    pub fn handed_over(groups: CacheGroups, rows: &[BlockHash]) -> Self {
+        let hashes: Vec<_> = groups.resume_set(rows).collect();
+        let places = (0..hashes.len()).collect();
+        Self { rows: rows.len(), shared_rows: rows.len(), hashes, places }
+    }
+}
+
+impl Cache {
+    /// The best place for a request with these rows to resume on a rank, with the tiers that are
+    /// worth loading from. Its hashes start with those on the device, then those on their way there.
+    pub fn find_resume(&self, rank: RankId, rows: &[BlockHash]) -> Resume {
+        self.resume_within(rank, rows, self.policy.load == LoadPolicy::Always)
+    }
+
+    /// Like [`admit`](Self::admit) for a `resume` that was just found. The blocks of its resume set
+    /// come first, in their own order.
+    pub fn admit_resume(
+        &mut self,
+        rank: RankId,
+        resume: &Resume,
+        prefix: Vec<BlockId>,
+        total: usize,
+        origin: Origin,
+    ) -> Option<Admission> {
+        let lacking = &resume.hashes[prefix.len()..];
+        let found = match origin {
+            Origin::Tiers => self.find_below(rank, lacking, true),
+            _ => Vec::new(),
+        };
+        // Making room may write to the lower tiers, which must not evict what was found there.
+        self.pin_found(rank, &found, true);
+        let admission = self.admit(rank, &resume.hashes, prefix, total, origin);
+        self.pin_found(rank, &found, false);
+        admission.map(|mut admission| {
+            let fetched = admission.blocks[..resume.places.len()].to_vec();
+            for (block, &place) in fetched.into_iter().zip(&resume.places) {
+                admission.blocks[place] = block;
+            }
+            admission
+        })
+    }
+
+    /// Publishes a window block that no one is expected to resume from. Unless someone does before
+    /// its request lets go of it, it is the first to be evicted and is never written to a lower tier.
+    pub fn publish_spare(&mut self, rank: RankId, id: BlockId, hash: BlockHash) {
+        self.device_mut(rank).publish_spare(id, hash);
+    }
+
+    /// Says that a conversation may come back after `rows`. If the device has their whole resume
+    /// set, that counts as just used and is written through.
+    pub fn keep_resume_set(&mut self, rank: RankId, rows: &[BlockHash]) {
+        let hashes: Vec<_> = self.groups.resume_set(rows).collect();
+        let blocks = self.prefix(rank, &hashes);
+        if blocks.len() == hashes.len() {
+            self.device_mut(rank).hold(&blocks, Holder::User);
+            self.write_through(rank, &hashes, &blocks);
+            self.release(rank, &blocks);
+        }
+    }
+
+    /// Whether a block that a request with these rows would start with is on its way to the device.
+    pub fn awaits_blocks(&self, rank: RankId, rows: &[BlockHash]) -> bool {
+        let hashes = self.to_fetch(rank, rows, true);
+        let next = hashes.get(self.prefix(rank, &hashes).len());
+        next.is_some_and(|hash| self.device(rank).is_arriving(hash))
+    }
+
+    /// The blocks to bring to the device for a request with these rows, those that are there first.
+    pub(super) fn to_fetch<'a>(
+        &self,
+        rank: RankId,
+        rows: &'a [BlockHash],
+        at_any_cost: bool,
+    ) -> Cow<'a, [BlockHash]> {
+        let always = at_any_cost || self.policy.load == LoadPolicy::Always;
+        match self.groups.is_hybrid() {
+            true => self.resume_within(rank, rows, always).hashes.into(),
+            false => rows.into(),
+        }
+    }
+
+    /// The rows that a request can skip with the blocks in `tiers`, shared out among those tiers.
+    pub(super) fn lookup_resume(
+        &self,
+        rank: RankId,
+        tiers: &[Tier],
+        rows: &[BlockHash],
+    ) -> PerTier<usize> {
+        let tier_of = |hash: &BlockHash| {
+            tiers.iter().copied().find(|&tier| self.pool((rank, tier)).find(hash).is_some())
+        };
+        let (count, _) = longest(self.groups, rows, |hash| tier_of(hash).is_some());
+        let mut blocks = PerTier::default();
+        for tier in self.groups.resume_set(&rows[..count]).filter_map(|hash| tier_of(&hash)) {
+            blocks[tier] += 1;
+        }
+        PerTier(share_rows(blocks.0, count))
+    }
+
+    /// The hashes of every block along `rows` that a tier of the rank has or is getting: those of
+    /// the Full group, and then the tails and checkpoints.
+    pub(super) fn along(&self, rank: RankId, rows: &[BlockHash]) -> Vec<BlockHash> {
+        let groups = self.groups;
+        let is_known = |hash: &BlockHash| {
+            Tier::ALL.iter().any(|&tier| self.pool((rank, tier)).claimant(hash).is_some())
+        };
+        let full = rows.iter().copied().filter(|_| groups.full).take_while(is_known);
+        let others = rows.iter().flat_map(|&row| {
+            let window = groups.window_hashes(row).take_while(is_known);
+            window.chain(groups.state_hashes(row).take_while(is_known))
+        });
+        full.chain(others).collect()
+    }
+
+    fn resume_within(&self, rank: RankId, rows: &[BlockHash], at_any_cost: bool) -> Resume {
+        let (groups, device) = (self.groups, self.device(rank));
+        let on_device = |hash: &BlockHash| device.claimant(hash).is_some();
+        let (near, _) = longest(groups, rows, on_device);
+        let (mut tiers, mut shared_rows): (Vec<_>, _) = (self.lower_tiers(rank).collect(), 0);
+        let count = loop {
+            let below = |hash: &BlockHash| {
+                tiers.iter().copied().find(|&tier| self.pool((rank, tier)).find(hash).is_some())
+            };
+            let (count, shared) = longest(groups, rows, |h| on_device(h) || below(h).is_some());
+            shared_rows = shared_rows.max(shared);
+            if at_any_cost || count == near {
+                break count;
+            }
+            // A checkpoint is as large after few rows as after many, so it pays only for enough.
+            let lacking = groups.resume_set(&rows[..count]).filter(|hash| !on_device(hash));
+            let sources: Vec<_> = lacking.filter_map(|hash| below(&hash)).collect();
+            let per_row = sources.len() as f64 / (count - near) as f64;
+            let costs = &self.ranks[rank.index()].costs;
+            let is_slow =
+                |&tier: &Tier| sources.contains(&tier) && !costs.load_pays(self.now, tier, per_row);
+            match tiers.iter().rposition(is_slow) {
+                Some(slow) => _ = tiers.remove(slow),
+                None => break count,
+            }
+        };
+        let mut set: Vec<_> = groups.resume_set(&rows[..count]).zip(0..).collect();
+        set.sort_by_cached_key(|(hash, _)| (device.find(hash).is_none(), !on_device(hash)));
+        let (hashes, places) = set.into_iter().unzip();
+        Resume { rows: count, shared_rows, hashes, places }
+    }
+}
+
+/// The most of `rows` whose resume set `has` whole, and the most whose full blocks it has.
+fn longest(
+    groups: CacheGroups,
+    rows: &[BlockHash],
+    has: impl Fn(&BlockHash) -> bool,
+) -> (usize, usize) {
+    let shared = rows.iter().take_while(|row| !groups.full || has(row)).count();
+    let mut count = shared;
+    while count > 0 {
+        let lacks_window = |&row: &usize| !groups.window_hashes(rows[row]).all(|hash| has(&hash));
+        if !groups.state_hashes(rows[count - 1]).all(|hash| has(&hash)) {
+            count -= 1;
+        } else if let Some(gap) = groups.tail(count).rfind(lacks_window) {
+            count = gap;
+        } else {
+            break;
+        }
+    }
+    (count, if groups.full { shared } else { count })
+}
+
+/// Divides the rows of a hit among the sources of its blocks, by how many came from each. Later
+/// sources round up, so that a hit which waited for a far one shows it.
+pub fn share_rows<const N: usize>(blocks: [usize; N], rows: usize) -> [usize; N] {
+    let (total, mut left, mut shares) = (blocks.iter().sum::<usize>().max(1), rows, [0; N]);
+    for source in (1..N).rev() {
+        shares[source] = (blocks[source] * rows).div_ceil(total).min(left);
+        left -= shares[source];
+    }
+    shares[0] = left;
+    shares
+}
