@@ -9,7 +9,7 @@ use crate::checkpoints::{Expected, assert_agrees, fixture, serve};
 use crate::process::{Served, shape};
 use crate::tiers::converse;
 
-const FAMILIES: [&str; 12] = [
+const FAMILIES: [&str; 21] = [
     "llama",
     "own-head",
     "mistral",
@@ -22,6 +22,15 @@ const FAMILIES: [&str; 12] = [
     "granite",
     "granitemoe",
     "granitemoeshared",
+    "qwen3_5",
+    "qwen3_5-wrapped",
+    "qwen3_5_moe",
+    "qwen3_5_moe-wrapped",
+    "gemma4",
+    "gemma4-wrapped",
+    "gemma4-moe",
+    "gpt_oss-bf16",
+    "gpt_oss",
 ];
 
 #[test]
@@ -44,7 +53,13 @@ async fn every_family_agrees_whole_in_chunks_and_a_token_at_a_time() {
         for flags in
             ["", "--max-num-batched-tokens 25 --block-size 7", "--max-num-batched-tokens 1"]
         {
-            assert_agrees(name, &serve(&fixture(name), flags), 0.002).await;
+            let tolerance = match name {
+                // The CPU rounds the inputs of FP4 products to bytes.
+                "gpt_oss" => 0.03,
+                "gpt_oss-bf16" => 0.004,
+                _ => 0.002,
+            };
+            assert_agrees(name, &serve(&fixture(name), flags), tolerance).await;
         }
     }
 }

@@ -5,8 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use terrace_kvcache::Bytes;
 use terrace_kvcache::store::{Device, MainMemory};
-use terrace_kvcache::{Bytes, CacheGroups};
 use terrace_model::{
     BackendError, Capacity, Decoder, Model, ModelInfo, Result, Weights, assemble, is_reported,
     sampler, wanted,
@@ -16,7 +16,7 @@ use terrace_scheduler::{Backend, Batch, ChunkOutput, Input, LayerReport, Request
 use crate::Isa;
 use crate::arena::Arena;
 use crate::attention::AttentionBatch;
-use crate::cache::{KvCache, PageLayout};
+use crate::cache::{BlockLayout, KvCache};
 use crate::custom_op::update;
 use crate::ops::{CpuBatch, CpuOps};
 use crate::threads::Threads;
@@ -67,9 +67,9 @@ impl CpuBackend {
     pub fn load(weights: &Weights, capacity: &Capacity, options: CpuOptions) -> Result<Self> {
         let CpuOptions { threads, isa, round_like_cuda } = options;
         let spec = weights.spec().clone();
-        let layout = PageLayout::new(&spec, capacity.block_size, capacity.kv_dtype);
+        let layout = BlockLayout::new(&spec, capacity.block_size, capacity.kv_dtype);
         let block_bytes = layout.block_bytes();
-        let groups = CacheGroups::FULL;
+        let groups = layout.groups();
         let blocks = capacity.blocks(block_bytes, groups, DEFAULT_KV)?;
         let cache = KvCache::new(layout, blocks).map_err(|error| {
             let size = Bytes(block_bytes.0.saturating_mul(blocks.into()));
@@ -88,7 +88,7 @@ impl CpuBackend {
             device: format!("CPU ({}, {threads} threads)", isa.name()),
             spec,
             weights: decoder.stats(),
-            kv_format: layout.name(),
+            kv_format: cache.layout.name(),
             block_size: capacity.block_size,
             groups,
             block_bytes,

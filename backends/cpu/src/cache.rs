@@ -1,41 +1,41 @@
 //! The KV pool in main memory, and its layout.
 //!
-//! A block is one contiguous run over all layers. Within it, each layer and head has a *page* for
-//! every [`LANES`] tokens, holding panels (see [`crate::tile`]) of `f16` or E4M3: one of keys, whose
-//! lanes are the tokens, and then those of values, whose lanes are dimensions.
+//! A block is one contiguous run, over the layers that [`CacheLayout`] gives it. Within it, each layer
+//! and head has a *page* for every [`LANES`] tokens, holding panels (see [`crate::tile`]) of `f16` or
+//! E4M3: one of keys, whose lanes are the tokens, and then those of values, whose lanes are
+//! dimensions. A block of the State group holds `f32` instead. Any block may be left over from any
+//! group, so nothing is read that was not written.
+
+use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use terrace_kvcache::store::Memory;
-use terrace_kvcache::{BlockId, Bytes};
+use terrace_kvcache::{BlockId, Bytes, CacheGroups};
 use terrace_model::KvDtype;
 use terrace_model::minifloat::encode_e4m3;
-use terrace_spec::ModelSpec;
+use terrace_scheduler::BlockTables;
+use terrace_spec::{CacheLayout, Heads, LayerCache, ModelSpec};
 
 use crate::simd::LANES;
 
-/// Sizes and offsets, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct PageLayout {
-    pub(crate) dtype: KvDtype,
-    pub(crate) block_size: usize,
-    /// Pages in a block, for one layer and head. The last has unused slots if the block size is
-    /// not a multiple of [`LANES`].
-    pub(crate) block_pages: usize,
-    pub(crate) value_panels: usize,
-    head_dim: usize,
-    kv_heads: usize,
-    page: usize,
-    block: usize,
+/// Where each layer's part of a block is.
+pub(crate) struct BlockLayout {
+    shared: CacheLayout,
+    dtype: KvDtype,
+    block_size: usize,
+    /// Where each layer's pages start in their block, in bytes.
+    offsets: Vec<usize>,
+    bytes: usize,
 }
 
-impl PageLayout {
+impl BlockLayout {
     pub(crate) fn new(spec: &ModelSpec, block_size: usize, dtype: KvDtype) -> Self {
-        let (head_dim, kv_heads) = (spec.heads().dim, spec.heads().kv);
-        let (block_pages, value_panels) = (block_size.div_ceil(LANES), head_dim.div_ceil(LANES));
-        let page = LANES * (head_dim + value_panels * LANES) * dtype.bytes();
-        let block = spec.layers.len() * kv_heads * block_pages * page;
-        Self { dtype, block_size, block_pages, value_panels, head_dim, kv_heads, page, block }
+        let shared = CacheLayout::new(spec, block_size, dtype.bytes(), 1);
+        let of_layer =
+            |heads: Heads| heads.kv * block_size.div_ceil(LANES) * page_bytes(heads, dtype);
+        let (offsets, bytes) = shared.pack(spec, of_layer);
+        Self { shared, dtype, block_size, offsets, bytes }
     }
 
     /// Identifies this layout in block hashes.
@@ -46,10 +46,73 @@ impl PageLayout {
         }
     }
 
-    pub(crate) fn block_bytes(&self) -> Bytes {
-        Bytes(self.block as u64)
+    pub(crate) fn groups(&self) -> CacheGroups {
+        self.shared.groups
     }
 
+    pub(crate) fn block_bytes(&self) -> Bytes {
+        Bytes(self.bytes as u64)
+    }
+
+    /// The pages that a layer of attention reads.
+    pub(crate) fn pages(&self, layer: usize, heads: Heads) -> PageLayout {
+        PageLayout {
+            dtype: self.dtype,
+            block_size: self.block_size,
+            block_pages: self.block_size.div_ceil(LANES),
+            value_panels: heads.dim.div_ceil(LANES),
+            head_dim: heads.dim,
+            groups: self.shared.groups,
+            place: self.shared.layers[layer],
+            offset: self.offsets[layer],
+            page: page_bytes(heads, self.dtype),
+            block: self.bytes,
+        }
+    }
+
+    /// The bytes in the pool of a part of a layer's state, in one run for each block that it lies in.
+    fn state_runs(
+        &self,
+        blocks: &[BlockId],
+        layer: usize,
+        part: Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let LayerCache::State { offset } = self.shared.layers[layer] else {
+            unreachable!("the layer has a state")
+        };
+        let (start, end, each) =
+            (offset + part.start, offset + part.end, self.shared.state_per_block);
+        (start / each..end.div_ceil(each)).map(move |index| {
+            let byte = |at: usize| {
+                blocks[index].index() * self.bytes + size_of::<f32>() * (at - index * each)
+            };
+            byte(start.max(index * each))..byte(end.min((index + 1) * each))
+        })
+    }
+}
+
+fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
+    LANES * (heads.dim + heads.dim.next_multiple_of(LANES)) * dtype.bytes()
+}
+
+/// The sizes and offsets of one layer's pages, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PageLayout {
+    pub(crate) dtype: KvDtype,
+    pub(crate) block_size: usize,
+    /// Pages in a block, for one head. The last has unused slots if the block size is not a multiple
+    /// of [`LANES`].
+    pub(crate) block_pages: usize,
+    pub(crate) value_panels: usize,
+    head_dim: usize,
+    groups: CacheGroups,
+    place: LayerCache,
+    offset: usize,
+    page: usize,
+    block: usize,
+}
+
+impl PageLayout {
     /// Where a position falls among the slots of its sequence's pages.
     #[inline(always)]
     pub(crate) fn slot(&self, position: usize) -> usize {
@@ -57,15 +120,14 @@ impl PageLayout {
     }
 
     /// The start of a sequence's `page`th page.
-    pub(crate) fn page_start(
-        &self,
-        blocks: &[BlockId],
-        layer: usize,
-        head: usize,
-        page: usize,
-    ) -> usize {
-        let within = (layer * self.kv_heads + head) * self.block_pages + page % self.block_pages;
-        blocks[page / self.block_pages].index() * self.block + within * self.page
+    pub(crate) fn page_start(&self, tables: &BlockTables, head: usize, page: usize) -> usize {
+        let row = page / self.block_pages;
+        let block = match self.place {
+            LayerCache::Window { column } => tables.window_block(self.groups, row, column),
+            _ => tables.full[row],
+        };
+        let within = head * self.block_pages + page % self.block_pages;
+        block.index() * self.block + self.offset + within * self.page
     }
 
     /// The start of a panel of values within its page.
@@ -78,35 +140,75 @@ impl PageLayout {
 /// Transfers use other blocks of it while a step runs. The scheduler sees to it that none writes a
 /// block of the step's requests, or reads a layer that the step has yet to write.
 pub(crate) struct KvCache {
-    pub(crate) layout: PageLayout,
+    pub(crate) layout: BlockLayout,
     pub(crate) memory: Memory,
     halves: Vec<f16>,
 }
 
 impl KvCache {
     /// Memory becomes resident only as blocks are first written.
-    pub(crate) fn new(layout: PageLayout, blocks: u32) -> std::io::Result<Self> {
-        let memory = Memory::anonymous(layout.block.saturating_mul(blocks as usize))?;
-        Ok(Self { layout, memory, halves: vec![f16::ZERO; layout.head_dim] })
+    pub(crate) fn new(layout: BlockLayout, blocks: u32) -> std::io::Result<Self> {
+        let memory = Memory::anonymous(layout.bytes.saturating_mul(blocks as usize))?;
+        Ok(Self { layout, memory, halves: Vec::new() })
     }
 
     /// The page at `start`, of a request in the running step.
     #[inline(always)]
-    pub(crate) fn page(&self, start: usize) -> &[u8] {
+    pub(crate) fn page(&self, layout: &PageLayout, start: usize) -> &[u8] {
         // SAFETY: see the type; and `write` cannot run while `self` is borrowed.
-        unsafe { self.memory.bytes(start..start + self.layout.page) }
+        unsafe { self.memory.bytes(start..start + layout.page) }
+    }
+
+    /// Fills `out` from element `start` of a layer's state.
+    ///
+    /// # Safety
+    /// No other thread may write those elements.
+    pub(crate) unsafe fn read_state(
+        &self,
+        blocks: &[BlockId],
+        layer: usize,
+        start: usize,
+        out: &mut [f32],
+    ) {
+        let runs = self.layout.state_runs(blocks, layer, start..start + out.len());
+        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(out);
+        for run in runs {
+            let out = rest.split_off_mut(..run.len()).expect("the runs are as long as `out`");
+            // SAFETY: see the type, and the contract above.
+            out.copy_from_slice(unsafe { self.memory.bytes(run) });
+        }
+    }
+
+    /// The reverse.
+    ///
+    /// # Safety
+    /// No other thread may read or write those elements.
+    pub(crate) unsafe fn write_state(
+        &self,
+        blocks: &[BlockId],
+        layer: usize,
+        start: usize,
+        values: &[f32],
+    ) {
+        let mut rest: &[u8] = bytemuck::cast_slice(values);
+        for run in self.layout.state_runs(blocks, layer, start..start + values.len()) {
+            let values = rest.split_off(..run.len()).expect("the runs are as long as `values`");
+            // SAFETY: see the type, and the contract above.
+            unsafe { self.memory.bytes_mut(run) }.copy_from_slice(values);
+        }
     }
 
     /// Stores one token's keys and values for all heads of a layer. Both are clamped in place.
     pub(crate) fn write(
         &mut self,
-        blocks: &[BlockId],
-        layer: usize,
+        layout: &PageLayout,
+        tables: &BlockTables,
         position: usize,
         keys: &mut [f32],
         values: &mut [f32],
     ) {
-        let (layout, limit) = (self.layout, f16::MAX.to_f32());
+        let limit = f16::MAX.to_f32();
+        self.halves.resize(layout.head_dim, f16::ZERO);
         let (page, slot) = (layout.slot(position) / LANES, layout.slot(position) % LANES);
         for part in [&mut *keys, &mut *values] {
             part.iter_mut()
@@ -114,7 +216,7 @@ impl KvCache {
         }
         let heads = keys.chunks(layout.head_dim).zip(values.chunks(layout.head_dim));
         for (head, (key, value)) in heads.enumerate() {
-            let start = layout.page_start(blocks, layer, head, page);
+            let start = layout.page_start(tables, head, page);
             // SAFETY: see the type; and `self` is borrowed exclusively.
             let page = unsafe { self.memory.bytes_mut(start..start + layout.page) };
             let (keys, values) = page.split_at_mut(layout.value_offset(0));

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use terrace_model::exp;
 use terrace_model::sampler::maximum;
-use terrace_spec::Moe;
+use terrace_spec::{Activation, Moe};
 
 use crate::linear::{Finish, Packed, project};
 use crate::simd::Simd;
@@ -48,15 +48,19 @@ pub(crate) struct Experts {
 /// What [`Experts::run`] multiplies.
 pub(crate) struct ExpertWeights<'a> {
     pub(crate) spec: Moe,
+    pub(crate) activation: Activation,
     pub(crate) gate_up: &'a [Packed],
+    pub(crate) gate_up_bias: Option<&'a [f32]>,
     pub(crate) down: &'a [Packed],
+    pub(crate) down_bias: Option<&'a [f32]>,
     /// Applied to the inputs of the down projections.
     pub(crate) round: fn(&mut [f32]),
 }
 
 impl Experts {
-    /// Chooses each token's experts from its row of the router's logits, which it overwrites.
-    pub(crate) fn route(&mut self, spec: Moe, logits: &mut [f32]) {
+    /// Chooses each token's experts from its row of the router's logits, which it overwrites. `scales`
+    /// multiply their weights.
+    pub(crate) fn route(&mut self, spec: Moe, scales: Option<&[f32]>, logits: &mut [f32]) {
         self.top_k = spec.top_k;
         self.routes.clear();
         let mut counts = vec![0; spec.experts];
@@ -75,7 +79,10 @@ impl Experts {
             let routes = &mut self.routes[first..];
             let total: f32 =
                 if spec.renormalize { routes.iter().map(|r| r.weight).sum() } else { all };
-            routes.iter_mut().for_each(|route| route.weight /= total);
+            for route in routes {
+                route.weight =
+                    route.weight / total * scales.map_or(1.0, |scales| scales[route.expert]);
+            }
         }
         let mut end = 0;
         self.slots.clear();
@@ -123,12 +130,22 @@ impl Experts {
                     threads,
                     inputs,
                     &weights.gate_up[2 * expert..][..2],
-                    Finish::Gate,
+                    weights.gate_up_bias.map(|all| &all[2 * inner * expert..][..2 * inner]),
+                    Finish::Gate(weights.activation),
                     gated,
                 );
             });
             (weights.round)(gated);
-            project(simd, threads, gated, &weights.down[expert..][..1], Finish::Store, outputs);
+            let bias = weights.down_bias.map(|all| &all[hidden * expert..][..hidden]);
+            project(
+                simd,
+                threads,
+                gated,
+                &weights.down[expert..][..1],
+                bias,
+                Finish::Store,
+                outputs,
+            );
         };
 
         let mut used: Vec<_> = (0..slots.len()).filter(|&it| !slots[it].is_empty()).collect();

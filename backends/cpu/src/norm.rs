@@ -2,11 +2,22 @@
 
 use crate::simd::LANES;
 
-pub(crate) fn rms_norm(x: &mut [f32], weights: &[f32], eps: f32) {
-    let mut squares = [0.0; LANES];
-    for chunk in x.chunks(LANES) {
-        squares.iter_mut().zip(chunk).for_each(|(sum, x)| *sum += x * x);
+#[inline(always)]
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = [0.0; LANES];
+    for (a, b) in a.chunks(LANES).zip(b.chunks(LANES)) {
+        sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), b)| *sum += a * b);
     }
-    let scale = (squares.iter().sum::<f32>() / x.len() as f32 + eps).sqrt().recip();
+    sums.iter().sum()
+}
+
+/// What a norm multiplies `x` by, before its weights.
+#[inline(always)]
+pub(crate) fn inverse_rms(x: &[f32], eps: f32) -> f32 {
+    (dot(x, x) / x.len() as f32 + eps).sqrt().recip()
+}
+
+pub(crate) fn rms_norm(x: &mut [f32], weights: &[f32], eps: f32) {
+    let scale = inverse_rms(x, eps);
     x.iter_mut().zip(weights).for_each(|(x, weight)| *x = *x * scale * weight);
 }

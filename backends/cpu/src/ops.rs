@@ -6,24 +6,28 @@ use candle_core::{DType, Device, Tensor};
 use half::bf16;
 use terrace_model::minifloat::{E4M3_MAX, decode_e4m3, encode_e4m3};
 use terrace_model::{
-    AttentionParams, BackendError, FP8_INPUT_TOKENS, Format, Matrix, MlpBuffers, MlpWeights,
-    MoeWeights, Norm, Ops, Result, reference,
+    AttentionParams, BackendError, DeltaNetParams, FP8_INPUT_TOKENS, Format, Matrix, MlpBuffers,
+    MlpWeights, MoeWeights, Norm, Ops, PerLayerEmbedding, PerLayerWeights, Result,
 };
 use terrace_scheduler::TokenId;
 
 use crate::Isa;
+use crate::activation::{activate, sigmoid, tanh};
 use crate::arena::Arena;
 use crate::attention::{AttentionBatch, CachedLayer};
 use crate::cache::KvCache;
 use crate::custom_op::{apply, update};
+use crate::delta_net::DeltaNet;
 use crate::experts::{ExpertWeights, Experts};
 use crate::linear::{Finish, Packed, project};
-use crate::norm::rms_norm;
-use crate::simd::dispatch;
+use crate::norm::{dot, inverse_rms, rms_norm};
+use crate::simd::{Simd, dispatch};
 use crate::threads::Threads;
 
 /// Rows in one task of a norm.
 const NORM_ROWS: usize = 16;
+/// Logits in one task that caps them.
+const CAP_LOGITS: usize = 1 << 14;
 
 pub(crate) struct CpuOps {
     pub(crate) isa: Isa,
@@ -50,23 +54,43 @@ impl CpuOps {
         apply("rms-norm", rows, x, out, kernel).map_err(BackendError::new)
     }
 
-    /// `round` does to a row of `x` what the CUDA backend would.
+    /// Does to each of the first `rows` rows of `x`, of this `width`, what the CUDA backend would.
+    fn round(&self, rows: usize, width: usize, x: &Tensor, round: fn(&mut [f32])) -> Result<()> {
+        if !self.round_like_cuda {
+            return Ok(());
+        }
+        let round = |x: &mut [f32]| x[..rows * width].chunks_mut(width).for_each(round);
+        update("round", rows, x, round).map_err(BackendError::new)
+    }
+
     fn linear(
         &self,
         rows: usize,
         (x, round): (&Tensor, fn(&mut [f32])),
-        w: &[Packed],
+        (w, bias): (&[Packed], Option<&[f32]>),
         finish: Finish,
         out: &Tensor,
     ) -> Result<()> {
-        if self.round_like_cuda {
-            let round = |x: &mut [f32]| x.chunks_mut(x.len() / rows).for_each(round);
-            update("round", rows, x, round).map_err(BackendError::new)?;
-        }
+        self.round(rows, w[0].cols, x, round)?;
         let kernel = |x: &[f32], out: &mut [f32]| {
-            dispatch!(self.isa, simd => project(simd, &self.threads, x, w, finish, out));
+            let (x, out) = (&x[..rows * w[0].cols], &mut out[..rows * finish.width(w)]);
+            dispatch!(self.isa, simd => project(simd, &self.threads, x, w, bias, finish, out));
         };
         apply("project", rows, x, out, kernel).map_err(BackendError::new)
+    }
+
+    /// `out = x Wᵀ`, by way of a `copy`, so that rounding leaves the stream `x` alone.
+    fn linear_without_norm(
+        &self,
+        rows: usize,
+        x: &Tensor,
+        copy: &Tensor,
+        w: &[Packed],
+        out: &Tensor,
+    ) -> Result<()> {
+        apply("copy", rows, x, copy, |x, copy| copy.copy_from_slice(x))
+            .map_err(BackendError::new)?;
+        self.linear(rows, (copy, round_to_bf16), (w, None), Finish::Store, out)
     }
 
     fn pack(&self, matrix: &Matrix) -> std::io::Result<Packed> {
@@ -89,21 +113,11 @@ fn round_to_e4m3(row: &mut [f32]) {
     row.iter_mut().for_each(|x| *x = decode_e4m3(encode_e4m3(*x / scale)) * scale);
 }
 
-/// Puts what a reference operation makes of the first `rows` of `x` at the top of `out`.
-fn fall_back(
-    rows: usize,
-    x: &Tensor,
-    out: &Tensor,
-    operation: impl FnOnce(&Tensor) -> candle_core::Result<Tensor>,
-) -> Result<()> {
-    let result = x.narrow(0, 0, rows).and_then(|top| operation(&top));
-    result.and_then(|result| out.slice_set(&result, 0, 0)).map_err(BackendError::new)
-}
-
 impl Ops for CpuOps {
     type Linear = Vec<Packed>;
     type Vector = Vec<f32>;
     type Attention = AttentionParams;
+    type DeltaNet = DeltaNetParams;
     type Activations = Tensor;
     type LinearInput = Tensor;
     type Batch<'a> = CpuBatch<'a>;
@@ -123,6 +137,10 @@ impl Ops for CpuOps {
     }
 
     fn load_attention(&self, params: AttentionParams) -> Result<AttentionParams> {
+        Ok(params)
+    }
+
+    fn load_delta_net(&self, params: DeltaNetParams) -> Result<DeltaNetParams> {
         Ok(params)
     }
 
@@ -152,6 +170,21 @@ impl Ops for CpuOps {
         update("embed", tokens.len(), out, kernel).map_err(BackendError::new)
     }
 
+    fn embed_per_layer(
+        &self,
+        batch: &CpuBatch<'_>,
+        x: &Tensor,
+        PerLayerEmbedding { table, scale, projection, norm }: &PerLayerEmbedding<Self>,
+        MlpBuffers { normed, .. }: &MlpBuffers<Self>,
+        out: &Tensor,
+    ) -> Result<()> {
+        let (rows, width) = (batch.tokens.len(), table[0].cols);
+        let projected = self.new_activations(rows, width)?;
+        self.linear_without_norm(rows, x, normed, projection, &projected)?;
+        self.embed(batch, table, *scale, out)?;
+        self.add_normed(rows, &projected, norm, 1.0, out)
+    }
+
     fn select(&self, rows: &[u32], x: &Tensor, out: &Tensor) -> Result<()> {
         let selected = Tensor::new(rows, &Device::Cpu).and_then(|rows| x.index_select(&rows, 0));
         selected.and_then(|selected| out.slice_set(&selected, 0, 0)).map_err(BackendError::new)
@@ -167,15 +200,76 @@ impl Ops for CpuOps {
         out: &Tensor,
     ) -> Result<()> {
         self.norm(rows, x, norm, normed)?;
-        self.linear(rows, (normed, round_to_bf16), w, Finish::Store, out)
+        self.linear(rows, (normed, round_to_bf16), (w, None), Finish::Store, out)
     }
 
-    fn linear_add(&self, rows: usize, x: &Tensor, w: &Vec<Packed>, out: &Tensor) -> Result<()> {
-        self.linear(rows, (x, round_to_bf16), w, Finish::Add, out)
+    fn linear_add(
+        &self,
+        rows: usize,
+        x: &Tensor,
+        w: &Vec<Packed>,
+        bias: Option<&Vec<f32>>,
+        out: &Tensor,
+    ) -> Result<()> {
+        self.linear(rows, (x, round_to_bf16), (w, bias.map(Vec::as_slice)), Finish::Add, out)
     }
 
-    fn add_bias(&self, rows: usize, bias: &Vec<f32>, x: &Tensor) -> Result<()> {
-        fall_back(rows, x, x, |x| reference::add_bias(x, bias))
+    /// A row may also be several times as wide as the norm.
+    fn add_normed(
+        &self,
+        rows: usize,
+        branch: &Tensor,
+        norm: &Norm<Self>,
+        scale: f32,
+        out: &Tensor,
+    ) -> Result<()> {
+        let (weights, width, eps) = (&norm.weights, norm.weights.len(), norm.eps);
+        let kernel = |branch: &[f32], out: &mut [f32]| {
+            self.threads.chunks(out, NORM_ROWS * width, |task, out| {
+                let branch = branch[task * NORM_ROWS * width..].chunks(width);
+                for (out, branch) in out.chunks_mut(width).zip(branch) {
+                    let factor = inverse_rms(branch, eps);
+                    for ((out, x), weight) in out.iter_mut().zip(branch).zip(weights) {
+                        *out = (*out + x * factor * weight) * scale;
+                    }
+                }
+            });
+        };
+        apply("add-normed", rows, branch, out, kernel).map_err(BackendError::new)?;
+        update("clear", rows, branch, |branch| branch.fill(0.0)).map_err(BackendError::new)
+    }
+
+    fn add_per_layer_input(
+        &self,
+        rows: usize,
+        x: &Tensor,
+        (inputs, layer): (&Tensor, usize),
+        PerLayerWeights { activation, gate, down }: &PerLayerWeights<Self>,
+        MlpBuffers { normed, gated }: &MlpBuffers<Self>,
+        out: &Tensor,
+    ) -> Result<()> {
+        self.linear_without_norm(rows, x, normed, gate, gated)?;
+        let kernel = |inputs: &[f32], gates: &mut [f32]| {
+            let width = gate[0].rows;
+            for (gates, inputs) in gates.chunks_mut(width).zip(inputs.chunks(inputs.len() / rows)) {
+                activate(*activation, gates, &inputs[layer * width..]);
+            }
+        };
+        apply("gate-input", rows, inputs, gated, kernel).map_err(BackendError::new)?;
+        self.linear_add(rows, gated, down, None, out)
+    }
+
+    fn cap_logits(&self, rows: usize, cap: f32, logits: &Tensor) -> Result<()> {
+        let isa = self.isa;
+        let kernel = |logits: &mut [f32]| {
+            self.threads.chunks(logits, CAP_LOGITS, |_, logits| {
+                dispatch!(isa, simd => simd.enable(
+                    #[inline(always)]
+                    || logits.iter_mut().for_each(|logit| *logit = cap * tanh(*logit / cap)),
+                ));
+            });
+        };
+        update("cap-logits", rows, logits, kernel).map_err(BackendError::new)
     }
 
     fn mlp(
@@ -183,22 +277,29 @@ impl Ops for CpuOps {
         rows: usize,
         x: &Tensor,
         norm: &Norm<Self>,
-        MlpWeights { gate_up, gate_up_bias, down }: &MlpWeights<Self>,
+        mlp: &MlpWeights<Self>,
         MlpBuffers { normed, gated }: &MlpBuffers<Self>,
+        out: &Tensor,
     ) -> Result<()> {
+        let MlpWeights { activation, gate_up, gate_up_bias, down, down_bias, output_gate } = mlp;
         let in_fp8 = rows >= FP8_INPUT_TOKENS
             && gate_up_bias.is_none()
             && gate_up.iter().chain(down).all(|part| part.format == Format::Fp8);
         let round = if in_fp8 { round_to_e4m3 } else { round_to_bf16 };
         self.norm(rows, x, norm, normed)?;
-        if let Some(bias) = gate_up_bias {
-            let both = self.new_activations(rows, bias.len())?;
-            self.linear(rows, (normed, round), gate_up, Finish::Store, &both)?;
-            fall_back(rows, &both, gated, |x| reference::swiglu(&reference::add_bias(x, bias)?))?;
-        } else {
-            self.linear(rows, (normed, round), gate_up, Finish::Gate, gated)?;
+        let finish = Finish::Gate(*activation);
+        self.linear(rows, (normed, round), (gate_up, gate_up_bias.as_deref()), finish, gated)?;
+        if let Some(weights) = output_gate {
+            // The down projection is linear, so the gate can come before it.
+            let kernel = |normed: &[f32], gated: &mut [f32]| {
+                for (x, row) in normed.chunks(weights.len()).zip(gated.chunks_mut(down[0].cols)) {
+                    let gate = sigmoid(dot(x, weights));
+                    row.iter_mut().for_each(|value| *value *= gate);
+                }
+            };
+            apply("gate-output", rows, normed, gated, kernel).map_err(BackendError::new)?;
         }
-        self.linear(rows, (gated, round), down, Finish::Add, x)
+        self.linear(rows, (gated, round), (down, down_bias.as_deref()), Finish::Add, out)
     }
 
     fn run_experts(
@@ -206,16 +307,29 @@ impl Ops for CpuOps {
         batch: &CpuBatch<'_>,
         x: &Tensor,
         norm: &Norm<Self>,
-        MoeWeights { spec, router, gate_up, down }: &MoeWeights<Self>,
+        moe: &MoeWeights<Self>,
         MlpBuffers { normed, .. }: &MlpBuffers<Self>,
     ) -> Result<()> {
         let (rows, mut experts) = (batch.tokens.len(), self.experts.borrow_mut());
-        let logits = self.new_activations(rows, spec.experts)?;
-        self.norm_linear(rows, x, norm, normed, router, &logits)?;
-        let round: fn(&mut [f32]) = if self.round_like_cuda { round_to_bf16 } else { |_| {} };
-        let weights = ExpertWeights { spec: *spec, gate_up, down, round };
+        let logits = self.new_activations(rows, moe.spec.experts)?;
+        self.norm(rows, x, moe.router_norm.as_ref().unwrap_or(norm), normed)?;
+        let router = (&moe.router[..], moe.router_bias.as_deref());
+        self.linear(rows, (normed, round_to_bf16), router, Finish::Store, &logits)?;
+        if moe.router_norm.is_some() {
+            self.norm(rows, x, norm, normed)?;
+            self.round(rows, norm.weights.len(), normed, round_to_bf16)?;
+        }
+        let weights = ExpertWeights {
+            spec: moe.spec,
+            activation: moe.activation,
+            gate_up: &moe.gate_up,
+            gate_up_bias: moe.gate_up_bias.as_deref(),
+            down: &moe.down,
+            down_bias: moe.down_bias.as_deref(),
+            round: if self.round_like_cuda { round_to_bf16 } else { |_| {} },
+        };
         let kernel = |x: &[f32], logits: &mut [f32]| {
-            experts.route(*spec, logits);
+            experts.route(moe.spec, moe.expert_scales.as_deref(), logits);
             dispatch!(self.isa, simd => experts.run(simd, &self.threads, x, weights));
         };
         apply("experts", rows, normed, &logits, kernel).map_err(BackendError::new)
@@ -243,5 +357,23 @@ impl Ops for CpuOps {
             dispatch!(self.isa, simd => attention.attend(simd, &self.threads, layer, qkv, out));
         };
         apply("paged-attention", rows, qkv, out, kernel).map_err(BackendError::new)
+    }
+
+    fn delta_net(
+        &self,
+        batch: &CpuBatch<'_>,
+        cache: &mut KvCache,
+        layer: usize,
+        params: &DeltaNetParams,
+        inputs: &Tensor,
+        out: &Tensor,
+    ) -> Result<()> {
+        let (rows, chunks) = (batch.tokens.len(), batch.attention.chunks);
+        let kernel = |inputs: &[f32], out: &mut [f32]| {
+            let inputs = &inputs[..rows * params.spec.row_width()];
+            let net = DeltaNet { cache, layer, params, chunks, inputs };
+            dispatch!(self.isa, simd => net.run(simd, &self.threads, out));
+        };
+        apply("delta-net", rows, inputs, out, kernel).map_err(BackendError::new)
     }
 }

@@ -85,7 +85,7 @@ pub(crate) struct DeviceAttention {
 
 impl DeviceAttention {
     pub(crate) fn upload(gpu: &Gpu, params: AttentionParams) -> Result<Self> {
-        let AttentionParams { spec, bias, norms, kv_scales } = params;
+        let AttentionParams { spec, bias, norms, kv_scales, .. } = params;
         let dim = spec.heads.dim;
         let frequencies = spec.rope.map_or(vec![0.0; dim / 2], |rope| rope.frequencies(dim));
         Ok(Self {

@@ -20,7 +20,7 @@ use crate::attention::{self, DeviceBatch, prefill_rows};
 use crate::device::{During, Gpu};
 use crate::graph::Graph;
 use crate::memory::{Buffer, Pinned};
-use crate::ops::CudaOps;
+use crate::ops::{CudaOps, lacks};
 use crate::sampler::{SamplerOutput, SamplerSections};
 use crate::step::{BatchSections, Packet};
 use crate::transfer::CudaDevice;
@@ -69,6 +69,13 @@ pub struct CudaBackend {
 impl CudaBackend {
     /// Whether the kernels can run this model.
     pub fn supports(spec: &ModelSpec) -> Result<()> {
+        let features = [
+            (spec.linear().is_some(), "gated delta nets"),
+            (spec.post_norms, "post-norms"),
+            (spec.attentions().any(|it| it.sinks), "attention sinks"),
+            (spec.zero_centered_norms, "Qwen3.5's attention"),
+        ];
+        features.into_iter().filter(|(is_used, _)| *is_used).try_for_each(|(_, it)| lacks(it))?;
         let (widths, heads) = (spec.input_widths(), spec.heads());
         let needs = if widths.iter().any(|width| width % 32 != 0) {
             format!("layer widths that are multiples of 32, not {widths:?}")

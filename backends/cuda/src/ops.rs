@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use terrace_model::{
-    AttentionParams, Capacity, FP8_INPUT_TOKENS, Format, Matrix, MlpBuffers, MlpWeights,
-    MoeWeights, Norm, Ops, Result,
+    AttentionParams, BackendError, Capacity, DeltaNetParams, FP8_INPUT_TOKENS, Format, Matrix,
+    MlpBuffers, MlpWeights, MoeWeights, Norm, Ops, PerLayerEmbedding, PerLayerWeights, Result,
 };
 use terrace_spec::ModelSpec;
 
@@ -115,10 +115,15 @@ impl CudaOps {
     }
 }
 
+pub(crate) fn lacks(feature: &str) -> Result<()> {
+    Err(BackendError(format!("the CUDA backend has no kernels for {feature}")))
+}
+
 impl Ops for CudaOps {
     type Linear = Vec<Stack>;
     type Vector = Buffer;
     type Attention = DeviceAttention;
+    type DeltaNet = ();
     type Activations = Buffer;
     type LinearInput = Buffer;
     type Batch<'a> = DeviceBatch;
@@ -194,17 +199,68 @@ impl Ops for CudaOps {
         self.linear(rows, normed, w, out)
     }
 
-    fn linear_add(&self, rows: usize, x: &Buffer, w: &Vec<Stack>, out: &Buffer) -> Result<()> {
-        if self.is_single(rows) {
-            return self.single(x, None, w, Finish::Add, out);
+    fn linear_add(
+        &self,
+        rows: usize,
+        x: &Buffer,
+        w: &Vec<Stack>,
+        bias: Option<&Buffer>,
+        out: &Buffer,
+    ) -> Result<()> {
+        match self.is_single(rows) {
+            true => self.single(x, None, w, Finish::Add, out)?,
+            false => self.multiplier.multiply(&self.kernels, rows, x, w, out, true)?,
         }
-        self.multiplier.multiply(&self.kernels, rows, x, w, out, true)
+        let (Some(bias), grid) = (bias, Grid::new(rows, 1, 256)) else { return Ok(()) };
+        // SAFETY: see the top of this file.
+        unsafe { self.kernels.launch("add_bias", grid, arguments![bias.address, out.address]) }
     }
 
-    fn add_bias(&self, rows: usize, bias: &Buffer, x: &Buffer) -> Result<()> {
-        let grid = Grid::new(rows, 1, 256);
-        // SAFETY: see the top of this file.
-        unsafe { self.kernels.launch("add_bias", grid, arguments![bias.address, x.address]) }
+    fn load_delta_net(&self, _: DeltaNetParams) -> Result<()> {
+        lacks("gated delta nets")
+    }
+
+    fn delta_net(
+        &self,
+        _: &DeviceBatch,
+        _: &mut Arc<Buffer>,
+        _: usize,
+        (): &(),
+        _: &Buffer,
+        _: &Buffer,
+    ) -> Result<()> {
+        lacks("gated delta nets")
+    }
+
+    fn embed_per_layer(
+        &self,
+        _: &DeviceBatch,
+        _: &Buffer,
+        _: &PerLayerEmbedding<Self>,
+        _: &MlpBuffers<Self>,
+        _: &Buffer,
+    ) -> Result<()> {
+        lacks("per-layer embeddings")
+    }
+
+    fn add_per_layer_input(
+        &self,
+        _: usize,
+        _: &Buffer,
+        _: (&Buffer, usize),
+        _: &PerLayerWeights<Self>,
+        _: &MlpBuffers<Self>,
+        _: &Buffer,
+    ) -> Result<()> {
+        lacks("per-layer embeddings")
+    }
+
+    fn add_normed(&self, _: usize, _: &Buffer, _: &Norm<Self>, _: f32, _: &Buffer) -> Result<()> {
+        lacks("post-norms")
+    }
+
+    fn cap_logits(&self, _: usize, _: f32, _: &Buffer) -> Result<()> {
+        lacks("capped logits")
     }
 
     fn mlp(
@@ -212,8 +268,9 @@ impl Ops for CudaOps {
         rows: usize,
         x: &Buffer,
         norm: &Norm<Self>,
-        MlpWeights { gate_up, gate_up_bias, down }: &MlpWeights<Self>,
+        MlpWeights { gate_up, gate_up_bias, down, down_bias, .. }: &MlpWeights<Self>,
         MlpBuffers { normed, gated }: &MlpBuffers<Self>,
+        out: &Buffer,
     ) -> Result<()> {
         let Self { kernels, spec, gates_and_ups, token_scales, .. } = self;
         match (&gate_up[..], gate_up_bias, &down[..]) {
@@ -239,7 +296,7 @@ impl Ops for CudaOps {
                 unsafe { silu_gate(kernels, size, gates_and_ups, bias.as_ref(), gated)? };
             }
         }
-        self.linear_add(rows, gated, down, x)
+        self.linear_add(rows, gated, down, down_bias.as_ref(), out)
     }
 
     fn run_experts(

@@ -3,11 +3,14 @@
 //! A model's multipliers cost no kernel. The stream is kept divided by the residual scale, which an
 //! RMS norm does not notice once its epsilon is scaled to match; and the logit scale goes into the
 //! weights of the last norm.
+//!
+//! Each half of a layer adds its result to the stream. Where a norm comes between, it adds to a
+//! *branch* of zeros instead, which [`Ops::add_normed`] then empties into the stream.
 
+use crate::layer::{DecoderLayer, MixerParams};
 use crate::loader::Loader;
 use crate::{
-    KvDtype, MlpBuffers, MlpWeights, MoeWeights, Norm, Ops, Projection, Result, WeightStats,
-    Weights,
+    KvDtype, MlpBuffers, Norm, Ops, PerLayerEmbedding, Projection, Result, WeightStats, Weights,
 };
 
 /// Whether a backend reports that it has written this many of all `layers`. A handoff sends them in
@@ -16,49 +19,25 @@ pub fn is_reported(written: usize, layers: usize) -> bool {
     written < layers && written.is_multiple_of(layers.div_ceil(8))
 }
 
-struct DecoderLayer<O: Ops> {
-    attention_norm: Norm<O>,
-    qkv: O::Linear,
-    attention: O::Attention,
-    output: O::Linear,
-    output_bias: Option<O::Vector>,
-    mlp_norm: Norm<O>,
-    /// The dense MLP, or the shared experts.
-    mlp: Option<MlpWeights<O>>,
-    down_bias: Option<O::Vector>,
-    moe: Option<MoeWeights<O>>,
-}
-
-impl<O: Ops> DecoderLayer<O> {
-    /// The order of loading is that of the weights' digest, on which block hashes rest.
-    fn load(loader: &mut Loader<O>, index: usize, kv_dtype: KvDtype) -> Result<Self> {
-        let (attention_norm, qkv, attention) = loader.attention(index, kv_dtype)?;
-        Ok(Self {
-            attention_norm,
-            qkv,
-            attention,
-            output: loader.projection(index, Projection::Output)?,
-            output_bias: loader.bias(index, Projection::Output)?,
-            mlp_norm: loader.mlp_norm(index)?,
-            mlp: loader.mlp(index)?,
-            down_bias: loader.bias(index, Projection::Down)?,
-            moe: loader.moe(index)?,
-        })
-    }
-}
-
 /// A model's weights in a backend, and the buffers of a step.
 pub struct Decoder<O: Ops> {
     embedding: O::Linear,
     embedding_scale: f32,
+    /// With the buffer of the inputs that it gives.
+    per_layer: Option<(PerLayerEmbedding<O>, O::Activations)>,
     layers: Vec<DecoderLayer<O>>,
     final_norm: Norm<O>,
     /// `None` if the embedding serves as the head.
     head: Option<O::Linear>,
+    logit_cap: Option<f32>,
     stats: WeightStats,
     residual: O::Activations,
-    qkv: O::Activations,
-    attended: O::LinearInput,
+    /// Only if the model has post-norms.
+    branch: Option<O::Activations>,
+    /// Only if its shared and its routed experts are normed apart, on their way to `branch`.
+    inner_branch: Option<O::Activations>,
+    projected: O::Activations,
+    mixed: O::LinearInput,
     buffers: MlpBuffers<O>,
     selected: O::Activations,
     logits: O::Activations,
@@ -74,8 +53,16 @@ impl<O: Ops> Decoder<O> {
         logit_rows: usize,
     ) -> Result<Self> {
         let (spec, mut loader) = (weights.spec(), Loader::new(ops, weights));
+        let buffer = |width| ops.new_activations(max_tokens, width);
+        let branch = |is_needed: bool| is_needed.then(|| buffer(spec.hidden)).transpose();
+        let (projected, mixed) = spec.mixer_widths();
+        let gated = spec.dense_width().max(spec.per_layer_input);
         Ok(Self {
             // The largest tensors go first, while there is little else for their copies to add to.
+            per_layer: match loader.per_layer_embedding()? {
+                Some(weights) => Some((weights, buffer(spec.layers.len() * spec.per_layer_input)?)),
+                None => None,
+            },
             embedding: loader.linear(&[weights.embedding()])?,
             embedding_scale: spec.embedding_scale / spec.residual_scale,
             head: weights.head().map(|head| loader.linear(&[head])).transpose()?,
@@ -83,13 +70,16 @@ impl<O: Ops> Decoder<O> {
                 .map(|index| DecoderLayer::load(&mut loader, index, kv_dtype))
                 .collect::<Result<_>>()?,
             final_norm: loader.final_norm()?,
+            logit_cap: spec.logit_cap,
             stats: loader.stats(),
-            residual: ops.new_activations(max_tokens, spec.hidden)?,
-            qkv: ops.new_activations(max_tokens, spec.heads().qkv_width())?,
-            attended: ops.new_linear_input(max_tokens, spec.heads().q_width())?,
+            residual: buffer(spec.hidden)?,
+            branch: branch(spec.post_norms)?,
+            inner_branch: branch(spec.moe().is_some_and(|moe| moe.own_norms))?,
+            projected: buffer(projected)?,
+            mixed: ops.new_linear_input(max_tokens, mixed)?,
             buffers: MlpBuffers {
                 normed: ops.new_linear_input(max_tokens.max(logit_rows), spec.hidden)?,
-                gated: ops.new_linear_input(max_tokens, spec.dense_width())?,
+                gated: ops.new_linear_input(max_tokens, gated)?,
             },
             selected: ops.new_activations(logit_rows, spec.hidden)?,
             logits: ops.new_activations(logit_rows, spec.vocab)?,
@@ -102,7 +92,7 @@ impl<O: Ops> Decoder<O> {
     }
 
     /// Runs the `rows` tokens of a step through every layer, and tells `written` each time that
-    /// another layer's keys and values are stored.
+    /// another layer's keys and values, or its states, are stored.
     pub fn forward(
         &self,
         ops: &O,
@@ -123,7 +113,10 @@ impl<O: Ops> Decoder<O> {
 
     /// Starts the [`residual`](Self::residual) stream from the tokens of a step.
     pub fn embed(&self, ops: &O, batch: &O::Batch<'_>) -> Result<()> {
-        ops.embed(batch, &self.embedding, self.embedding_scale, &self.residual)
+        ops.embed(batch, &self.embedding, self.embedding_scale, &self.residual)?;
+        self.per_layer.iter().try_for_each(|(weights, inputs)| {
+            ops.embed_per_layer(batch, &self.residual, weights, &self.buffers, inputs)
+        })
     }
 
     /// Takes that stream through one layer. `observe` is given the buffer of each projection's
@@ -138,27 +131,55 @@ impl<O: Ops> Decoder<O> {
         index: usize,
         mut observe: impl FnMut(Projection, &O::LinearInput) -> Result<()>,
     ) -> Result<()> {
-        let (Self { residual, qkv, attended, buffers, .. }, layer) = (self, &self.layers[index]);
-        let add_bias =
-            |bias: &Option<_>| bias.iter().try_for_each(|it| ops.add_bias(rows, it, residual));
-        ops.norm_linear(rows, residual, &layer.attention_norm, &buffers.normed, &layer.qkv, qkv)?;
+        let (Self { residual, projected, mixed, buffers, .. }, layer) = (self, &self.layers[index]);
+        let branch = self.branch.as_ref().unwrap_or(residual);
+        let inner_branch = self.inner_branch.as_ref().unwrap_or(branch);
+        let join = |from, norm: &Option<Norm<O>>, scale, to| {
+            norm.iter().try_for_each(|norm| ops.add_normed(rows, from, norm, scale, to))
+        };
+
+        ops.norm_linear(
+            rows,
+            residual,
+            &layer.mixer_norm,
+            &buffers.normed,
+            &layer.input,
+            projected,
+        )?;
         observe(Projection::Qkv, &buffers.normed)?;
-        ops.attend(batch, cache, index, &layer.attention, qkv, attended)?;
-        observe(Projection::Output, attended)?;
-        ops.linear_add(rows, attended, &layer.output, residual)?;
-        add_bias(&layer.output_bias)?;
+        match &layer.mixer {
+            MixerParams::Attention(it) => ops.attend(batch, cache, index, it, projected, mixed)?,
+            MixerParams::DeltaNet(it) => {
+                ops.delta_net(batch, cache, index, it, projected, mixed)?
+            }
+        }
+        observe(Projection::Output, mixed)?;
+        ops.linear_add(rows, mixed, &layer.output, layer.output_bias.as_ref(), branch)?;
+        join(branch, &layer.post_mixer_norm, 1.0, residual)?;
 
         if let Some(moe) = &layer.moe {
-            ops.run_experts(batch, residual, &layer.mlp_norm, moe, buffers)?;
+            let norm = layer.experts_norm.as_ref().unwrap_or(&layer.mlp_norm);
+            ops.run_experts(batch, residual, norm, moe, buffers)?;
             observe(Projection::ExpertsGateUp, &buffers.normed)?;
         }
         if let Some(mlp) = &layer.mlp {
-            ops.mlp(rows, residual, &layer.mlp_norm, mlp, buffers)?;
-            add_bias(&layer.down_bias)?;
+            ops.mlp(rows, residual, &layer.mlp_norm, mlp, buffers, inner_branch)?;
             observe(Projection::GateUp, &buffers.normed)?;
             observe(Projection::Down, &buffers.gated)?;
+            join(inner_branch, &layer.post_shared_norm, 1.0, branch)?;
         }
-        layer.moe.iter().try_for_each(|_| ops.add_experts(rows, residual))
+        if layer.moe.is_some() {
+            ops.add_experts(rows, inner_branch)?;
+            join(inner_branch, &layer.post_experts_norm, 1.0, branch)?;
+        }
+
+        let Some((weights, (_, inputs))) = layer.per_layer.as_ref().zip(self.per_layer.as_ref())
+        else {
+            return join(branch, &layer.post_mlp_norm, layer.scalar, residual);
+        };
+        join(branch, &layer.post_mlp_norm, 1.0, residual)?;
+        ops.add_per_layer_input(rows, residual, (inputs, index), weights, buffers, branch)?;
+        join(branch, &layer.post_per_layer_norm, layer.scalar, residual)
     }
 
     /// The stream between layers, a row for each token.
@@ -171,9 +192,9 @@ impl<O: Ops> Decoder<O> {
     /// # Panics
     /// If the layer has no such projection.
     pub fn swap(&mut self, layer: usize, projection: Projection, other: &mut O::Linear) {
-        let DecoderLayer { qkv, output, mlp, moe, .. } = &mut self.layers[layer];
+        let DecoderLayer { input, output, mlp, moe, .. } = &mut self.layers[layer];
         let own = match projection {
-            Projection::Qkv => Some(qkv),
+            Projection::Qkv => Some(input),
             Projection::Output => Some(output),
             Projection::GateUp => mlp.as_mut().map(|mlp| &mut mlp.gate_up),
             Projection::Down => mlp.as_mut().map(|mlp| &mut mlp.down),
@@ -189,6 +210,7 @@ impl<O: Ops> Decoder<O> {
         ops.select(rows, &self.residual, selected)?;
         let head = self.head.as_ref().unwrap_or(&self.embedding);
         ops.norm_linear(count, selected, final_norm, &buffers.normed, head, logits)?;
+        self.logit_cap.iter().try_for_each(|&cap| ops.cap_logits(count, cap, logits))?;
         Ok(logits)
     }
 }

@@ -31,15 +31,18 @@ impl KvSource<'_> {
             Some(weights) => (dim as f32).sqrt() * largest(weights.iter().map(|w| w.abs())),
             None => largest(rows.iter().zip(&rows[dim / 2..]).map(|(x, y)| x.hypot(*y))),
         });
-        let values = values.chunks(dim).map(|rows| largest(rows.iter().copied()));
+        let values = values.chunks(dim).map(|rows| match self.attention.value_norm {
+            true => (dim as f32).sqrt(),
+            false => largest(rows.iter().copied()),
+        });
         keys.chain(values).zip(stated).map(|(bound, &stated)| fit(stated, bound)).collect()
     }
 
     /// The most that each output of a projection can be. A normed input is at most `sqrt(width)` long
     /// before the norm's weights.
     fn row_bounds(&self, part: usize) -> Vec<f32> {
-        let (matrix, heads) = (self.matrices[part], self.attention.heads);
-        let first = heads.q_width() + part * heads.kv_width();
+        let (matrix, row) = (self.matrices[part], self.attention.row());
+        let first = [row.keys, row.values][part];
         let mut weights = vec![0.0; matrix.cols()];
         let bound = |row| {
             matrix.read_row(row, &mut weights);

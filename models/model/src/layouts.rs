@@ -3,12 +3,11 @@
 //! The tensors say which layout a module has, so a checkpoint may mix them and leave any module out.
 
 use safetensors::Dtype;
-use terrace_spec::TensorNames;
 
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::minifloat::E4M3_MAX_CODE;
-use crate::modules::Module;
-use crate::{FP8_BLOCK, Format, Matrix, Result};
+use crate::modules::{Module, Modules};
+use crate::{FP8_BLOCK, Format, MXFP4_BLOCK, Matrix, Result};
 
 /// A matrix of a checkpoint.
 pub(crate) struct StoredModule<'a, 'm> {
@@ -44,7 +43,13 @@ impl<'a> StoredModule<'a, '_> {
             let cause = format!("is {}, whose blocks do not divide {cols} inputs", format.name());
             return Err(codes.error(cause));
         }
-        codes.expect(&self.module.dims(rows, if format.is_fp4() { cols / 2 } else { cols }))?;
+        codes.expect(&match format {
+            _ if format.is_plain() => self.module.plain_dims(),
+            _ if self.suffixed("_blocks").is_some() => {
+                [self.module.dims(rows, cols / MXFP4_BLOCK), vec![MXFP4_BLOCK / 2]].concat()
+            }
+            _ => self.module.dims(rows, format.bytes(cols)),
+        })?;
         let zero_point = self.find("weight_zero_point");
         if let Some(tensor) = zero_point.filter(|zeros| zeros.bytes.iter().any(|&byte| byte != 0)) {
             return Err(tensor.error("is not zero; asymmetric quantization is not supported"));
@@ -79,7 +84,14 @@ impl<'a> StoredModule<'a, '_> {
             }
             _ => vec![1.0],
         };
-        Ok(Matrix::scaled(rows, cols, format, codes.bytes, block_scales, scales))
+        Ok(self.module.arranged(Matrix::scaled(
+            rows,
+            cols,
+            format,
+            codes.bytes,
+            block_scales,
+            scales,
+        )))
     }
 
     fn byte_scales(&self, format: Format, most: u8) -> Result<Vec<u8>> {
@@ -121,13 +133,24 @@ impl<'a> StoredModule<'a, '_> {
     }
 
     pub(crate) fn codes(&self) -> Result<Tensor<'a>> {
-        let bare = || self.checkpoint.tensor(&self.module.name).ok().filter(|_| self.module.bare);
+        let bare = || self.suffixed("").or_else(|| self.suffixed("_blocks"));
         self.find("weight_packed").or_else(bare).map_or_else(|| self.part("weight"), Ok)
     }
 
     /// Despite its name, `weight_scale_inv` multiplies too.
     fn scale(&self) -> Result<Tensor<'a>> {
+        if self.suffixed("_blocks").is_some() {
+            return self.checkpoint.tensor(&format!("{}_scales", self.module.name));
+        }
         self.find("weight_scale_inv").map_or_else(|| self.part("weight_scale"), Ok)
+    }
+
+    /// A tensor of a bare module. OpenAI's MXFP4 has `_blocks` of codes and their `_scales`.
+    fn suffixed(&self, suffix: &str) -> Option<Tensor<'a>> {
+        self.checkpoint
+            .tensor(&format!("{}{suffix}", self.module.name))
+            .ok()
+            .filter(|_| self.module.bare)
     }
 
     fn part(&self, part: &str) -> Result<Tensor<'a>> {
@@ -143,7 +166,7 @@ impl<'a> StoredModule<'a, '_> {
 /// by; 1 where there is none.
 pub(crate) fn kv_scales(
     checkpoint: &Checkpoint,
-    names: &TensorNames,
+    modules @ Modules { names, .. }: Modules,
     layer: usize,
     heads: usize,
 ) -> Result<Vec<f32>> {
@@ -156,7 +179,7 @@ pub(crate) fn kv_scales(
             format!("{projection}.output_scale"),
             format!("{attention}.kv_scale"),
         ];
-        let find = |name: &String| checkpoint.tensor(&names.in_layer(layer, name)).ok();
+        let find = |name: &String| checkpoint.tensor(&modules.in_layer(layer, name)).ok();
         let Some(tensor) = spellings.iter().find_map(find) else {
             all.extend(vec![1.0; heads]);
             continue;

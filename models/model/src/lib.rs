@@ -3,11 +3,14 @@
 mod calibrate;
 mod checkpoint;
 mod decoder;
+mod digest;
 mod dummy;
 mod eval;
 mod exp;
 mod export;
+mod interleaved;
 mod kv_scales;
+mod layer;
 mod layouts;
 mod loader;
 mod matrix;
@@ -19,11 +22,12 @@ mod quantize;
 pub mod reference;
 pub mod sampler;
 mod unread;
+mod vectors;
 mod wanted;
 mod weight_stats;
 mod weights;
 
-pub use calibrate::{CALIBRATION_WINDOW, Calibration, Probe};
+pub use calibrate::{CALIBRATION_WINDOW, Calibration, Probe, Stream};
 pub use decoder::{Decoder, is_reported};
 pub use eval::{Quality, evaluate};
 pub use exp::exp;
@@ -31,7 +35,10 @@ pub use export::{Entry, Record, Rounded, Source, Staging};
 pub use matrix::{FP8_BLOCK, Format, MXFP4_BLOCK, Matrix, NVFP4_BLOCK};
 pub use model::{Capacity, KvDtype, Model, ModelInfo};
 pub use modules::Projection;
-pub use ops::{AttentionParams, FP8_INPUT_TOKENS, MlpBuffers, MlpWeights, MoeWeights, Norm, Ops};
+pub use ops::{
+    AttentionParams, DeltaNetParams, FP8_INPUT_TOKENS, MlpBuffers, MlpWeights, MoeWeights, Norm,
+    Ops, PerLayerEmbedding, PerLayerWeights,
+};
 pub use terrace_scheduler::BackendError;
 pub use wanted::{Want, Wanted, assemble, wanted};
 pub use weight_stats::WeightStats;

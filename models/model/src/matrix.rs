@@ -59,6 +59,11 @@ impl Format {
         }
     }
 
+    /// Whether it is not quantized.
+    pub const fn is_plain(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::Bf16)
+    }
+
     /// Whether its codes are E2M1.
     pub const fn is_fp4(self) -> bool {
         matches!(self, Self::Nvfp4 | Self::Mxfp4)
@@ -170,6 +175,19 @@ impl<'a> Matrix<'a> {
             false => scales.clone(),
         };
         Matrix::scaled(parts.len() * rows, cols, format, codes, blocks, scales)
+    }
+
+    /// These of its rows. Its blocks, if it has any, must lie within rows.
+    pub(crate) fn select_rows(&self, rows: &[usize]) -> Matrix<'static> {
+        let gather = |of: fn(&Self, usize) -> &[u8]| {
+            rows.iter().map(|&row| of(self, row)).collect::<Vec<_>>().concat()
+        };
+        let scales = match self.scales.len() {
+            1 => self.scales.clone(),
+            _ => rows.iter().map(|&row| self.scales[row]).collect(),
+        };
+        let (codes, blocks) = (gather(Self::row_codes), gather(Self::row_block_scales));
+        Matrix::scaled(rows.len(), self.cols, self.format, codes, blocks, scales)
     }
 
     /// Outputs.

@@ -1,6 +1,7 @@
-//! The tensors of a model: what each does, its name and its size.
+//! The matrices of a model: what each does, its name and its size. Those that only one family has
+//! are named here, and the others in its [`TensorNames`].
 
-use terrace_spec::{MlpNames, ModelSpec, TensorNames};
+use terrace_spec::{Attention, Mixer, MlpNames, ModelSpec, TensorNames};
 
 use crate::{BackendError, FP8_BLOCK, Format, Result};
 
@@ -9,7 +10,11 @@ use crate::{BackendError, FP8_BLOCK, Format, Result};
 pub(crate) enum Role {
     Embedding,
     Head,
-    Router,
+    /// The table of per-layer embeddings.
+    LayerEmbedding,
+    /// A router, a gate of a recurrent state, or a projection of per-layer inputs. It is small, and a
+    /// rounding error in it goes far, so it keeps its format.
+    Small,
     Query,
     Key,
     Value,
@@ -21,7 +26,11 @@ pub(crate) enum Role {
 impl Role {
     /// Whether it is one of the layers' matrices, which `--quant` gives its format.
     pub(crate) fn is_quantized(self) -> bool {
-        !matches!(self, Self::Embedding | Self::Head | Self::Router)
+        !matches!(self, Self::Embedding | Self::Head | Self::LayerEmbedding | Self::Small)
+    }
+
+    pub(crate) fn is_in_mixer(self) -> bool {
+        matches!(self, Self::Query | Self::Key | Self::Value | Self::Output)
     }
 }
 
@@ -39,16 +48,23 @@ pub(crate) struct Module {
     pub(crate) parts: usize,
     /// Whether its name is that of its tensor too, unless it is quantized.
     pub(crate) bare: bool,
+    /// Whether it is stored in the [interleaved](crate::interleaved) layout.
+    pub(crate) interleaved: bool,
 }
 
 impl Module {
     fn new(name: String, role: Role, rows: usize, cols: usize) -> Self {
-        Self { name, role, rows, cols, stacked: None, parts: 1, bare: false }
+        Self { name, role, rows, cols, stacked: None, parts: 1, bare: false, interleaved: false }
+    }
+
+    /// Whether its stored rows are a gate and an up in turn.
+    pub(crate) fn alternates(&self) -> bool {
+        self.interleaved && self.role == Role::GateOrUp
     }
 
     /// Checks that no block of scales lies in two of its parts.
     pub(crate) fn check_splits(&self, format: Format) -> Result<()> {
-        let rows = self.rows / self.parts;
+        let rows = if self.alternates() { 1 } else { self.rows / self.parts };
         match format == Format::Fp8Blocks && self.parts > 1 && !rows.is_multiple_of(FP8_BLOCK) {
             true => Err(BackendError(format!(
                 "`{}` holds matrices of {rows} rows, which FP8 blocks of {FP8_BLOCK} do not divide",
@@ -67,9 +83,9 @@ impl Module {
 /// The matrices of a layer that run as one linear operation, and so share a format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Projection {
-    /// Queries, keys and values.
+    /// Queries, keys and values, with the gates of their outputs.
     Qkv,
-    /// The output of attention.
+    /// The output of attention, softmax or linear.
     Output,
     /// The gate and up projections of a dense MLP, or of the shared experts.
     GateUp,
@@ -90,7 +106,7 @@ impl Projection {
 /// Lists the tensors of a model that can be served.
 #[derive(Clone, Copy)]
 pub(crate) struct Modules<'a> {
-    spec: &'a ModelSpec,
+    pub(crate) spec: &'a ModelSpec,
     pub(crate) names: &'static TensorNames,
 }
 
@@ -102,8 +118,23 @@ impl<'a> Modules<'a> {
         }
     }
 
+    /// The full name of something in the model but outside its layers.
+    pub(crate) fn in_model(self, name: &str) -> String {
+        format!("{}.{name}", self.spec.tensor_root)
+    }
+
+    /// The full name of something in a layer.
+    pub(crate) fn in_layer(self, layer: usize, name: &str) -> String {
+        self.in_model(&format!("{}.{layer}.{name}", self.names.layers))
+    }
+
     pub(crate) fn embedding(self) -> Module {
-        Module::new(self.names.embedding.into(), Role::Embedding, self.spec.vocab, self.spec.hidden)
+        Module::new(
+            self.in_model(self.names.embedding),
+            Role::Embedding,
+            self.spec.vocab,
+            self.spec.hidden,
+        )
     }
 
     pub(crate) fn head(self) -> Module {
@@ -112,12 +143,61 @@ impl<'a> Modules<'a> {
 
     pub(crate) fn router(self, layer: usize) -> Option<Module> {
         let (name, moe) =
-            (self.names.in_layer(layer, self.names.router), self.spec.layers[layer].mlp.moe());
-        moe.map(|moe| Module::new(name, Role::Router, moe.experts, self.spec.hidden))
+            (self.in_layer(layer, self.names.router), self.spec.layers[layer].mlp.moe());
+        moe.map(|moe| Module::new(name, Role::Small, moe.experts, self.spec.hidden))
     }
 
-    pub(crate) fn routers(self) -> impl Iterator<Item = Module> {
-        (0..self.spec.layers.len()).filter_map(move |layer| self.router(layer))
+    /// The table of per-layer embeddings, and the projection that is added to it.
+    pub(crate) fn per_layer_embedding(self) -> Option<[Module; 2]> {
+        let ModelSpec { hidden, vocab, per_layer_input, ref layers, .. } = *self.spec;
+        let width = layers.len() * per_layer_input;
+        (width > 0).then(|| {
+            [
+                Module::new(
+                    self.in_model("embed_tokens_per_layer"),
+                    Role::LayerEmbedding,
+                    vocab,
+                    width,
+                ),
+                Module::new(
+                    self.in_model("per_layer_model_projection"),
+                    Role::Small,
+                    width,
+                    hidden,
+                ),
+            ]
+        })
+    }
+
+    /// The gate and the down projection of a layer's per-layer input.
+    pub(crate) fn per_layer(self, layer: usize) -> Option<[Module; 2]> {
+        let ModelSpec { hidden, per_layer_input: width, .. } = *self.spec;
+        let both =
+            [("per_layer_input_gate", width, hidden), ("per_layer_projection", hidden, width)];
+        let module =
+            |(name, rows, cols)| Module::new(self.in_layer(layer, name), Role::Small, rows, cols);
+        (width > 0).then(|| both.map(module))
+    }
+
+    /// The matrices that run with a projection, after its own, and keep their format.
+    pub(crate) fn beside(self, layer: usize, projection: Projection) -> Vec<Module> {
+        let (Mixer::Linear(net), Projection::Qkv) = (self.spec.layers[layer].mixer, projection)
+        else {
+            return Vec::new();
+        };
+        let names =
+            ["linear_attn.in_proj_b", "linear_attn.in_proj_a"].map(|it| self.in_layer(layer, it));
+        names.map(|name| Module::new(name, Role::Small, net.value_heads, self.spec.hidden)).into()
+    }
+
+    /// Every matrix that keeps its format, but for the embedding and the head.
+    pub(crate) fn kept(self) -> impl Iterator<Item = Module> {
+        let of_layer = move |layer| {
+            let gates = self.beside(layer, Projection::Qkv).into_iter();
+            gates.chain(self.router(layer)).chain(self.per_layer(layer).into_iter().flatten())
+        };
+        let in_layers = (0..self.spec.layers.len()).flat_map(of_layer);
+        in_layers.chain(self.per_layer_embedding().into_iter().flatten())
     }
 
     /// The projections that a layer has.
@@ -146,9 +226,8 @@ impl<'a> Modules<'a> {
 
     pub(crate) fn of_projection(self, layer: usize, projection: Projection) -> Vec<Module> {
         let (names, hidden, mlp) = (self.names, self.spec.hidden, self.spec.layers[layer].mlp);
-        let heads = self.spec.attention(layer).heads;
         let module =
-            |name, role, rows, cols| Module::new(names.in_layer(layer, name), role, rows, cols);
+            |name, role, rows, cols| Module::new(self.in_layer(layer, name), role, rows, cols);
         let of_mlp = |MlpNames { gate_up, down }, width: usize| match projection {
             Projection::Down | Projection::ExpertsDown => {
                 vec![module(down, Role::Down, hidden, width)]
@@ -161,77 +240,53 @@ impl<'a> Modules<'a> {
             }
         };
         match projection {
-            Projection::Qkv => vec![
-                module(names.qkv[0], Role::Query, heads.q_width(), hidden),
-                module(names.qkv[1], Role::Key, heads.kv_width(), hidden),
-                module(names.qkv[2], Role::Value, heads.kv_width(), hidden),
-            ],
-            Projection::Output => vec![module(names.output, Role::Output, hidden, heads.q_width())],
+            Projection::Qkv | Projection::Output => {
+                let mut all = self.of_mixer(layer);
+                all.retain(|it| (it.role == Role::Output) == (projection == Projection::Output));
+                all
+            }
             Projection::GateUp | Projection::Down => of_mlp(names.mlp, mlp.dense_width()),
             Projection::ExpertsGateUp | Projection::ExpertsDown => {
                 let moe = mlp.moe().expect("the layer has experts");
-                for_each_expert(
-                    of_mlp(names.experts, moe.intermediate),
-                    moe.experts,
-                    names.bare_experts,
-                )
+                for_each_expert(of_mlp(names.experts, moe.intermediate), moe.experts, names)
             }
         }
     }
 
-    pub(crate) fn final_norm(self) -> String {
-        format!("{}.weight", self.names.final_norm)
-    }
-
-    /// The norms before a layer's attention and before its MLP.
-    pub(crate) fn layer_norms(self, layer: usize) -> [String; 2] {
-        [self.names.attention_norm, self.names.mlp_norm].map(|name| self.weight(layer, name))
-    }
-
-    /// The norms of a layer's query heads and key heads, if it has them.
-    pub(crate) fn qk_norms(self, layer: usize) -> Option<[String; 2]> {
-        let has_them = self.spec.attention(layer).qk_norm;
-        has_them.then(|| self.names.qk_norms.map(|name| self.weight(layer, name)))
-    }
-
-    /// The bias of each matrix of a projection with its length, if they have any.
-    pub(crate) fn biases(self, layer: usize, projection: Projection) -> Vec<(String, usize)> {
-        let has_bias = match projection {
-            Projection::Qkv => self.spec.attention(layer).qkv_bias,
-            Projection::Output => self.spec.attention(layer).output_bias,
-            _ => self.spec.layers[layer].mlp.has_bias(),
+    fn of_mixer(self, layer: usize) -> Vec<Module> {
+        let (names, hidden) = (self.names, self.spec.hidden);
+        let all = match self.spec.layers[layer].mixer {
+            Mixer::Attention(attention @ Attention { heads, .. }) => {
+                let row = attention.row();
+                vec![
+                    (names.qkv[0], Role::Query, row.keys, hidden),
+                    (names.qkv[1], Role::Key, row.width - row.values, hidden),
+                    (names.qkv[2], Role::Value, row.values - row.keys, hidden),
+                    (names.output, Role::Output, hidden, heads.q_width()),
+                ]
+            }
+            Mixer::Linear(net) => vec![
+                ("linear_attn.in_proj_qkv", Role::Value, net.channels(), hidden),
+                ("linear_attn.in_proj_z", Role::Value, net.value_width(), hidden),
+                ("linear_attn.out_proj", Role::Output, hidden, net.value_width()),
+            ],
+            Mixer::Latent { .. } => unreachable!("latent attention is only simulated"),
         };
-        let modules = has_bias.then(|| self.of_projection(layer, projection)).into_iter().flatten();
-        modules.map(|module| (format!("{}.bias", module.name), module.rows)).collect()
-    }
-
-    /// Every norm and bias, with its length.
-    pub(crate) fn vectors(self) -> Vec<(String, usize)> {
-        let (hidden, head_dim) = (self.spec.hidden, self.spec.heads().dim);
-        let mut vectors = vec![(self.final_norm(), hidden)];
-        for layer in 0..self.spec.layers.len() {
-            vectors.extend(self.layer_norms(layer).map(|name| (name, hidden)));
-            vectors.extend(self.qk_norms(layer).into_iter().flatten().map(|name| (name, head_dim)));
-            vectors.extend(
-                self.projections_of(layer).into_iter().flat_map(|it| self.biases(layer, it)),
-            );
-        }
-        vectors
-    }
-
-    fn weight(self, layer: usize, module: &str) -> String {
-        self.names.in_layer(layer, module) + ".weight"
+        let module =
+            |(name, role, rows, cols)| Module::new(self.in_layer(layer, name), role, rows, cols);
+        all.into_iter().map(module).filter(|module| module.rows > 0).collect()
     }
 }
 
 /// The modules of all experts, given those of one.
-fn for_each_expert(of_one: Vec<Module>, experts: usize, bare: bool) -> Vec<Module> {
+fn for_each_expert(of_one: Vec<Module>, experts: usize, names: &TensorNames) -> Vec<Module> {
     if !of_one[0].name.contains("{}") {
         let stack = |one: Module| Module {
             rows: experts * one.rows,
             parts: experts * one.parts,
             stacked: Some(experts),
-            bare,
+            bare: names.bare_experts,
+            interleaved: names.interleaved_experts,
             ..one
         };
         return of_one.into_iter().map(stack).collect();

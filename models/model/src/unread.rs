@@ -46,16 +46,26 @@ const HARMLESS: &[&str] = &[
     "sin_cached",
 ];
 
+/// Whether a tensor is no part of the text model, such as those of a vision tower or a reward head.
+pub(crate) fn is_outside(modules: Modules, name: &str) -> bool {
+    let roots = [modules.spec.tensor_root, modules.names.head];
+    !roots.iter().any(|root| name.strip_prefix(root).is_some_and(|rest| rest.starts_with('.')))
+}
+
 pub(crate) fn check(checkpoint: &Checkpoint, spec: &ModelSpec) -> Result<()> {
     let modules = Modules::of(spec);
     let all =
-        modules.in_layers().chain(modules.routers()).chain([modules.embedding(), modules.head()]);
+        modules.in_layers().chain(modules.kept()).chain([modules.embedding(), modules.head()]);
     let matrices: HashSet<_> = all.map(|module| module.name).collect();
-    let vectors: HashSet<_> = modules.vectors().into_iter().map(|(name, _)| name).collect();
-    let root = |name: &'_ str| name.split('.').next().map(str::to_owned);
-    let roots = [modules.names.layers, modules.names.head].map(root);
-    let layer_of = |name: &str| {
-        name.strip_prefix(modules.names.layers)?.split('.').nth(1)?.parse::<usize>().ok()
+    let vectors: HashSet<_> = modules.vectors().into_iter().map(|vector| vector.name).collect();
+    let layers = modules.in_model(modules.names.layers);
+    let is_spare = |name: &str| {
+        let (layer, rest) = name.strip_prefix(&layers)?.strip_prefix('.')?.split_once('.')?;
+        // Such as the extra layer that predicts a second token.
+        let Some(layer) = spec.layers.get(layer.parse::<usize>().ok()?) else { return Some(true) };
+        // Gemma's checkpoints hold weights for the keys and values that a layer takes from another.
+        let unused = [modules.names.qkv[1], modules.names.qkv[2], modules.names.qk_norms[1]];
+        layer.mixer.attention()?.kv_from.map(|_| unused.iter().any(|it| rest.starts_with(it)))
     };
 
     for tensor in checkpoint.tensors() {
@@ -64,13 +74,13 @@ pub(crate) fn check(checkpoint: &Checkpoint, spec: &ModelSpec) -> Result<()> {
             return Err(tensor.error("belongs to a quantization that is not supported"));
         }
         let is_read = vectors.contains(tensor.name)
-            || matrices.contains(tensor.name)
+            || ["", "_blocks", "_scales"].iter().any(|suffix| {
+                tensor.name.strip_suffix(suffix).is_some_and(|it| matrices.contains(it))
+            })
             || matrices.contains(module) && READ.contains(&part);
-        // Such as a reward head, or the extra layer that predicts a second token.
-        let is_outside = !roots.contains(&root(tensor.name))
-            || layer_of(tensor.name).is_some_and(|layer| layer >= spec.layers.len());
+        let is_unused = is_outside(modules, tensor.name) || is_spare(tensor.name) == Some(true);
         let adds_nothing = || part == "bias" && tensor.bytes.iter().all(|&byte| byte == 0);
-        if !(is_read || is_outside || HARMLESS.contains(&part) || adds_nothing()) {
+        if !(is_read || is_unused || HARMLESS.contains(&part) || adds_nothing()) {
             return Err(tensor.error("is not part of the model that config.json describes"));
         }
     }

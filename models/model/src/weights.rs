@@ -4,13 +4,17 @@ use std::path::Path;
 use std::str::FromStr;
 
 use terrace_kvcache::Bytes;
-use terrace_spec::{ModelSpec, Purpose, Scheme, TensorNames};
+use terrace_spec::{ModelSpec, Purpose, Scheme, TensorNames, WeightFormat};
 
 use crate::checkpoint::Checkpoint;
 use crate::layouts::{StoredModule, kv_scales};
 use crate::modules::{Module, Modules, Role};
 use crate::quantize::convert_projection;
-use crate::{BackendError, Format, Matrix, Result, dummy, unread};
+use crate::vectors::Vector;
+use crate::{BackendError, Format, Matrix, Projection, Result, dummy, unread};
+
+/// Where a checkpoint that also sees images keeps its text model.
+const TEXT_ROOT: &str = "model.language_model";
 
 /// The format to give the layers' matrices at load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +79,7 @@ impl FromStr for LoadFormat {
 /// A model's weights, ready to be loaded into a backend.
 pub struct Weights {
     spec: ModelSpec,
-    checkpoint: Option<Checkpoint>,
+    pub(crate) checkpoint: Option<Checkpoint>,
     quant: Option<Quant>,
 }
 
@@ -86,6 +90,9 @@ impl Weights {
         let checkpoint = (load_format == LoadFormat::Auto).then(|| Checkpoint::open(folder));
         let checkpoint = checkpoint.transpose()?;
         if let Some(checkpoint) = &checkpoint {
+            if checkpoint.tensors().any(|tensor| tensor.name.starts_with(TEXT_ROOT)) {
+                spec.tensor_root = TEXT_ROOT;
+            }
             spec.tensors = names_in(checkpoint, &spec);
             unread::check(checkpoint, &spec)?;
             spec.tied_embeddings &= !has_own_head(checkpoint, Modules::of(&spec));
@@ -100,8 +107,9 @@ impl Weights {
     }
 
     fn checked(self) -> Result<Self> {
-        let format = self.held(Role::Query, Format::Bf16);
-        self.check_fits(format)?;
+        for role in [Role::Down, Role::Query] {
+            self.check_fits(self.held(role, Format::Bf16))?;
+        }
         Ok(self)
     }
 
@@ -143,7 +151,7 @@ impl Weights {
     }
 
     /// Every format that a matrix has, each once: first those of the layers, then those of the head,
-    /// the embedding and the routers. Experts that differ in theirs are given to a backend in BF16.
+    /// the embedding and the other matrices that keep theirs. Experts that differ in theirs are given to a backend in BF16.
     pub fn formats(&self) -> Result<Vec<Format>> {
         let mut formats = Vec::new();
         for module in self.all_modules() {
@@ -164,7 +172,7 @@ impl Weights {
 
     fn all_modules(&self) -> impl Iterator<Item = Module> {
         let tables = self.head().into_iter().chain([self.embedding()]);
-        self.modules().in_layers().chain(tables).chain(self.modules().routers())
+        self.modules().in_layers().chain(tables).chain(self.modules().kept())
     }
 
     fn format_of(&self, module: &Module) -> Result<Format> {
@@ -180,6 +188,24 @@ impl Weights {
         Ok(held)
     }
 
+    /// All that a backend runs as one projection, with their matrices.
+    pub(crate) fn of_projection(
+        &self,
+        layer: usize,
+        projection: Projection,
+    ) -> Result<(Vec<Module>, Vec<Matrix<'_>>)> {
+        let mut modules = self.modules().of_projection(layer, projection);
+        let mut matrices = self.matrices(&modules)?;
+        // One grouped kernel runs all experts, and it reads one format.
+        if projection.is_routed() && matrices.iter().any(|it| it.format() != matrices[0].format()) {
+            matrices = matrices.iter().map(|matrix| matrix.convert(Format::Bf16)).collect();
+        }
+        let beside = self.modules().beside(layer, projection);
+        matrices.extend(self.matrices(&beside)?);
+        modules.extend(beside);
+        Ok((modules, matrices))
+    }
+
     /// A matrix as it is stored.
     pub(crate) fn stored(&self, module: &Module) -> Result<Matrix<'_>> {
         match self.in_checkpoint(module) {
@@ -191,16 +217,22 @@ impl Weights {
     /// The checkpoint's scale for each key head and then each value head of a layer, or else 1.
     pub(crate) fn kv_scales(&self, layer: usize) -> Result<Vec<f32>> {
         let heads = self.spec.attention(layer).heads.kv;
-        let stated = |checkpoint| kv_scales(checkpoint, self.modules().names, layer, heads);
+        let stated = |checkpoint| kv_scales(checkpoint, self.modules(), layer, heads);
         self.checkpoint.as_ref().map_or(Ok(vec![1.0; 2 * heads]), stated)
     }
 
-    /// The weights of a norm, or a bias, as one row.
-    pub(crate) fn vector(&self, name: &str, len: usize) -> Result<Matrix<'_>> {
+    /// A vector as it is stored, in one row.
+    pub(crate) fn stored_vector(&self, vector: &Vector) -> Result<Matrix<'_>> {
         match &self.checkpoint {
-            Some(checkpoint) => checkpoint.tensor(name)?.expect(&[len])?.as_row(),
-            None => Ok(dummy::vector(name, len)),
+            Some(checkpoint) => checkpoint.tensor(&vector.name)?.expect(&vector.dims)?.as_row(),
+            None => Ok(dummy::vector(&self.spec, vector)),
         }
+    }
+
+    /// The values of a vector, to compute with.
+    pub(crate) fn values(&self, vector: &Vector) -> Result<Vec<f32>> {
+        let values = self.stored_vector(vector)?.values();
+        Ok(if self.checkpoint.is_some() { vector.interpret(&self.spec, values) } else { values })
     }
 
     fn in_checkpoint<'m>(&self, module: &'m Module) -> Option<StoredModule<'_, 'm>> {
@@ -209,11 +241,19 @@ impl Weights {
 
     /// The format for a matrix that is stored as `stored`.
     fn held(&self, role: Role, stored: Format) -> Format {
-        let declared = self.spec.quantized.filter(|_| self.checkpoint.is_none());
+        let declared = match self.spec.stored.attention {
+            own if !role.is_in_mixer() || own == self.spec.stored.feed_forward => {
+                self.spec.quantized
+            }
+            WeightFormat::Fp8 => Some(Scheme::Fp8),
+            WeightFormat::Nvfp4 => Some(Scheme::Nvfp4),
+            _ => None,
+        };
+        let declared = declared.filter(|_| self.checkpoint.is_none());
         match (self.quant, role) {
             // Backends look rows up only in formats without blocks.
-            (None, Role::Embedding) if stored.has_blocks() => Format::Bf16,
-            (None, Role::Embedding | Role::Head | Role::Router) => stored,
+            (None, Role::Embedding | Role::LayerEmbedding) if stored.has_blocks() => Format::Bf16,
+            (None, _) if !role.is_quantized() => stored,
             (None, _) => declared.map_or(stored, |scheme| match scheme {
                 Scheme::Fp8 => Format::Fp8,
                 Scheme::Fp8Blocks => Format::Fp8Blocks,
@@ -221,9 +261,9 @@ impl Weights {
                 Scheme::Mxfp4 => Format::Mxfp4,
             }),
             (Some(Quant::Bf16), _) => Format::Bf16,
-            // It is small, and a rounding error in it sends a token to another expert.
-            (_, Role::Router) => stored,
+            (_, Role::Small) => stored,
             // A lookup reads one row, so a table of its own costs no bandwidth and stays exact.
+            (_, Role::LayerEmbedding) => Format::Bf16,
             (_, Role::Embedding) if !self.spec.tied_embeddings => Format::Bf16,
             // Logits go straight into the softmax, and E4M3's three mantissa bits show there.
             (_, Role::Embedding | Role::Head) => Format::Int8,
@@ -242,7 +282,9 @@ impl Weights {
 fn names_in(checkpoint: &Checkpoint, spec: &ModelSpec) -> &'static [TensorNames] {
     let has_experts = |names: &TensorNames| {
         let down = names.experts.down.replace("{}", "0");
-        checkpoint.tensors().any(|tensor| tensor.name.contains(&down))
+        // The layer that predicts a second token may have another layout.
+        let mut all = checkpoint.tensors().map(|tensor| tensor.name);
+        all.any(|name| name.starts_with(spec.tensor_root) && name.contains(&down))
     };
     &spec.tensors[spec.tensors.iter().position(has_experts).unwrap_or(0)..]
 }

@@ -5,7 +5,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::{Attention, Formats, Heads, LayerSpec, Mixer, Mlp, ModelSpec, Moe, Rope, WeightFormat};
+use crate::{
+    Activation, Attention, Formats, Heads, LayerSpec, Mixer, Mlp, ModelSpec, Moe, Rope,
+    WeightFormat,
+};
 
 /// No real dimension is near this, and products of a few of them cannot overflow.
 const MAX_DIMENSION: usize = 1 << 20;
@@ -52,6 +55,20 @@ impl TryFrom<usize> for Count {
     }
 }
 
+/// A number above zero.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f32")]
+pub(crate) struct Positive(pub(crate) f32);
+
+impl TryFrom<f32> for Positive {
+    type Error = String;
+
+    fn try_from(value: f32) -> Result<Self, String> {
+        let is_valid = value > 0.0 && value.is_normal();
+        is_valid.then_some(Self(value)).ok_or_else(|| format!("{value} is not a positive number"))
+    }
+}
+
 /// An entry of `layer_types`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) enum LayerType {
@@ -84,20 +101,21 @@ struct Window {
     sliding_window: Size,
 }
 
-/// Families have three names for the number of experts.
+/// Families have three names for the number of experts, and two for those of a token.
 #[derive(Deserialize)]
 struct Experts {
     n_routed_experts: Option<Size>,
     num_experts: Option<Size>,
     num_local_experts: Option<Size>,
-    num_experts_per_tok: Size,
+    num_experts_per_tok: Option<Size>,
+    top_k_experts: Option<Size>,
     moe_intermediate_size: Option<Size>,
 }
 
 pub(crate) struct Config {
     pub(crate) keys: Value,
     common: Common,
-    rope: Option<Rope>,
+    purpose: Purpose,
 }
 
 impl Config {
@@ -119,11 +137,7 @@ impl Config {
         if let Some(types) = common.layer_types.as_ref().filter(|types| types.len() < layers) {
             return Err(format!("`layer_types` has no name for layer {}", types.len()));
         }
-        let rope = match Rope::from_config(&keys) {
-            Err(cause) if purpose == Purpose::Serve => return Err(cause),
-            rope => rope.ok(),
-        };
-        Ok(Self { keys, common, rope })
+        Ok(Self { keys, common, purpose })
     }
 
     /// The keys that only some families have.
@@ -135,18 +149,36 @@ impl Config {
         self.common.num_attention_heads.0
     }
 
-    /// Llama's attention, in this model's sizes.
-    pub(crate) fn attention(&self) -> Result<Attention, String> {
+    pub(crate) fn layers(&self) -> usize {
+        self.common.num_hidden_layers.0
+    }
+
+    /// What only a server needs. The simulator does without it if it cannot be read.
+    pub(crate) fn to_serve<T>(&self, read: Result<T, String>) -> Result<Option<T>, String> {
+        match self.purpose {
+            Purpose::Serve => read.map(Some),
+            Purpose::Simulate => Ok(read.ok()),
+        }
+    }
+
+    /// The model's heads, but for a number of key heads or a width that is given.
+    pub(crate) fn heads(&self, kv: Option<Size>, dim: Option<Size>) -> Result<Heads, String> {
         let query = self.query_heads();
-        let kv = self.common.num_key_value_heads.map_or(query, |size| size.0);
+        let kv = kv.or(self.common.num_key_value_heads).map_or(query, |size| size.0);
         if !query.is_multiple_of(kv) {
             return Err(format!("{query} attention heads cannot share {kv} key-value heads"));
         }
         let stated = self.common.head_dim.map(|dim| dim.0).filter(|&dim| dim > 0);
-        match stated.unwrap_or(self.common.hidden_size.0 / query) {
+        match dim.map(|dim| dim.0).or(stated).unwrap_or(self.common.hidden_size.0 / query) {
             0 => Err(format!("`hidden_size` is too small for {query} attention heads")),
-            dim => Ok(Attention::new(Heads { query, kv, dim }, self.rope)),
+            dim => Ok(Heads { query, kv, dim }),
         }
+    }
+
+    /// Llama's attention, in this model's sizes.
+    pub(crate) fn attention(&self) -> Result<Attention, String> {
+        let rope = self.to_serve(Rope::from_config(&self.keys).and_then(Rope::whole))?;
+        Ok(Attention::new(self.heads(None, None)?, rope))
     }
 
     /// The same, with a bias on all four projections if `attention_bias` is set.
@@ -173,20 +205,30 @@ impl Config {
         if experts > MAX_EXPERTS {
             return Err(format!("a layer has {experts} experts; the limit is {MAX_EXPERTS}"));
         }
-        let top_k = keys.num_experts_per_tok.0;
+        let top_k = keys.num_experts_per_tok.or(keys.top_k_experts);
+        let top_k = top_k.ok_or("neither `num_experts_per_tok` nor `top_k_experts` is given")?.0;
         if top_k > experts {
             return Err(format!("a token cannot go to {top_k} of {experts} experts"));
         }
         let intermediate = keys.moe_intermediate_size.map_or(self.intermediate(), |s| Ok(s.0))?;
-        Ok(Moe { experts, top_k, intermediate, shared_intermediate: 0, renormalize: true })
+        Ok(Moe {
+            experts,
+            top_k,
+            intermediate,
+            shared_intermediate: 0,
+            renormalize: true,
+            bias: false,
+            shared_gate: false,
+            own_norms: false,
+        })
     }
 
-    fn intermediate(&self) -> Result<usize, String> {
+    pub(crate) fn intermediate(&self) -> Result<usize, String> {
         let size = self.common.intermediate_size.map(|size| size.0).filter(|&size| size > 0);
         size.ok_or_else(|| "`intermediate_size` is missing or zero".into())
     }
 
-    fn flag(&self, key: &str) -> Result<bool, String> {
+    pub(crate) fn flag(&self, key: &str) -> Result<bool, String> {
         self.keys[key].as_bool().ok_or_else(|| format!("`{key}` must be true or false"))
     }
 
@@ -219,22 +261,28 @@ impl Config {
         let common = &self.common;
         let layers = (0..common.num_hidden_layers.0).map(layer);
         let layers = layers.map(|halves| halves.map(|(mixer, mlp)| LayerSpec { mixer, mlp }));
-        let stretched = self.rope.map_or(0, |rope| rope.context());
+        let stretched = Rope::from_config(&self.keys).map_or(0, |rope| rope.context());
         Ok(ModelSpec {
             hidden: common.hidden_size.0,
             vocab: common.vocab_size.0,
             max_context: common.max_position_embeddings.max(stretched) as usize,
             layers: layers.collect::<Result<_, _>>()?,
             norm_eps: common.rms_norm_eps,
+            zero_centered_norms: false,
+            post_norms: false,
+            activation: Activation::Silu,
+            per_layer_input: 0,
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
+            logit_cap: None,
             windows_in_full_group: false,
             tied_embeddings: common.tie_word_embeddings,
             stored: Formats::all(WeightFormat::Bf16),
             quantized: None,
             eos_tokens: Vec::new(),
             tensors: &[],
+            tensor_root: "model",
         })
     }
 }

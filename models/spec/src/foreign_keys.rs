@@ -7,7 +7,7 @@
 use serde_json::json;
 
 use crate::config::{Config, LayerType};
-use crate::{Mixer, ModelSpec, Purpose};
+use crate::{Activation, Attention, Mixer, ModelSpec, Purpose};
 
 /// Keys that change nothing only if they are false, zero or empty.
 const SWITCHES: &[&str] = &[
@@ -40,7 +40,6 @@ const SWITCHES: &[&str] = &[
     "shared_expert_intermediate_size",
     "sliding_window_pattern",
     "swiglu_limit",
-    "use_bidirectional_attention",
     "use_mrope",
     "use_parallel_residual",
     "use_routing_bias",
@@ -91,21 +90,38 @@ pub(crate) fn check_layers(
 }
 
 /// Refuses what would make the output of a served model wrong.
-pub(crate) fn check_arithmetic(config: &Config, spec: &ModelSpec) -> Result<(), String> {
-    let (attention, moe) = (spec.attention(0), spec.moe());
-    let dim = attention.heads.dim;
-    if !dim.is_multiple_of(2) {
-        return Err(format!("`head_dim` is {dim}; RoPE needs an even number"));
+pub(crate) fn check_arithmetic(
+    config: &Config,
+    spec: &ModelSpec,
+    honoured: &[&str],
+) -> Result<(), String> {
+    let attention = spec.attentions().next().ok_or("`layer_types` has no layer of attention")?;
+    let (moe, dim) = (spec.moe(), attention.heads.dim);
+    for Attention { heads, rope, .. } in spec.attentions() {
+        let rotated = rope.map_or(0, |rope| rope.rotary_dim(heads.dim));
+        if let Some(odd) = [heads.dim, rotated].into_iter().find(|dim| !dim.is_multiple_of(2)) {
+            return Err(format!("`head_dim` gives RoPE {odd} dimensions; it needs an even number"));
+        }
     }
-    let rotates = |layer| u8::from(spec.attention(layer).rope.is_some());
+    let rotates = |layer: usize| {
+        u8::from(spec.layers[layer].mixer.attention().is_some_and(|it| it.rope.is_some()))
+    };
     for (key, value) in config.keys.as_object().into_iter().flatten() {
         let is =
             |number: f32| value.as_f64().is_some_and(|v| (v as f32 / number - 1.0).abs() < 1e-6);
         let is_off = [json!(false), json!(0), json!(0.0), json!({}), json!([])].contains(value);
         let is_honoured = match key.as_str() {
+            key if honoured.contains(&key) => true,
             key if SWITCHES.contains(&key) => is_off,
             key if FACTORS.contains(&key) => is(1.0),
-            "hidden_act" | "hidden_activation" => value == "silu" || value == "swish",
+            "hidden_act" | "hidden_activation" if spec.activation == Activation::GeluTanh => {
+                value == "gelu_pytorch_tanh" || value == "gelu_new"
+            }
+            "hidden_act" | "hidden_activation" | "output_gate_type" => {
+                value == "silu" || value == "swish"
+            }
+            // Only the tokens of an image see later ones.
+            "use_bidirectional_attention" => is_off || value == "vision",
             "position_embedding_type" => value == "rope",
             "scoring_func" => value == "softmax",
             "attention_chunk_size" | "interleaved_sliding_window" => {

@@ -65,8 +65,15 @@ pub struct Attention {
     pub output_bias: bool,
     /// Whether each query head and key head has an RMS norm, before rotation.
     pub qk_norm: bool,
-    /// Whether a projection as wide as the queries gates the output.
+    /// Whether each value head has an RMS norm without weights.
+    pub value_norm: bool,
+    /// Whether the values start from the projection of the keys, before its norm and rotation.
+    pub values_from_keys: bool,
+    /// Whether the projection of each query head is followed by as many gates. Their sigmoids
+    /// multiply the head's output.
     pub gate: bool,
+    /// Whether each query head has a learned score that counts in its softmax, but has no value.
+    pub sinks: bool,
     /// The earlier layer whose keys and values it reads, if it has none of its own.
     pub kv_from: Option<usize>,
 }
@@ -82,15 +89,42 @@ impl Attention {
             qkv_bias: false,
             output_bias: false,
             qk_norm: false,
+            value_norm: false,
+            values_from_keys: false,
             gate: false,
+            sinks: false,
             kv_from: None,
         }
+    }
+
+    /// Where the outputs of its input projections lie.
+    pub fn row(&self) -> QkvRow {
+        let Heads { query, dim, .. } = self.heads;
+        let query_stride = if self.gate { 2 * dim } else { dim };
+        let own = if self.kv_from.is_some() { 0 } else { self.heads.kv_width() };
+        let keys = query * query_stride;
+        let values = if self.values_from_keys { keys } else { keys + own };
+        QkvRow { query_stride, keys, values, width: values + own }
     }
 
     /// The scale for a kernel whose rotation keeps lengths. YaRN's lengthens queries and keys.
     pub fn score_scale(&self) -> f32 {
         self.scale * self.rope.map_or(1.0, |rope| rope.attention_factor().powi(2))
     }
+}
+
+/// A token's queries, keys and values, side by side. A layer that reads another's keys and values
+/// has only queries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QkvRow {
+    /// From one query head to the next. A head's gates, if it has any, follow it.
+    pub query_stride: usize,
+    /// Where the key heads start.
+    pub keys: usize,
+    /// Where the value heads start, which may be where the keys do.
+    pub values: usize,
+    /// The width of it all.
+    pub width: usize,
 }
 
 /// Linear attention by the gated delta rule, after a causal convolution over its inputs.
@@ -109,6 +143,27 @@ pub struct GatedDeltaNet {
 }
 
 impl GatedDeltaNet {
+    /// Width of all query heads together, and of all key heads.
+    pub fn key_width(self) -> usize {
+        self.key_heads * self.key_dim
+    }
+
+    /// Width of all value heads together, and of the output.
+    pub fn value_width(self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// Width of what is convolved: queries, keys and values, side by side.
+    pub fn channels(self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    /// Width of a token's projections: the channels, the output gates (`z`), each value head's
+    /// strength of writing (`b`), and each one's decay (`a`).
+    pub fn row_width(self) -> usize {
+        self.channels() + self.value_width() + 2 * self.value_heads
+    }
+
     /// The `f32`s of a request's state on one of `tp` devices, rounded up to a multiple of `key_dim`:
     /// the recurrent state of each head, and then the convolution's earlier inputs.
     pub fn state_len(self, tp: usize) -> usize {
@@ -146,10 +201,10 @@ impl Mixer {
     /// The outputs and inputs of each of its matrices on one of `tp` devices.
     pub fn matrices(self, hidden: usize, tp: usize) -> Vec<(usize, usize)> {
         match self {
-            Self::Attention(Attention { heads, gate, .. }) => {
-                let q = heads.query / tp * heads.dim;
-                let kv = heads.kv.div_ceil(tp) * heads.dim;
-                vec![(q * (1 + usize::from(gate)) + 2 * kv, hidden), (hidden, q)]
+            Self::Attention(attention @ Attention { heads: Heads { query, kv, dim }, .. }) => {
+                let heads = Heads { query: query / tp, kv: kv.div_ceil(tp), dim };
+                let row = Attention { heads, ..attention }.row();
+                vec![(row.width, hidden), (hidden, heads.q_width())]
             }
             Self::Latent { heads, q_rank, kv_rank, nope_dim, rope_dim, value_dim } => {
                 let heads = heads / tp;
@@ -185,12 +240,17 @@ impl Mixer {
         }
     }
 
-    /// Its sliding window, if it has one.
-    pub fn window(self) -> Option<usize> {
+    /// Its softmax attention, if it is that.
+    pub fn attention(self) -> Option<Attention> {
         match self {
-            Self::Attention(attention) => attention.window,
+            Self::Attention(attention) => Some(attention),
             Self::Latent { .. } | Self::Linear(_) => None,
         }
+    }
+
+    /// Its sliding window, if it has one.
+    pub fn window(self) -> Option<usize> {
+        self.attention()?.window
     }
 }
 
@@ -207,9 +267,32 @@ pub struct Moe {
     pub shared_intermediate: usize,
     /// Whether the weights of a token's experts are scaled to sum to 1.
     pub renormalize: bool,
+    /// Whether the router and the routed experts' projections have a bias.
+    pub bias: bool,
+    /// Whether the output of the shared experts is multiplied by the sigmoid of one more projection.
+    pub shared_gate: bool,
+    /// Whether the router and the routed experts each read a norm of their own, each expert has a
+    /// scale, and the shared and the routed outputs are normed before they are added.
+    pub own_norms: bool,
 }
 
-/// The half of a layer that treats each token alone: `down(silu(gate(x)) * up(x))`, once or for
+/// How an MLP makes the input of its down projection from a gate and an up.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    /// `silu(gate) * up`
+    Silu,
+    /// `gelu(gate) * up`, with the approximation by `tanh`.
+    GeluTanh,
+    /// `gate * sigmoid(alpha * gate) * (up + 1)`, of a gate up to `limit` and an up within `±limit`.
+    ClampedSwiglu {
+        /// Steepens the sigmoid.
+        alpha: f32,
+        /// Where both are clamped.
+        limit: f32,
+    },
+}
+
+/// The half of a layer that treats each token alone: `down(activation(gate(x), up(x)))`, once or for
 /// each of a token's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mlp {

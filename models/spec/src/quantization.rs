@@ -3,22 +3,20 @@
 use serde_json::Value;
 
 use crate::files::field;
-use crate::{Formats, WeightFormat};
+use crate::spec::tally;
+use crate::{Formats, Scheme, WeightFormat};
 
 /// Where ModelOpt describes its quantization, beside or instead of `config.json`.
 pub const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 
-/// How the weights of a quantized checkpoint are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scheme {
-    /// E4M3 with a scale for the matrix or for each row.
-    Fp8,
-    /// E4M3 with a scale for each 128 x 128 weights.
-    Fp8Blocks,
-    /// E2M1 with an E4M3 scale for each 16 weights.
-    Nvfp4,
-    /// E2M1 with a power of two for each 32 weights.
-    Mxfp4,
+/// The format that a scheme, or none, is timed as.
+fn timed(scheme: Option<Scheme>) -> WeightFormat {
+    match scheme {
+        Some(Scheme::Fp8 | Scheme::Fp8Blocks) => WeightFormat::Fp8,
+        Some(Scheme::Nvfp4) => WeightFormat::Nvfp4,
+        Some(Scheme::Mxfp4) => WeightFormat::Mxfp4,
+        None => WeightFormat::Bf16,
+    }
 }
 
 /// The scheme of most matrices, from `quantization_config` or from ModelOpt's `quantization`.
@@ -30,6 +28,7 @@ pub(crate) fn declared(config: &Value) -> Result<Option<Scheme>, String> {
     let scheme = match method.map(|method| method.to_lowercase()).as_deref() {
         Some("compressed-tensors" | "compressed_tensors") => compressed_tensors(config),
         Some("fp8") => fp8(config).map(Some),
+        Some("mxfp4") => Ok(Some(Scheme::Mxfp4)),
         Some("modelopt" | "modelopt_fp4") => modelopt(config),
         None if config.get("quant_algo").is_some() => modelopt(config),
         other => Err(other.unwrap_or("an unnamed method").to_owned()),
@@ -60,6 +59,10 @@ fn blocks(size: &Value) -> Result<Scheme, String> {
 fn modelopt(config: &Value) -> Result<Option<Scheme>, String> {
     let config = config.get("quantization").unwrap_or(config);
     let group = config["group_size"].as_u64().unwrap_or(16);
+    if is_mixed(config) {
+        let [attention, feed_forward] = mixed(config)?;
+        return Ok(feed_forward.or(attention));
+    }
     match config["quant_algo"].as_str().map(str::to_uppercase).as_deref() {
         // Only its KV cache is quantized.
         None => Ok(None),
@@ -68,6 +71,20 @@ fn modelopt(config: &Value) -> Result<Option<Scheme>, String> {
         Some("NVFP4" | "W4A16_NVFP4") => Err(format!("ModelOpt's NVFP4 in groups of {group}")),
         Some(other) => Err(format!("ModelOpt's {other}")),
     }
+}
+
+fn is_mixed(config: &Value) -> bool {
+    config["quant_algo"] == "MIXED_PRECISION"
+}
+
+/// The commonest scheme in attention, and that in the other modules, where ModelOpt lists each.
+fn mixed(config: &Value) -> Result<[Option<Scheme>; 2], String> {
+    let modules = config["quantized_layers"].as_object();
+    let mut halves = [Vec::new(), Vec::new()];
+    for (name, module) in modules.ok_or("ModelOpt's MIXED_PRECISION without `quantized_layers`")? {
+        halves[usize::from(!name.contains("_attn"))].extend(modelopt(module)?);
+    }
+    Ok(halves.map(|all| tally(all.into_iter()).into_iter().max_by_key(|it| it.1).map(|it| it.0)))
 }
 
 fn compressed_tensors(config: &Value) -> Result<Option<Scheme>, String> {
@@ -121,6 +138,11 @@ pub(crate) fn stored(quantization: &Value) -> Result<Formats, String> {
     if quantization.is_null() {
         return Ok(Formats::all(WeightFormat::Bf16));
     }
+    if is_mixed(quantization) {
+        let unknown = |what| format!("checkpoints quantized with {what} are not modelled");
+        let [attention, feed_forward] = mixed(quantization).map_err(unknown)?.map(timed);
+        return Ok(Formats { attention, feed_forward });
+    }
     let name = ["quant_algo", "quant_method"].iter().find_map(|key| quantization[key].as_str());
     let name = name.unwrap_or("an unnamed method").to_lowercase();
     let group = quantization["config_groups"].as_object().and_then(|all| all.values().next());
@@ -132,10 +154,7 @@ pub(crate) fn stored(quantization: &Value) -> Result<Formats, String> {
         ("awq" | "gptq", _, Some(4)) | (_, Some("pack-quantized"), Some(4)) => WeightFormat::Int4,
         // A mix of formats is timed as the one that most of its matrices have.
         _ => match declared(quantization) {
-            Ok(Some(Scheme::Fp8 | Scheme::Fp8Blocks)) => WeightFormat::Fp8,
-            Ok(Some(Scheme::Nvfp4)) => WeightFormat::Nvfp4,
-            Ok(Some(Scheme::Mxfp4)) => WeightFormat::Mxfp4,
-            Ok(None) => WeightFormat::Bf16,
+            Ok(scheme) => timed(scheme),
             Err(_) => return Err(format!("checkpoints quantized with `{name}` are not modelled")),
         },
     };

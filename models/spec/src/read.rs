@@ -30,10 +30,10 @@ impl ModelSpec {
         Self::from_value(&parse(json)?, purpose)
     }
 
-    /// Of a model that also sees images, the simulator takes the text part.
+    /// Of a model that also sees images, this is the text part.
     pub(crate) fn from_value(outer: &Value, purpose: Purpose) -> Result<Self, String> {
         let mut text = match &outer["text_config"] {
-            text @ Value::Object(_) if purpose == Purpose::Simulate => text.clone(),
+            text @ Value::Object(_) => text.clone(),
             _ => outer.clone(),
         };
         let family = families::find(outer, &text, purpose)?;
@@ -49,7 +49,8 @@ impl ModelSpec {
         let quantization = config.keys.get("quantization_config");
         spec.set_quantization(quantization.unwrap_or(&text["compression_config"]), purpose)?;
         if purpose == Purpose::Serve {
-            foreign_keys::check_arithmetic(&config, &spec)?;
+            foreign_keys::check_arithmetic(&config, &spec, family.honours)?;
+            spec.add_eos_tokens(outer)?;
             spec.add_eos_tokens(&text)?;
         }
         Ok(spec)

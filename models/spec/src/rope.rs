@@ -25,6 +25,7 @@ struct RopeConfig {
     mscale_all_dim: Option<f32>,
     /// vLLM multiplies the attention factor by it; `transformers` does not know it.
     attn_factor: Option<f32>,
+    partial_rotary_factor: Option<f32>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -33,6 +34,8 @@ struct RopeConfig {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rope {
     theta: f32,
+    /// The share of a head that is rotated, from its start.
+    partial: f32,
     scaling: Scaling,
 }
 
@@ -42,6 +45,8 @@ pub struct Rope {
 enum Scaling {
     /// Every frequency is divided by the factor.
     Linear { factor: f32 },
+    /// The same for this share of the pairs. The others do not turn.
+    Proportional { factor: f32, share: f32 },
     /// Blends by the number of turns.
     Llama3 { factor: f32, low: f32, high: f32, context: f32 },
     /// Blends by the index of the pair, between whole indices if `truncate` is set (Peng et al.).
@@ -57,7 +62,7 @@ impl RopeConfig {
     /// Refuses settings such as `llama_4_scaling_beta`, which would change the angles.
     fn check_others(&self) -> Result<(), String> {
         let is_harmless = |key: &str, value: &Value| match key {
-            "partial_rotary_factor" | "extrapolation_factor" => *value == 1.0,
+            "extrapolation_factor" => *value == 1.0,
             "truncate" => value.is_boolean() || value.is_null(),
             // The sections of multimodal RoPE all have the same position in text.
             "finetuned" | "mrope_section" | "mrope_interleaved" => true,
@@ -102,9 +107,18 @@ impl Rope {
         let original = "original_max_position_embeddings";
         let context = field(keys, original)?.or(config.original_max_position_embeddings);
         let context = || positive(context.or(longest), original);
+        let key = "partial_rotary_factor";
+        let mut partial = config.partial_rotary_factor.or(field(keys, key)?).unwrap_or(1.0);
+        if !(0.0..=1.0).contains(&partial) {
+            return Err(format!("`{key}` is {partial}, which is not from 0 to 1"));
+        }
         let scaling = match config.rope_type.as_ref().or(config.older_type.as_ref()).map(|s| &**s) {
             None | Some("default") => Scaling::Linear { factor: 1.0 },
             Some("linear") => Scaling::Linear { factor: positive(config.factor, "factor")? },
+            Some("proportional") => Scaling::Proportional {
+                factor: positive(config.factor.or(Some(1.0)), "factor")?,
+                share: std::mem::replace(&mut partial, 1.0),
+            },
             Some("llama3") => Scaling::Llama3 {
                 factor: positive(config.factor, "factor")?,
                 low: positive(config.low_freq_factor, "low_freq_factor")?,
@@ -116,26 +130,46 @@ impl Rope {
         };
         config.check_others()?;
         let theta = positive(config.rope_theta.or(field(keys, "rope_theta")?), "rope_theta")?;
-        Ok(Self { theta, scaling })
+        Ok(Self { theta, partial, scaling })
     }
 
-    /// Radians per position for each pair of a head's dimensions; `i` pairs with `i + head_dim / 2`.
+    /// Refuses it if it leaves out the end of a head, for a family that would pass over that setting.
+    pub(crate) fn whole(self) -> Result<Self, String> {
+        match self.partial {
+            1.0 => Ok(self),
+            share => {
+                Err(format!("`partial_rotary_factor: {share}` is not supported for this family"))
+            }
+        }
+    }
+
+    /// How many of a head's first dimensions are rotated.
+    pub fn rotary_dim(&self, head_dim: usize) -> usize {
+        (head_dim as f32 * self.partial) as usize
+    }
+
+    /// Radians per position for each pair of a head's rotated dimensions; `i` pairs with
+    /// `i + rotary_dim / 2`.
     pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
+        let dim = self.rotary_dim(head_dim);
         let frequency = |pair: usize| {
-            let plain = self.theta.powf((2 * pair) as f32 / head_dim as f32).recip();
+            let plain = self.theta.powf((2 * pair) as f32 / dim as f32).recip();
             let (kept, factor) = match self.scaling {
                 Scaling::Linear { factor } => return plain / factor,
+                Scaling::Proportional { factor, share } => {
+                    let turns = pair < (share * dim as f32) as usize / 2;
+                    return if turns { plain / factor } else { 0.0 };
+                }
                 Scaling::Llama3 { factor, low, high, context } => {
                     ((context * plain / TAU - low) / (high - low), factor)
                 }
                 Scaling::Yarn { factor, low, high, context, truncate, .. } => {
-                    let pair_that_turns = |turns: f32| {
-                        (context / (turns * TAU)).log(self.theta) * head_dim as f32 / 2.0
-                    };
+                    let pair_that_turns =
+                        |turns: f32| (context / (turns * TAU)).log(self.theta) * dim as f32 / 2.0;
                     let (first, last) = (pair_that_turns(high), pair_that_turns(low));
                     let (first, last) =
                         if truncate { (first.floor(), last.ceil()) } else { (first, last) };
-                    let (first, last) = (first.max(0.0), last.min(head_dim as f32 - 1.0));
+                    let (first, last) = (first.max(0.0), last.min(dim as f32 - 1.0));
                     let span = if first == last { 0.001 } else { last - first };
                     (1.0 - (pair as f32 - first) / span, factor)
                 }
@@ -143,10 +177,10 @@ impl Rope {
             let kept = kept.clamp(0.0, 1.0);
             kept * plain + (1.0 - kept) * plain / factor
         };
-        (0..head_dim / 2).map(frequency).collect()
+        (0..dim / 2).map(frequency).collect()
     }
 
-    /// What rotation multiplies the length of a query or key by.
+    /// What rotation multiplies the rotated part of a query or key by.
     pub fn attention_factor(&self) -> f32 {
         match self.scaling {
             Scaling::Yarn { attention_factor, .. } => attention_factor,

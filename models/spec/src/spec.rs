@@ -1,15 +1,15 @@
 //! A model as an ordered list of layers, and the figures that follow from it.
 
 use crate::{
-    Attention, Formats, GatedDeltaNet, Heads, LayerSpec, Mixer, Mlp, Moe, Rope, Scheme,
+    Activation, Attention, Formats, GatedDeltaNet, Heads, LayerSpec, Mixer, Mlp, Moe, Rope, Scheme,
     TensorNames, WeightFormat,
 };
 
 /// A decoder-only model.
 ///
-/// One that was read [to be served](crate::Purpose::Serve) has [`Attention`] in every layer, and its
-/// layers agree in their heads, their RoPE and the sizes of their experts. Of a family that is only
-/// simulated, it holds what decides time and memory.
+/// One that was read [to be served](crate::Purpose::Serve) has [`Attention`] in some layers and a
+/// [`GatedDeltaNet`] in any others. The latter all have the same sizes, and so do its experts. Of a
+/// family that is only simulated, it holds what decides time and memory.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelSpec {
@@ -23,12 +23,23 @@ pub struct ModelSpec {
     pub layers: Vec<LayerSpec>,
     /// Added to the mean square in each norm.
     pub norm_eps: f32,
+    /// Whether a norm multiplies by 1 more than its stored weights. That of a gated delta net never does.
+    pub zero_centered_norms: bool,
+    /// Whether what each half of a layer adds to the residual stream is normed first, and the stream
+    /// is multiplied by a learned scalar after each layer.
+    pub post_norms: bool,
+    /// That of every MLP and expert.
+    pub activation: Activation,
+    /// Width of the embedding that a token has for each layer; 0 if it has none.
+    pub per_layer_input: usize,
     /// Multiplies a token's embedding.
     pub embedding_scale: f32,
     /// Multiplies what each half of a layer adds to the residual stream.
     pub residual_scale: f32,
     /// Multiplies the logits.
     pub logit_scale: f32,
+    /// Makes `cap * tanh(logit / cap)` of each logit.
+    pub logit_cap: Option<f32>,
     /// Whether the output head is the embedding table.
     pub tied_embeddings: bool,
     /// Whether window layers share the blocks of the layers that see every token, if there are both.
@@ -43,13 +54,15 @@ pub struct ModelSpec {
     /// Each way in which a checkpoint may name its tensors, the published one first. A family that
     /// is only simulated has none.
     pub tensors: &'static [TensorNames],
+    /// The module around all but the head: `model`, or its text model if that has siblings.
+    pub tensor_root: &'static str,
 }
 
 impl ModelSpec {
     /// The attention of a layer.
     ///
     /// # Panics
-    /// If it has another mixer, which no model that is served does.
+    /// If it has another mixer.
     pub fn attention(&self, layer: usize) -> &Attention {
         match &self.layers[layer].mixer {
             Mixer::Attention(attention) => attention,
@@ -57,17 +70,27 @@ impl ModelSpec {
         }
     }
 
-    /// The heads of every layer of a model that is served.
-    pub fn heads(&self) -> Heads {
-        self.attention(0).heads
+    /// The attention of each layer that has it.
+    pub fn attentions(&self) -> impl Iterator<Item = Attention> {
+        self.layers.iter().filter_map(|layer| layer.mixer.attention())
     }
 
-    /// The position embedding of the layers that have one.
+    /// The heads of its first attention, in a model that is served.
+    pub fn heads(&self) -> Heads {
+        self.attentions().next().expect("a model that is served has attention").heads
+    }
+
+    /// The position embedding of the first layer that has one.
     pub fn rope(&self) -> Option<Rope> {
-        self.layers.iter().find_map(|layer| match layer.mixer {
-            Mixer::Attention(attention) => attention.rope,
-            _ => None,
-        })
+        self.attentions().find_map(|attention| attention.rope)
+    }
+
+    /// The widest output of a mixer's input projections, and the widest input of its output
+    /// projection, in a model that is served.
+    pub fn mixer_widths(&self) -> (usize, usize) {
+        let attentions = self.attentions().map(|it| (it.row().width, it.heads.q_width()));
+        let all = attentions.chain(self.linear().map(|it| (it.row_width(), it.value_width())));
+        all.fold((0, 0), |most, widths| (most.0.max(widths.0), most.1.max(widths.1)))
     }
 
     /// The linear attention of the layers that have it.
@@ -83,16 +106,25 @@ impl ModelSpec {
         self.layers.iter().find_map(|layer| layer.mlp.moe())
     }
 
-    /// The inner width of its dense MLPs or shared experts; 0 if it has neither.
+    /// The widest inner width of its dense MLPs or shared experts; 0 if it has neither.
     pub fn dense_width(&self) -> usize {
         self.layers.iter().map(|layer| layer.mlp.dense_width()).max().unwrap_or(0)
     }
 
     /// The number of inputs of each of the layers' matrices, in a model that is served.
     pub fn input_widths(&self) -> Vec<usize> {
-        let expert = self.moe().map_or(0, |moe| moe.intermediate);
-        let widths = [self.hidden, self.heads().q_width(), self.dense_width(), expert];
-        widths.into_iter().filter(|&width| width > 0).collect()
+        let mut widths = vec![self.hidden];
+        widths.extend(self.attentions().map(|attention| attention.heads.q_width()));
+        widths.extend(self.linear().map(GatedDeltaNet::value_width));
+        widths.extend(self.layers.iter().map(|layer| layer.mlp.dense_width()));
+        widths.extend(self.moe().map(|moe| moe.intermediate));
+        widths.retain(|&width| width > 0);
+        tally(widths.into_iter()).into_iter().map(|(width, _)| width).collect()
+    }
+
+    /// The weights of the table of per-layer embeddings.
+    pub fn per_layer_table(&self) -> usize {
+        self.vocab * self.layers.len() * self.per_layer_input
     }
 
     /// Each kind of mixer, and how many layers have it.
@@ -136,6 +168,7 @@ impl ModelSpec {
     /// The number of weights in all matrices.
     pub fn parameters(&self) -> f64 {
         self.count(|moe| moe.experts, if self.tied_embeddings { 1 } else { 2 })
+            + self.per_layer_table() as f64
     }
 
     /// The weights that one token is multiplied with, the head included.
@@ -148,13 +181,15 @@ impl ModelSpec {
             let matrices = mixer.matrices(self.hidden, 1).into_iter();
             let routed = mlp.moe().map_or(0, |m| 3 * experts(m) * m.intermediate + m.experts);
             matrices.map(|(n, k)| n as f64 * k as f64).sum::<f64>()
-                + (3 * mlp.dense_width() + routed) as f64 * self.hidden as f64
+                + (3 * (mlp.dense_width() + self.per_layer_input) + routed) as f64
+                    * self.hidden as f64
         });
         layers.sum::<f64>() + (tables * self.vocab * self.hidden) as f64
     }
 }
 
-fn tally<T: PartialEq>(layers: impl Iterator<Item = T>) -> Vec<(T, usize)> {
+/// Each distinct item, and how often it occurs.
+pub(crate) fn tally<T: PartialEq>(layers: impl Iterator<Item = T>) -> Vec<(T, usize)> {
     let mut kinds: Vec<(T, usize)> = Vec::new();
     for layer in layers {
         match kinds.iter_mut().find(|(kind, _)| *kind == layer) {

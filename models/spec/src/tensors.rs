@@ -9,7 +9,8 @@ pub struct MlpNames {
     pub down: &'static str,
 }
 
-/// Names of modules, without `.weight`. Those of a layer follow `{layers}.{index}.`.
+/// Names of modules, without `.weight`. All but the head follow the model's
+/// [root](crate::ModelSpec::tensor_root), and those of a layer then `{layers}.{index}`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct TensorNames {
@@ -31,15 +32,18 @@ pub struct TensorNames {
     pub experts: MlpNames,
     /// Whether the experts' tensors have the name of their module alone, with no `.weight`.
     pub bare_experts: bool,
+    /// Whether the experts' gates and ups alternate, and their matrices are transposed unless they are
+    /// quantized.
+    pub interleaved_experts: bool,
 }
 
 impl TensorNames {
     /// The names of Llama, with those that `transformers` gives experts by default.
     pub(crate) const LLAMA: Self = Self {
-        embedding: "model.embed_tokens",
+        embedding: "embed_tokens",
         head: "lm_head",
-        final_norm: "model.norm",
-        layers: "model.layers",
+        final_norm: "norm",
+        layers: "layers",
         attention_norm: "input_layernorm",
         attention: "self_attn",
         qkv: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -53,6 +57,7 @@ impl TensorNames {
             down: "mlp.experts.{}.down_proj",
         },
         bare_experts: false,
+        interleaved_experts: false,
     };
 
     /// The same with experts as `transformers` holds them in memory, and saves them on request.
@@ -61,9 +66,4 @@ impl TensorNames {
         bare_experts: true,
         ..Self::LLAMA
     };
-
-    /// The full name of a module of a layer.
-    pub fn in_layer(&self, layer: usize, module: &str) -> String {
-        format!("{}.{layer}.{module}", self.layers)
-    }
 }

@@ -71,3 +71,16 @@ impl fmt::Display for Formats {
         Ok(())
     }
 }
+
+/// How the weights of a quantized checkpoint are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    /// E4M3 with a scale for the matrix or for each row.
+    Fp8,
+    /// E4M3 with a scale for each 128 x 128 weights.
+    Fp8Blocks,
+    /// E2M1 with an E4M3 scale for each 16 weights.
+    Nvfp4,
+    /// E2M1 with a power of two for each 32 weights.
+    Mxfp4,
+}

@@ -85,7 +85,10 @@ fn attn_factor_multiplies_as_in_vllm() {
 fn what_cannot_run_is_refused_by_name() {
     let cases = [
         (json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
-        (json!({"model_type": "gpt_oss"}), "`gpt_oss`) is not supported; these types are: llama,"),
+        (
+            json!({"model_type": "glm4_moe"}),
+            "`glm4_moe`) is not supported; these types are: llama,",
+        ),
         (json!({"rope_scaling": {"rope_type": "longrope", "long_factor": []}}), "longrope"),
         (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8}}), "low_freq_factor"),
         (json!({"rope_parameters": {"llama_4_scaling_beta": 0.1}}), "llama_4_scaling_beta"),

@@ -136,6 +136,9 @@ pub(super) fn load_models(
 /// About what the activations and logits of a step take on a CPU.
 fn step_bytes(spec: &ModelSpec, tokens: usize) -> u64 {
     let experts = spec.moe().map_or(0, |moe| moe.top_k * (moe.intermediate + spec.hidden));
-    let widths = spec.input_widths().iter().sum::<usize>() + spec.hidden + spec.heads().qkv_width();
+    let widths = spec.input_widths().iter().sum::<usize>()
+        + spec.hidden
+        + 2 * spec.mixer_widths().0
+        + 2 * spec.layers.len() * spec.per_layer_input;
     (size_of::<f32>() * (tokens * (widths + experts) + CPU_BATCH.1 * spec.vocab)) as u64
 }

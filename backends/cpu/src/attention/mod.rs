@@ -10,10 +10,11 @@ use half::f16;
 use terrace_model::sampler::{maximum, total};
 use terrace_model::{AttentionParams, KvDtype, exp};
 use terrace_scheduler::Chunk;
-use terrace_spec::{Heads, ModelSpec};
+use terrace_spec::{Attention, Heads, ModelSpec, Rope};
 
-use crate::cache::KvCache;
-use crate::norm::rms_norm;
+use crate::activation::sigmoid;
+use crate::cache::{KvCache, PageLayout};
+use crate::norm::{inverse_rms, rms_norm};
 use crate::simd::{FP8_DIVISOR, LANES, Line, Simd};
 use crate::threads::{Disjoint, Threads};
 use crate::tile::{F16, Fp8, Matmul, Packing, TILE_ROWS};
@@ -51,22 +52,19 @@ pub(crate) struct CachedLayer<'a> {
     pub(crate) params: &'a AttentionParams,
 }
 
-/// What all layers of a step share.
-pub(crate) struct AttentionBatch<'a> {
-    heads: Heads,
-    norm_eps: f32,
-    chunks: &'a [Chunk],
-    /// For each token, the sine and cosine of each pair of dimensions.
+/// What the layers of a step with the same heads and RoPE share.
+struct Plan<'a> {
+    kind: (Heads, Option<Rope>),
+    /// The pairs of dimensions that are rotated.
+    pairs: usize,
+    /// For each token, the sine and cosine of each pair.
     angles: Vec<(f32, f32)>,
     tasks: Vec<Task<'a>>,
-    /// Round queries and attention weights to `f16`, as the CUDA kernel does.
-    round_like_cuda: bool,
 }
 
-impl<'a> AttentionBatch<'a> {
-    pub(crate) fn new(spec: &ModelSpec, chunks: &'a [Chunk], round_like_cuda: bool) -> Self {
-        let heads = spec.heads();
-        let frequencies = spec.rope().map(|rope| rope.frequencies(heads.dim)).unwrap_or_default();
+impl<'a> Plan<'a> {
+    fn new(Attention { heads, rope, .. }: Attention, chunks: &'a [Chunk]) -> Self {
+        let frequencies = rope.map(|rope| rope.frequencies(heads.dim)).unwrap_or_default();
         let (mut angles, mut tasks, mut first_token) = (Vec::new(), Vec::new(), 0);
         for chunk in chunks {
             for position in chunk.start..chunk.start + chunk.len {
@@ -79,7 +77,34 @@ impl<'a> AttentionBatch<'a> {
             }
             first_token += chunk.len;
         }
-        Self { heads, norm_eps: spec.norm_eps, chunks, angles, tasks, round_like_cuda }
+        Self { kind: (heads, rope), pairs: frequencies.len(), angles, tasks }
+    }
+}
+
+/// What all layers of a step share.
+pub(crate) struct AttentionBatch<'a> {
+    norm_eps: f32,
+    pub(crate) chunks: &'a [Chunk],
+    plans: Vec<Plan<'a>>,
+    /// Round queries and attention weights to `f16`, as the CUDA kernel does.
+    round_like_cuda: bool,
+}
+
+impl<'a> AttentionBatch<'a> {
+    pub(crate) fn new(spec: &ModelSpec, chunks: &'a [Chunk], round_like_cuda: bool) -> Self {
+        let mut batch =
+            Self { norm_eps: spec.norm_eps, chunks, plans: Vec::new(), round_like_cuda };
+        for attention in spec.attentions() {
+            if batch.plans.iter().all(|plan| plan.kind != (attention.heads, attention.rope)) {
+                batch.plans.push(Plan::new(attention, chunks));
+            }
+        }
+        batch
+    }
+
+    fn plan(&self, spec: &Attention) -> &Plan<'a> {
+        let plan = self.plans.iter().find(|plan| plan.kind == (spec.heads, spec.rope));
+        plan.expect("the layer is one of the model's")
     }
 
     /// Adds the bias to `qkv`, norms and rotates its queries and keys, and stores its keys and values.
@@ -90,32 +115,43 @@ impl<'a> AttentionBatch<'a> {
         params: &AttentionParams,
         qkv: &mut [f32],
     ) {
-        let (heads, pairs) = (self.heads, self.heads.dim / 2);
-        let mut tokens = qkv.chunks_mut(heads.qkv_width()).enumerate();
+        let (spec, plan) = (&params.spec, self.plan(&params.spec));
+        let (places, dim) = (spec.row(), spec.heads.dim);
+        let (layout, mut values) = (cache.layout.pages(layer, spec.heads), Vec::new());
+        let mut tokens = qkv.chunks_mut(places.width).enumerate();
         for chunk in self.chunks {
             for (position, (token, row)) in (chunk.start..chunk.start + chunk.len).zip(&mut tokens)
             {
                 if let Some(bias) = &params.bias {
                     row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
                 }
-                for (index, head) in
-                    row.chunks_mut(heads.dim).take(heads.query + heads.kv).enumerate()
-                {
-                    if let Some([queries, keys]) = &params.norms {
-                        let weights = if index < heads.query { queries } else { keys };
-                        rms_norm(head, weights, self.norm_eps);
-                    }
-                    if params.spec.rope.is_some() {
-                        rotate(head, &self.angles[token * pairs..][..pairs]);
-                    }
+                let turn = |head: &mut [f32], norm: usize| {
+                    params
+                        .norms
+                        .iter()
+                        .for_each(|norms| rms_norm(head, &norms[norm], self.norm_eps));
+                    rotate(head, &plan.angles[token * plan.pairs..][..plan.pairs]);
+                };
+                row[..places.keys]
+                    .chunks_mut(places.query_stride)
+                    .for_each(|it| turn(&mut it[..dim], 0));
+                if spec.kv_from.is_some() {
+                    continue;
                 }
-                let cached = &mut row[heads.q_width()..];
-                let scaled = cached.chunks_mut(heads.dim).zip(&params.kv_scales);
+                // The keys may be turned in the place of the values.
+                row[places.values..].clone_into(&mut values);
+                let keys = &mut row[places.keys..][..values.len()];
+                keys.chunks_mut(dim).for_each(|head| turn(head, 1));
+                for head in values.chunks_mut(dim).filter(|_| spec.value_norm) {
+                    let scale = inverse_rms(head, self.norm_eps);
+                    head.iter_mut().for_each(|x| *x *= scale);
+                }
+                let scaled =
+                    keys.chunks_mut(dim).chain(values.chunks_mut(dim)).zip(&params.kv_scales);
                 for (head, scale) in scaled.filter(|(_, scale)| **scale != 1.0) {
                     head.iter_mut().for_each(|x| *x /= scale);
                 }
-                let (keys, values) = cached.split_at_mut(heads.kv_width());
-                cache.write(&chunk.block_tables.full, layer, position, keys, values);
+                cache.write(&layout, &chunk.block_tables, position, keys, &mut values);
             }
         }
     }
@@ -125,15 +161,16 @@ impl<'a> AttentionBatch<'a> {
         &self,
         simd: S,
         threads: &Threads,
-        layer: CachedLayer,
+        CachedLayer { cache, index, params }: CachedLayer,
         qkv: &[f32],
         out: &mut [f32],
     ) {
-        let out = Disjoint::new(out);
-        threads.run(self.heads.kv * self.tasks.len(), |index| {
-            let (head, task) = (index / self.tasks.len(), &self.tasks[index % self.tasks.len()]);
-            let work = HeadTask { attention: self, task, layer, head };
-            SCRATCH.with_borrow_mut(|scratch| match layer.cache.layout.dtype {
+        let (heads, tasks) = (params.spec.heads, &self.plan(&params.spec).tasks);
+        let (layout, out) = (&cache.layout.pages(index, heads), Disjoint::new(out));
+        threads.run(heads.kv * tasks.len(), |index| {
+            let (head, task) = (index / tasks.len(), &tasks[index % tasks.len()]);
+            let work = HeadTask { attention: self, task, cache, layout, params, head };
+            SCRATCH.with_borrow_mut(|scratch| match layout.dtype {
                 KvDtype::Auto => work.run::<S, F16>(simd, qkv, scratch, &out),
                 KvDtype::Fp8 => work.run::<S, Fp8>(simd, qkv, scratch, &out),
             });
@@ -145,7 +182,9 @@ impl<'a> AttentionBatch<'a> {
 struct HeadTask<'a> {
     attention: &'a AttentionBatch<'a>,
     task: &'a Task<'a>,
-    layer: CachedLayer<'a>,
+    cache: &'a KvCache,
+    layout: &'a PageLayout,
+    params: &'a AttentionParams,
     head: usize,
 }
 
@@ -157,23 +196,25 @@ impl HeadTask<'_> {
         scratch: &mut Scratch,
         out: &Disjoint<f32>,
     ) {
-        let Self { task, layer: CachedLayer { cache, index: layer, .. }, .. } = *self;
+        let Self { task, cache, layout, params, .. } = *self;
         let Scratch { pages, queries, scores, sums } = scratch;
-        let (heads, layout) = (self.attention.heads, &cache.layout);
+        let (heads, places) = (params.spec.heads, params.spec.row());
         let (rows, dim) = (task.rows.len(), heads.dim);
 
         // Blocks that lie wholly before the window are not read.
         let first_block = self.earliest(task.rows.start) / layout.block_size;
-        let (blocks, skipped) =
-            (&task.chunk.block_tables.full[first_block..], first_block * layout.block_size);
+        let (first_page, skipped) =
+            (first_block * layout.block_pages, first_block * layout.block_size);
         let page_count = layout.slot(self.position(task.rows.end - 1) - skipped) / LANES + 1;
-        let page_start = |page| layout.page_start(blocks, layer, self.head, page);
+        let page_start =
+            |page| layout.page_start(&task.chunk.block_tables, self.head, first_page + page);
         pages.clear();
         pages.extend((0..page_count).map(page_start));
         let pages = &pages[..];
+        let query = |row| &qkv[self.offset(row, places.width, places.query_stride)..];
         queries.clear();
         for row in task.rows.clone() {
-            queries.extend(&qkv[self.offset(row, heads.qkv_width())..][..dim]);
+            queries.extend(&query(row)[..dim]);
         }
         self.round(queries);
 
@@ -191,24 +232,26 @@ impl HeadTask<'_> {
         };
         // After the last keys come the first values.
         let later = |page: usize, offset: usize| match pages.get(page + PAGES_AHEAD) {
-            Some(&start) => cache.page(start).as_ptr().wrapping_add(offset),
+            Some(&start) => cache.page(layout, start).as_ptr().wrapping_add(offset),
             None => {
                 let start = pages[(page + PAGES_AHEAD - page_count).min(page_count - 1)];
-                cache.page(start).as_ptr().wrapping_add(layout.value_offset(0))
+                cache.page(layout, start).as_ptr().wrapping_add(layout.value_offset(0))
             }
         };
-        matmul.run::<S, W>(simd, |page, _| (cache.page(pages[page]), later(page, 0)));
+        matmul.run::<S, W>(simd, |page, _| (cache.page(layout, pages[page]), later(page, 0)));
 
         let weights: &mut [f32] = bytemuck::cast_slice_mut(scores);
         let mut totals = [0.0; TASK_ROWS];
-        let scale = self.layer.params.spec.score_scale() * self.shortfall(self.head);
+        let scale = self.params.spec.score_scale() * self.shortfall(self.head);
         simd.enable(
             #[inline(always)]
             || {
                 for (index, scores) in weights.chunks_exact_mut(page_count * LANES).enumerate() {
                     let row = task.rows.start + index;
                     let (first, last) = (self.earliest(row), self.position(row));
-                    totals[index] = self.soften(scores, scale, first - skipped, last - skipped);
+                    let sink = params.sinks.as_ref().map(|sinks| sinks[self.query_head(row)]);
+                    totals[index] =
+                        self.soften(scores, scale, sink, first - skipped, last - skipped);
                 }
             },
         );
@@ -228,26 +271,35 @@ impl HeadTask<'_> {
         };
         matmul.run::<S, W>(simd, |panel, page| {
             let offset = layout.value_offset(panel);
-            (&cache.page(pages[page])[offset..], later(page, offset))
+            (&cache.page(layout, pages[page])[offset..], later(page, offset))
         });
 
         let shortfall = self.shortfall(heads.kv + self.head);
         for ((row, sums), total) in
             task.rows.clone().zip(sums.chunks(layout.value_panels)).zip(totals)
         {
-            let start = self.offset(row, heads.q_width());
+            let start = self.offset(row, heads.q_width(), dim);
             // SAFETY: only this task has this head of this token.
             let out = unsafe { out.slice(start..start + dim) };
             let sums: &[f32] = bytemuck::cast_slice(sums);
             out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total * shortfall);
+            let gates = &query(row)[dim..places.query_stride];
+            out.iter_mut().zip(gates).for_each(|(out, &gate)| *out *= sigmoid(gate));
         }
     }
 
     /// Turns scores into weights that are zero but for the tokens `first` to `last`, and returns
-    /// their total.
+    /// their total with that of the sink.
     #[inline(always)]
-    fn soften(&self, scores: &mut [f32], scale: f32, first: usize, last: usize) -> f32 {
-        let layout = &self.layer.cache.layout;
+    fn soften(
+        &self,
+        scores: &mut [f32],
+        scale: f32,
+        sink: Option<f32>,
+        first: usize,
+        last: usize,
+    ) -> f32 {
+        let layout = self.layout;
         scores[..layout.slot(first)].fill(f32::NEG_INFINITY);
         scores[layout.slot(last) + 1..].fill(f32::NEG_INFINITY);
         if !layout.block_size.is_multiple_of(LANES) {
@@ -261,13 +313,13 @@ impl HeadTask<'_> {
             let exponent = (*score - best) * scale;
             *score = if exponent > -60.0 { exp(exponent) } else { 0.0 };
         }
-        total(scores)
+        total(scores) + sink.map_or(0.0, |sink| exp(sink - best * scale))
     }
 
     /// What a matmul with a cached head comes out short by. Value heads count after key heads.
     fn shortfall(&self, head: usize) -> f32 {
-        let is_fp8 = self.layer.cache.layout.dtype == KvDtype::Fp8;
-        self.layer.params.kv_scales[head] * if is_fp8 { FP8_DIVISOR } else { 1.0 }
+        let is_fp8 = self.layout.dtype == KvDtype::Fp8;
+        self.params.kv_scales[head] * if is_fp8 { FP8_DIVISOR } else { 1.0 }
     }
 
     fn round(&self, values: &mut [f32]) {
@@ -278,7 +330,12 @@ impl HeadTask<'_> {
 
     #[inline(always)]
     fn group(&self) -> usize {
-        self.attention.heads.group()
+        self.params.spec.heads.group()
+    }
+
+    #[inline(always)]
+    fn query_head(&self, row: usize) -> usize {
+        self.head * self.group() + row % self.group()
     }
 
     #[inline(always)]
@@ -289,17 +346,12 @@ impl HeadTask<'_> {
     /// The first position that a row sees.
     #[inline(always)]
     fn earliest(&self, row: usize) -> usize {
-        self.layer
-            .params
-            .spec
-            .window
-            .map_or(0, |window| (self.position(row) + 1).saturating_sub(window))
+        self.params.spec.window.map_or(0, |window| (self.position(row) + 1).saturating_sub(window))
     }
 
-    /// Where a row's head lies in a buffer whose tokens are `width` apart.
-    fn offset(&self, row: usize, width: usize) -> usize {
-        let (token, head) = (row / self.group(), self.head * self.group() + row % self.group());
-        (self.task.first_token + token) * width + head * self.attention.heads.dim
+    /// Where a row's head lies in a buffer whose tokens are `width` apart, and its heads `stride`.
+    fn offset(&self, row: usize, width: usize, stride: usize) -> usize {
+        (self.task.first_token + row / self.group()) * width + self.query_head(row) * stride
     }
 }
 

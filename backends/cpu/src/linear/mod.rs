@@ -14,11 +14,13 @@ mod tests;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use terrace_model::{Format, exp};
+use terrace_model::Format;
+use terrace_spec::Activation;
 
 use self::activations::Activations;
 pub(crate) use self::packed::Packed;
 use self::packed::{MXFP4_BYTES, NVFP4_BYTES, TASK_PANELS};
+use crate::activation::activate;
 use crate::simd::{ByteBlock, LANES, Line, Simd};
 use crate::threads::{Disjoint, Threads};
 
@@ -40,30 +42,42 @@ thread_local! {
 }
 
 /// What becomes of the outputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Finish {
     /// They are written side by side.
     Store,
     /// They are added to what is there.
     Add,
-    /// There are two matrices, and SiLU of the first gates the second.
-    Gate,
+    /// There are two matrices, of gates and of ups.
+    Gate(Activation),
 }
 
-/// Multiplies the rows of `x` with each of `parts`.
+impl Finish {
+    /// The matrices whose outputs lie side by side.
+    fn side_by_side(self, parts: &[Packed]) -> &[Packed] {
+        if matches!(self, Self::Gate(_)) { &parts[..1] } else { parts }
+    }
+
+    /// The width of a row of outputs.
+    pub(crate) fn width(self, parts: &[Packed]) -> usize {
+        self.side_by_side(parts).iter().map(|part| part.rows).sum()
+    }
+}
+
+/// Multiplies the rows of `x` with each of `parts`. A `bias` has a value for each of their rows.
 pub(crate) fn project<S: Simd>(
     simd: S,
     threads: &Threads,
     x: &[f32],
     parts: &[Packed],
+    bias: Option<&[f32]>,
     finish: Finish,
     out: &mut [f32],
 ) {
     let cols = parts[0].cols;
     let rows = x.len() / cols;
     let task_rows = rows.div_ceil(rows.div_ceil(TASK_ROWS)).next_multiple_of(ROW_UNIT);
-    let side_by_side = if finish == Finish::Gate { &parts[..1] } else { parts };
-    let width: usize = side_by_side.iter().map(|part| part.rows).sum();
+    let (side_by_side, width) = (finish.side_by_side(parts), finish.width(parts));
     let groups: usize = side_by_side.iter().map(groups_of).sum();
     assert_eq!((x.len(), out.len()), (rows * cols, rows * width));
 
@@ -94,7 +108,7 @@ pub(crate) fn project<S: Simd>(
         let (part, first_column, panels) = locate(side_by_side, task % groups);
         SUMS.with_borrow_mut(|[sums, ups]| {
             multiply(simd, &activations, part, panels.clone(), sums);
-            if finish == Finish::Gate {
+            if matches!(finish, Finish::Gate(_)) {
                 multiply(simd, &activations, &parts[1], panels.clone(), ups);
             }
             simd.enable(
@@ -103,15 +117,16 @@ pub(crate) fn project<S: Simd>(
                     for row in 0..rows {
                         for (index, panel) in panels.clone().enumerate() {
                             let columns = LANES.min(part.rows - panel * LANES);
-                            let start = (first_row + row) * width + first_column + panel * LANES;
+                            let column = first_column + panel * LANES;
+                            let start = (first_row + row) * width + column;
                             // SAFETY: only this task has these rows of this panel.
                             let out = unsafe { out.slice(start..start + columns) };
                             let mut values = part.scaled(panel, &sums[index * rows + row]);
-                            if finish == Finish::Gate {
-                                gate(
-                                    &mut values,
-                                    &parts[1].scaled(panel, &ups[index * rows + row]),
-                                );
+                            add_bias(&mut values, bias, column..column + columns);
+                            if let Finish::Gate(activation) = finish {
+                                let mut ups = parts[1].scaled(panel, &ups[index * rows + row]);
+                                add_bias(&mut ups, bias, width + column..width + column + columns);
+                                activate(activation, &mut values, &ups);
                             }
                             write(out, &values, finish == Finish::Add);
                         }
@@ -197,9 +212,12 @@ fn multiply<S: Simd>(
 }
 
 #[inline(always)]
-fn gate(gates: &mut [f32; LANES], ups: &[f32; LANES]) {
-    for (gate, up) in gates.iter_mut().zip(ups) {
-        *gate = *gate / (1.0 + exp(-*gate)) * up;
+fn add_bias(values: &mut [f32; LANES], bias: Option<&[f32]>, columns: Range<usize>) {
+    if let Some(bias) = bias {
+        // A copy of known length keeps `values` in a register.
+        let mut padded = [0.0; LANES];
+        padded[..columns.len()].copy_from_slice(&bias[columns]);
+        values.iter_mut().zip(padded).for_each(|(value, bias)| *value += bias);
     }
 }
 

@@ -19,8 +19,8 @@ pub(super) const MXFP4_BYTES: usize = 2 * FP4_CODE_BYTES + LANES;
 const PREFETCH_BYTES: usize = 2048;
 
 pub(crate) struct Packed {
-    pub(super) rows: usize,
-    pub(super) cols: usize,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
     pub(crate) format: Format,
     /// The matrix unit, if it takes this matrix.
     pub(super) amx: Option<Amx>,

@@ -5,6 +5,7 @@ use proptest::sample::select;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use terrace_model::{Format, Matrix};
+use terrace_spec::Activation;
 
 use super::{Finish, Packed, project};
 use crate::Isa;
@@ -46,7 +47,7 @@ fn run(isa: Isa, x: &[f32], matrices: &[Matrix], finish: Finish, out: &mut [f32]
     let (arena, threads) = (Arena::default(), Threads::new(2).unwrap());
     let parts: Vec<_> =
         matrices.iter().map(|m| Packed::new(isa, m, &arena, &threads).unwrap()).collect();
-    dispatch!(isa, simd => project(simd, &threads, x, &parts, finish, out));
+    dispatch!(isa, simd => project(simd, &threads, x, &parts, None, finish, out));
 }
 
 fn reference(x: &[f32], matrices: &[Matrix], finish: Finish) -> Vec<f32> {
@@ -60,7 +61,7 @@ fn reference(x: &[f32], matrices: &[Matrix], finish: Finish) -> Vec<f32> {
         match finish {
             Finish::Store => sums,
             Finish::Add => sums.iter().map(|sum| sum + 1.0).collect(),
-            Finish::Gate => {
+            Finish::Gate(_) => {
                 gates.iter().zip(ups).map(|(g, u)| g / (1.0 + (-g).exp()) * u).collect()
             }
         }
@@ -81,7 +82,7 @@ proptest! {
         rows in prop_oneof![8 => 1..24_usize, 1 => 250..270_usize],
         outputs in prop_oneof![8 => 8..90_usize, 1 => 129..150_usize],
         cols in prop_oneof![4 => 1..70_usize, 1 => 500..600_usize, 2 => (1..20_usize).prop_map(|n| 32 * n)],
-        finish in select(&[Finish::Store, Finish::Add, Finish::Gate][..]),
+        finish in select(&[Finish::Store, Finish::Add, Finish::Gate(Activation::Silu)][..]),
     ) {
         let cols = formats.iter().fold(cols, |cols, f| cols.next_multiple_of(f.column_unit()));
         let rng = &mut StdRng::seed_from_u64(seed);

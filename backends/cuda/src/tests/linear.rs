@@ -49,7 +49,7 @@ fn check(formats: &[Format], cols: usize, parts: &[(usize, f32, Format)]) {
         let inputs = Buffer::holding(&gpu, &[x.codes()]).unwrap();
         let out = Buffer::holding(&gpu, &[&vec![f32::NAN; tokens * width]]).unwrap();
         ops.linear(tokens, &inputs, &linear, &out).unwrap();
-        ops.linear_add(tokens, &inputs, &linear, &out).unwrap();
+        ops.linear_add(tokens, &inputs, &linear, None, &out).unwrap();
         let (found, x) = (out.read::<f32>(tokens * width).unwrap(), x.values());
 
         let mut first = 0;

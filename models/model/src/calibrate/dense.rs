@@ -92,7 +92,7 @@ mod tests {
     #[test]
     fn the_factor_times_its_transpose_gives_the_matrix_back() {
         let size = 2 * PANEL + 9;
-        let x = dummy::vector("x", 3 * size * size).values();
+        let x = dummy::random("x", 1, 3 * size * size, 0.0, 1.0).values();
         let (x, mut h) = (View::new(&x, [3 * size, size], size), vec![0.0; size * size]);
         add_matmul(&mut h, size, x.transposed(), x);
         let mut l = h.clone();

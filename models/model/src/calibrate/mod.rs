@@ -11,7 +11,7 @@ use terrace_scheduler::TokenId;
 
 use self::budget::{Offer, allocate};
 use self::moments::Moments;
-pub use self::probe::Probe;
+pub use self::probe::{Probe, Stream};
 use crate::eval::divergence;
 use crate::export::{Rounded, Source};
 use crate::modules::Module;
@@ -123,7 +123,9 @@ impl Calibration<'_> {
                 let mut candidate =
                     Candidate::new(source, (layer, projection), &modules, &moments, &formats)?;
                 if let Some(exact) = &exact {
-                    let trial = split(&modules, &candidate.versions[0]);
+                    let mut trial = split(&modules, &candidate.versions[0]);
+                    let beside = source.weights.modules().beside(layer, projection);
+                    trial.extend(source.weights.matrices(&beside)?);
                     let logits = model.finish(layer, Some((projection, &trial)), &trials)?;
                     candidate.rescale(divergence(&logits, exact, spec.vocab));
                 }

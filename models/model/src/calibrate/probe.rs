@@ -4,18 +4,27 @@ use terrace_scheduler::TokenId;
 
 use crate::{Matrix, Projection, Result};
 
-/// An unquantized model that runs a layer at a time. A *stream* is the residual stream of one
-/// sequence from its start, a row for each token.
+/// One sequence from its start, on its way through the layers.
+pub struct Stream {
+    /// Its tokens.
+    pub tokens: Vec<TokenId>,
+    /// The residual stream, a row for each token.
+    pub residual: Vec<f32>,
+    /// Each layer so far whose keys and values a later one reads, with the rows that entered it.
+    pub kv_sources: Vec<(usize, Vec<f32>)>,
+}
+
+/// An unquantized model that runs a layer at a time.
 pub trait Probe {
     /// The stream that enters the first layer.
-    fn embed(&mut self, tokens: &[TokenId]) -> Result<Vec<f32>>;
+    fn embed(&mut self, tokens: &[TokenId]) -> Result<Stream>;
 
     /// Takes a stream through one layer, and shows `observe` the inputs of each projection,
     /// with the index of the expert for those of `ExpertsDown`, and otherwise 0.
     fn advance(
         &mut self,
         layer: usize,
-        stream: &mut [f32],
+        stream: &mut Stream,
         observe: &mut dyn FnMut(Projection, usize, &[f32]),
     ) -> Result<()>;
 
@@ -25,6 +34,6 @@ pub trait Probe {
         &mut self,
         layer: usize,
         trial: Option<(Projection, &[Matrix])>,
-        streams: &[Vec<f32>],
+        streams: &[Stream],
     ) -> Result<Vec<f32>>;
 }

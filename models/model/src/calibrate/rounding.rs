@@ -171,8 +171,8 @@ mod tests {
     /// Inputs of different sizes that mostly follow a few common causes.
     fn inputs(name: &str, samples: usize, cols: usize) -> Vec<f32> {
         let (causes, noise) = (
-            dummy::vector(&format!("{name} causes"), 8 * samples).values(),
-            dummy::vector(name, cols * samples).values(),
+            dummy::random(&format!("{name} causes"), 1, 8 * samples, 0.0, 1.0).values(),
+            dummy::random(name, 1, cols * samples, 0.0, 1.0).values(),
         );
         let input = |at: usize| {
             let (sample, col) = (at / cols, at % cols);
@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn outputs_on_new_inputs_move_half_as_much_as_with_the_nearest_weights() {
         for (format, cols) in [(Format::Nvfp4, 208), (Format::Mxfp4, 224), (Format::Fp8, 201)] {
-            let weights = dummy::vector("weights", 24 * cols).values();
+            let weights = dummy::random("weights", 1, 24 * cols, 0.0, 1.0).values();
             let matrix = Matrix::plain(24, cols, Format::F32, bytemuck::cast_slice(&weights));
             let (seen, unseen) = (inputs("seen", 8192, cols), inputs("unseen", 512, cols));
             let mut moments = Moments::new(cols);
@@ -213,7 +213,7 @@ mod tests {
 
     #[test]
     fn inputs_that_are_always_zero_leave_the_nearest_weights() {
-        let weights = dummy::vector("weights", 64).values();
+        let weights = dummy::random("weights", 1, 64, 0.0, 1.0).values();
         let matrix = Matrix::plain(2, 32, Format::F32, bytemuck::cast_slice(&weights));
         let mut moments = Moments::new(32);
         moments.add(&[0.0; 64]);

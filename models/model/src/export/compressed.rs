@@ -25,9 +25,10 @@ pub(super) fn add(
     matrix: &Matrix,
     original: Format,
 ) -> Result<()> {
+    let matrix = module.to_store(matrix);
     let (rows, cols, format) = (matrix.rows(), matrix.cols(), matrix.format());
-    if module.bare && matches!(format, Format::F32 | Format::F16 | Format::Bf16) {
-        let (name, dims) = (module.name.clone(), module.dims(rows, cols));
+    if module.bare && format.is_plain() {
+        let (name, dims) = (module.name.clone(), module.plain_dims());
         return shards.add(name, dtype(format), &dims, matrix.codes().to_vec());
     }
     let mut add = |part: &str, dtype, dims: &[usize], bytes: &[u8]| {

@@ -8,21 +8,23 @@ mod staging;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 pub use self::record::{Entry, Record};
 use self::shards::Shards;
 pub use self::staging::Staging;
 use self::staging::write_json;
-use crate::modules::Module;
+use crate::checkpoint::Tensor;
+use crate::modules::{Module, Role};
 use crate::quantize::convert_projection;
+use crate::unread::is_outside;
 use crate::{BackendError, Format, LoadFormat, Matrix, Projection, Quant, Result, Weights};
 
 /// The most bytes in a file, all of which are in memory at once.
 const SHARD_BYTES: usize = 4_000_000_000;
 
 /// The files beside the weights that are copied, where they exist.
-const COMPANIONS: [&str; 12] = [
+const COMPANIONS: [&str; 15] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -30,6 +32,9 @@ const COMPANIONS: [&str; 12] = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -40,6 +45,7 @@ const COMPANIONS: [&str; 12] = [
 /// A model that is to be written in another format.
 pub struct Source {
     folder: PathBuf,
+    config: Map<String, Value>,
     pub(crate) weights: Weights,
     pub(crate) format: Format,
 }
@@ -58,14 +64,14 @@ impl Source {
     pub fn open(folder: &Path, quant: Quant) -> Result<Self> {
         let (weights, format) = (Weights::open(folder, LoadFormat::Auto, None)?, quant.format());
         weights.check_fits(format)?;
-        let is_plain = |format: &Format| matches!(format, Format::F32 | Format::F16 | Format::Bf16);
-        if !weights.formats()?.iter().all(is_plain) && quant != Quant::Bf16 {
+        if !weights.formats()?.iter().all(|format| format.is_plain()) && quant != Quant::Bf16 {
             return Err(BackendError(format!(
                 "{} is already quantized; start from the original, or unpack it with --quant bf16",
                 folder.display()
             )));
         }
-        Ok(Self { folder: folder.to_owned(), weights, format })
+        let config = terrace_spec::raw_config(folder).map_err(BackendError::new)?;
+        Ok(Self { folder: folder.to_owned(), config, weights, format })
     }
 
     /// Whether `transformers` 5 would load the result and get its experts wrong: it passes over the
@@ -141,7 +147,7 @@ impl Source {
         let weight_bytes = shards.finish()? as u64;
 
         let modules: Vec<_> = entries.iter().map(|entry| &*entry.name).zip(formats).collect();
-        write_json(&output.join("config.json"), &self.config(&modules)?)?;
+        write_json(&output.join("config.json"), &self.config(&modules))?;
         for name in COMPANIONS.into_iter().filter(|name| self.folder.join(name).is_file()) {
             // Unlike a copy, this does not take over the permissions of a cache.
             let copied =
@@ -167,35 +173,55 @@ impl Source {
             _ => matrix,
         };
         let tables = [self.weights.embedding()].into_iter().chain(self.weights.head());
-        for module in tables.chain(modules.routers()) {
+        for module in tables.chain(modules.kept()) {
             let matrix = unpacked(self.weights.stored(&module)?);
             compressed::add(shards, &module, &matrix, matrix.format())?;
         }
-        for (name, len) in modules.vectors() {
-            let vector = unpacked(self.weights.vector(&name, len)?);
-            shards.add(
-                name,
-                compressed::dtype(vector.format()),
-                &[len],
-                vector.codes().to_vec(),
-            )?;
+        for vector in modules.vectors() {
+            let values = unpacked(self.weights.stored_vector(&vector)?);
+            let dtype = compressed::dtype(values.format());
+            shards.add(vector.name, dtype, &vector.dims, values.codes().to_vec())?;
         }
-        Ok(())
+        self.beside_text()
+            .try_for_each(|it| shards.add(it.name.into(), it.dtype, it.dims, it.bytes.into()))
     }
 
-    fn config(&self, modules: &[(&str, Format)]) -> Result<Value> {
-        let mut config = terrace_spec::raw_config(&self.folder).map_err(BackendError::new)?;
+    /// The other parts of a model that has a text model in it. They are copied as they are.
+    fn beside_text(&self) -> impl Iterator<Item = Tensor<'_>> {
+        let wrapper =
+            self.weights.checkpoint.iter().filter(|_| self.config.contains_key("text_config"));
+        wrapper.flat_map(|it| it.tensors()).filter(|it| is_outside(self.weights.modules(), it.name))
+    }
+
+    fn config(&self, modules: &[(&str, Format)]) -> Value {
+        let all = self.weights.modules();
+        let plain = all.kept().filter(|it| it.role != Role::LayerEmbedding).chain([all.head()]);
+        // Other tools take these for linear modules too.
+        let gates = all.vectors().into_iter().filter(|it| it.dims.len() == 2).map(|it| it.name);
+        let others =
+            self.beside_text().filter(|it| it.dims.len() == 2).map(|it| it.name.to_owned());
+        let others =
+            gates.chain(others).filter_map(|it| Some(it.strip_suffix(".weight")?.to_owned()));
+        let quantization = compressed::config(modules, plain.map(|it| it.name).chain(others));
+
+        let mut config = self.config.clone();
+        self.update(&mut config);
+        if let Some(Value::Object(text)) = config.get_mut("text_config") {
+            self.update(text);
+        }
+        config.extend(quantization.map(|it| ("quantization_config".into(), it)));
+        config.into()
+    }
+
+    /// Changes the keys that no longer describe the tensors.
+    fn update(&self, config: &mut Map<String, Value>) {
         config.shift_remove("compression_config");
         config.shift_remove("quantization_config");
-        let plain = self.weights.modules().routers().chain([self.weights.modules().head()]);
-        let quantization = compressed::config(modules, plain.map(|module| module.name));
-        config.extend(quantization.map(|it| ("quantization_config".into(), it)));
         if self.weights.head().is_some() {
             config.entry("tie_word_embeddings").and_modify(|tied| *tied = false.into());
         }
         for key in ["dtype", "torch_dtype"].into_iter().filter(|_| self.format == Format::Bf16) {
             config.entry(key).and_modify(|dtype| *dtype = "bfloat16".into());
         }
-        Ok(config.into())
     }
 }

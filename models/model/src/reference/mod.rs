@@ -2,10 +2,12 @@
 //!
 //! The fast backends are tested against these, and the CPU runs one where it has no tuned kernel.
 
+mod attention;
+mod delta_net;
 mod model;
 mod operations;
 
+pub use self::attention::{attention, keys_and_values};
+pub use self::delta_net::gated_delta_net;
 pub use self::model::logits;
-pub use self::operations::{
-    add_bias, attention, dequantize, experts, linear, rms_norm, route, swiglu,
-};
+pub use self::operations::{activate, add_bias, cap, dequantize, linear, rms_norm, route};

@@ -13,6 +13,7 @@ pub(super) const DEEPSEEK_V3: Family = Family {
     defaults: || json!({}),
     spec,
     tensors: &[],
+    honours: &[],
 };
 
 pub(super) const KIMI_K2: Family = Family { model_type: "kimi_k2", ..DEEPSEEK_V3 };

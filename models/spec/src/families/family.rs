@@ -15,4 +15,6 @@ pub(crate) struct Family {
     pub(crate) spec: fn(&Config) -> Result<ModelSpec, String>,
     /// Each way in which its checkpoints name their tensors; none if it is only simulated.
     pub(crate) tensors: &'static [TensorNames],
+    /// The [foreign keys](crate::foreign_keys) that its `spec` takes up.
+    pub(crate) honours: &'static [&'static str],
 }

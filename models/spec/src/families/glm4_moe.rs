@@ -13,6 +13,7 @@ pub(super) const GLM4_MOE: Family = Family {
     defaults: || json!({}),
     spec,
     tensors: &[],
+    honours: &[],
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {

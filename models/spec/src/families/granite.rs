@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::family::Family;
-use crate::config::Config;
+use crate::config::{Config, Positive};
 use crate::{Attention, Mixer, Mlp, ModelSpec, TensorNames};
 
 pub(super) const GRANITE: Family = Family {
@@ -18,27 +18,15 @@ pub(super) const GRANITE: Family = Family {
     },
     spec: |config| spec_with(config, config.biased_mlp()?),
     tensors: &[TensorNames::LLAMA],
+    honours: &[],
 };
 
 #[derive(Deserialize)]
 struct Keys {
-    embedding_multiplier: Multiplier,
-    attention_multiplier: Multiplier,
-    residual_multiplier: Multiplier,
-    logits_scaling: Multiplier,
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "f32")]
-struct Multiplier(f32);
-
-impl TryFrom<f32> for Multiplier {
-    type Error = String;
-
-    fn try_from(value: f32) -> Result<Self, String> {
-        let is_valid = value > 0.0 && value.is_normal();
-        is_valid.then_some(Self(value)).ok_or_else(|| format!("{value} is not a positive number"))
-    }
+    embedding_multiplier: Positive,
+    attention_multiplier: Positive,
+    residual_multiplier: Positive,
+    logits_scaling: Positive,
 }
 
 /// A Granite with `mlp` in every layer.

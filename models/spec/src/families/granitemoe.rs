@@ -17,6 +17,7 @@ pub(super) const GRANITEMOE: Family = Family {
     },
     spec: |config| spec_with(config, Mlp::Moe(config.moe()?)),
     tensors: &[PUBLISHED, MODELOPT, FUSED],
+    honours: &[],
 };
 
 const PUBLISHED: TensorNames = TensorNames {

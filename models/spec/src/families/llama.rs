@@ -12,6 +12,7 @@ pub(super) const LLAMA: Family = Family {
     defaults: || json!({}),
     spec,
     tensors: &[TensorNames::LLAMA],
+    honours: &[],
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {

@@ -13,6 +13,7 @@ pub(super) const MINIMAX_M2: Family = Family {
     defaults: || json!({"shared_intermediate_size": 0}),
     spec,
     tensors: &[],
+    honours: &[],
 };
 
 #[derive(Deserialize)]

@@ -12,6 +12,7 @@ pub(super) const MISTRAL: Family = Family {
     defaults: || json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}),
     spec: |config| Ok(ModelSpec { windows_in_full_group: true, ..spec(config)? }),
     tensors: &[TensorNames::LLAMA],
+    honours: &[],
 };
 
 pub(super) const MINISTRAL: Family = Family {

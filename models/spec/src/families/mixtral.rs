@@ -17,6 +17,7 @@ pub(super) const MIXTRAL: Family = Family {
     },
     spec,
     tensors: &[PUBLISHED, TensorNames::FUSED_EXPERTS],
+    honours: &[],
 };
 
 const PUBLISHED: TensorNames = TensorNames {

@@ -13,6 +13,7 @@ pub(super) const QWEN2: Family = Family {
     defaults: || json!({"max_position_embeddings": 32_768, "sliding_window": 4096}),
     spec,
     tensors: &[TensorNames::LLAMA],
+    honours: &[],
 };
 
 #[derive(Deserialize)]

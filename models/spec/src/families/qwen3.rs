@@ -13,6 +13,7 @@ pub(super) const QWEN3: Family = Family {
     defaults: || json!({"head_dim": 128, "max_position_embeddings": 32_768, "sliding_window": 4096}),
     spec,
     tensors: &[TensorNames::LLAMA],
+    honours: &[],
 };
 
 fn spec(config: &Config) -> Result<ModelSpec, String> {

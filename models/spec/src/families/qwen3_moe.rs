@@ -19,6 +19,7 @@ pub(super) const QWEN3_MOE: Family = Family {
     },
     spec,
     tensors: &[TensorNames::LLAMA, TensorNames::FUSED_EXPERTS],
+    honours: &[],
 };
 
 #[derive(Deserialize)]

@@ -18,6 +18,7 @@ pub(super) const SMOLLM3: Family = Family {
     },
     spec,
     tensors: &[TensorNames::LLAMA],
+    honours: &[],
 };
 
 #[derive(Deserialize)]
