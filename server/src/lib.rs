@@ -13,13 +13,14 @@ mod measure;
 mod metrics;
 mod peer;
 mod record;
+mod schema;
 mod text;
 mod transfer;
 mod worker;
 
 pub use api::{ApiKeys, ApiOptions, MAX_BODY_BYTES, SamplingDefaults, Server};
 pub use bench::{BenchPlan, BenchReport, bench};
-pub use chat::CallFormat;
+pub use chat::{CallFormat, ReasoningFormat};
 pub use engine::{BackendKind, ClusterOptions, Engine, EngineOptions, load_model};
 pub use eval::{EvalPlan, EvalReport, eval};
 pub use grammar::GrammarTrial;

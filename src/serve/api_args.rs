@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, ensure};
 use serde_json::{Map, Value};
-use terrace_server::{ApiKeys, ApiOptions, CallFormat, SamplingDefaults, Tokenizer};
+use terrace_server::{
+    ApiKeys, ApiOptions, CallFormat, ReasoningFormat, SamplingDefaults, Tokenizer,
+};
 
 use crate::engine_args::count;
 
@@ -41,12 +43,12 @@ pub(super) struct ApiArgs {
     /// Variables for the template, as {"enable_thinking": false}; a request's own win
     #[arg(long, value_name = "JSON", value_parser = object, help_heading = "Chat")]
     default_chat_template_kwargs: Option<Map<String, Value>>,
-    /// How the model writes tool calls [default: as its template does, or else hermes]
-    #[arg(long, value_name = "hermes|llama3_json|granite|mistral", help_heading = "Chat")]
+    /// How the model writes tool calls: hermes, llama3_json, granite, mistral, qwen3_coder, qwen3_xml, gemma4 or openai [default: as its template does, or else hermes]
+    #[arg(long, value_name = "NAME", help_heading = "Chat")]
     tool_call_parser: Option<CallFormat>,
-    /// Split reasoning between <think> tags from content [default: if the template has the tags]
-    #[arg(long, value_name = "NAME", value_parser = ["qwen3", "deepseek_r1", "none"], help_heading = "Chat")]
-    reasoning_parser: Option<String>,
+    /// How it sets reasoning apart: qwen3, deepseek_r1, gemma4, openai_gptoss or none [default: as its template does]
+    #[arg(long, value_name = "NAME", help_heading = "Chat")]
+    reasoning_parser: Option<ReasoningFormat>,
     /// Accepted for vLLM's sake; it is always on
     #[arg(long, help_heading = "Chat")]
     enable_auto_tool_choice: bool,
@@ -78,7 +80,7 @@ impl ApiArgs {
         options.shutdown_timeout = Duration::from_secs(self.shutdown_timeout as u64);
         options.max_connections = self.max_connections;
         options.call_format = self.tool_call_parser;
-        options.reasons = self.reasoning_parser.as_ref().map(|name| name != "none");
+        options.reasoning_format = self.reasoning_parser;
         options.template_variables = self.default_chat_template_kwargs.clone().unwrap_or_default();
         Ok(options)
     }

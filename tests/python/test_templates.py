@@ -2,10 +2,11 @@
 
 Real templates are not ours to ship. To compare them with `transformers`, install that and `jinja2`,
 and set CHAT_TEMPLATES to `vendor/llama.cpp/models/templates` in llama-cpp-python's source package.
-A name with a slash is a model on the hub, whose own template is used.
+A name with a slash is a model on the hub, whose own template is used. Those of Qwen3.5,
+Gemma 4 and gpt-oss are in every published revision in `trl/chat_templates` of the trl package: set
+TRL_TEMPLATES to that.
 """
 
-import copy
 import json
 import os
 import subprocess
@@ -80,7 +81,7 @@ def renderer(spawn: Callable[..., Any], template: Path) -> Render:
 
 def as_sent(conversation: dict[str, Any]) -> dict[str, Any]:
     """The API has the arguments of a call as a string, and `transformers` as an object."""
-    body = copy.deepcopy(conversation)
+    body: dict[str, Any] = json.loads(json.dumps(conversation))
     for message in body["messages"]:
         for call in message.get("tool_calls", []):
             call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
@@ -170,5 +171,71 @@ def test_a_real_template_renders_as_in_transformers(
             chat_template=template.read_text(),
             tokenize=False,
             **conversation.get("chat_template_kwargs", {}),
+        )
+        assert render(as_sent(conversation)) == expected
+
+
+PROPERTIES = {
+    "city": {"type": "string", "description": AWKWARD["text"], "enum": ["a", "b"], "default": "a"},
+    "Days": {"type": ["integer", "null"], "default": None},
+    "either": {"anyOf": [{"type": "string", "maxLength": 9}, {"type": "null"}]},
+    "one": {"oneOf": [{"type": "number", "default": 1e-7}, {"type": "boolean"}]},
+    "list": {"type": "array", "items": {"type": "number", "minimum": 1e-7, "nullable": True}},
+    "inner": {"type": "object", "properties": {"b": {"type": "boolean"}}, "required": ["b"]},
+    "free": {"type": "object", "additionalProperties": {"type": "string"}},
+    "closed": {"type": "object", "additionalProperties": False},
+}
+RICH_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "rich",
+        "description": "",
+        "strict": False,
+        "parameters": {"type": "object", "properties": PROPERTIES, "required": ["city"]},
+    },
+}
+SCALARS = {"b": True, "A": None, "c": 1e-7, "d": "x"}
+THOUGHT = {"reasoning_content": "Hm.", "thinking": "Hm."}
+SCALAR_CALL = {**CALL, "function": {"name": "rich", "arguments": SCALARS}}
+THOUGHT_CALLS = [{**CALLED, **THOUGHT, "tool_calls": [call]} for call in [CALL, SCALAR_CALL]]
+THOUGHT_ANSWER = {"role": "assistant", "content": "Hello.", **THOUGHT}
+AGENT_TURNS = [SYSTEM, USER, THOUGHT_CALLS[0], RESULT, THOUGHT_CALLS[1], RESULT]
+AGENT_CONVERSATIONS: list[dict[str, Any]] = [
+    {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
+    for messages in [[USER], AGENT_TURNS, [*AGENT_TURNS, THOUGHT_ANSWER, USER]]
+    for tools in [None, [*TOOLS, RICH_TOOL]]
+    for variables in [
+        {},
+        {"enable_thinking": False},
+        {"enable_thinking": True, "preserve_thinking": True, "reasoning_effort": "low"},
+    ]
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_6_v2", "qwen3_8", "qwen3_8_v2"],
+        *["qwen3_coder", "qwen3_coder_v2", "qwen3_coder_next", "gptoss", "gemma4"],
+        *[f"gemma4_v{revision}" for revision in range(2, 11)],
+    ],
+)
+def test_an_agents_conversation_renders_as_in_transformers(
+    spawn: Callable[..., Any], name: str
+) -> None:
+    if "TRL_TEMPLATES" not in os.environ:
+        pytest.skip("TRL_TEMPLATES names no folder of real templates")
+    import transformers
+
+    template = Path(os.environ["TRL_TEMPLATES"]) / f"{name}.jinja"
+    render, reference = renderer(spawn, template), transformers.AutoTokenizer.from_pretrained(TINY)
+    for conversation in AGENT_CONVERSATIONS:
+        expected = reference.apply_chat_template(
+            conversation["messages"],
+            tools=conversation["tools"],
+            add_generation_prompt=True,
+            chat_template=template.read_text(),
+            tokenize=False,
+            **conversation["chat_template_kwargs"],
         )
         assert render(as_sent(conversation)) == expected

@@ -7,6 +7,7 @@ mod downloads;
 mod draining;
 mod fairness;
 mod families;
+mod formats;
 mod fp8_cache;
 mod gpu_choice;
 mod guarding;
@@ -28,6 +29,7 @@ mod starting;
 mod structured;
 mod text;
 mod tiers;
+mod tolerance;
 mod tools;
 
 use std::io::Write;

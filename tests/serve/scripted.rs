@@ -21,7 +21,7 @@ pub(crate) const LIMITS: Limits = Limits {
 };
 
 struct Script {
-    bytes: Vec<u8>,
+    tokens: Vec<u32>,
     /// Each step waits for a message, until the sender is dropped.
     permits: Receiver<Result<(), BackendError>>,
     steps: VecDeque<Vec<ChunkOutput>>,
@@ -36,7 +36,7 @@ impl Backend for Script {
         let output = |chunk: &Chunk| {
             let sampled = chunk.sample.as_ref().map(|sample| {
                 let at = chunk.start + chunk.len - sample.prompt_len;
-                SampledToken { token: self.bytes[at % self.bytes.len()].into(), logprobs: None }
+                SampledToken { token: self.tokens[at % self.tokens.len()], logprobs: None }
             });
             ChunkOutput { prompt_logprobs: Vec::new(), sampled }
         };
@@ -85,8 +85,12 @@ impl Setup {
     }
 
     pub(crate) async fn start(self, name: &str, bytes: &[u8]) -> (Client, Gate) {
+        self.start_with_tokens(name, bytes.iter().map(|&byte| byte.into()).collect()).await
+    }
+
+    pub(crate) async fn start_with_tokens(self, name: &str, tokens: Vec<u32>) -> (Client, Gate) {
         let (gate, permits) = channel();
-        let backend = Script { bytes: bytes.to_vec(), permits, steps: VecDeque::new() };
+        let backend = Script { tokens, permits, steps: VecDeque::new() };
         (self.serve(name, Box::new(backend)).await, gate)
     }
 

@@ -1,7 +1,7 @@
 //! Grammars, on a model with random weights: nothing but the masks can make its answers valid.
 
 use serde_json::{Value, json};
-use terrace_server::CallFormat;
+use terrace_server::{CallFormat, ReasoningFormat};
 
 use crate::client::{Client, with};
 use crate::process::{Served, TINY};
@@ -86,7 +86,7 @@ async fn each_kind_of_structured_output_is_held_to() {
 
 #[tokio::test]
 async fn a_forced_call_names_a_tool_and_fits_its_parameters_in_every_format() {
-    for parser in ["hermes", "llama3_json", "granite", "mistral"] {
+    for parser in ["hermes", "llama3_json", "granite", "mistral", "qwen3_coder", "gemma4"] {
         let server = Served::dummy(&format!("--tool-call-parser {parser}"));
         let tools = [tool("f", schema()), tool("f_2", Value::Null)];
         let named = json!({"type": "function", "function": {"name": "f"}});
@@ -117,7 +117,8 @@ async fn a_forced_call_names_a_tool_and_fits_its_parameters_in_every_format() {
 /// The scripted backend ignores masks, so the server's own check tells what a grammar allows.
 async fn allows(format: CallFormat, more: Value, text: &str) -> bool {
     let mut setup = Setup::roomy();
-    (setup.options.reasons, setup.options.call_format) = (Some(true), Some(format));
+    (setup.options.reasoning_format, setup.options.call_format) =
+        (Some(ReasoningFormat::Think), Some(format));
     let (client, _) = setup.start("script", text.as_bytes()).await;
     let response = client.send(CHAT, &with(ask(more), json!({"max_tokens": text.len()}))).await;
     let (allowed, reply) = (response.status() == 200, response.text().await.unwrap());

@@ -23,7 +23,7 @@ const SMOLLM3: &str = "{% for tool in tools or [] %}{{ tool | string }}{% endfor
     {% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
 
 /// A template that insists on ids as Mistral's do, and writes a message's calls as `calls` does.
-fn mistral(calls: &str) -> String {
+pub(crate) fn mistral(calls: &str) -> String {
     "{% macro id(id) %}{{ id if id | length == 9 else raise_exception('bad id') }}{% endmacro %}\
     {{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}]\
     {{ id(m.tool_call_id) if m.role == 'tool' }}{{ m.content }}{% if m.tool_calls %}"
@@ -33,10 +33,10 @@ fn mistral(calls: &str) -> String {
 }
 const MISTRAL_LIST: &str = r#"[TOOL_CALLS] [{% for c in m.tool_calls %}
     {{- (c.function | tojson)[:-1] }}, "id": "{{ id(c.id) }}"}{% endfor %}]"#;
-const MISTRAL_ARGS: &str = "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}\
+pub(crate) const MISTRAL_ARGS: &str = "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}\
     [CALL_ID]{{ id(c.id) }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}";
 
-async fn saying(template: Option<&str>, text: &str) -> Client {
+pub(crate) async fn saying(template: Option<&str>, text: &str) -> Client {
     let mut setup = Setup::roomy();
     if let Some(template) = template {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -82,7 +82,7 @@ pub(crate) async fn answer(client: &Client, body: Value) -> Value {
     whole
 }
 
-async fn rendered(client: &Client, body: Value) -> String {
+pub(crate) async fn rendered(client: &Client, body: Value) -> String {
     let tokens = client.post("/tokenize", body).await["tokens"].take();
     client.post("/detokenize", json!({"tokens": tokens})).await["prompt"].as_str().unwrap().into()
 }
@@ -219,7 +219,8 @@ async fn any_call_id_suits_a_mistral_template_and_still_pairs_a_call_with_its_re
 #[tokio::test]
 async fn bad_tools_and_unsupported_fields_are_named() {
     let client = saying(None, "a").await;
-    let broken = json!([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]);
+    let broken =
+        json!([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 7}}]}]);
     let f = tool("f", Value::Null);
     for (more, field) in [
         (json!({"tools": [{"type": "custom"}]}), "tools[0].type"),
@@ -233,7 +234,7 @@ async fn bad_tools_and_unsupported_fields_are_named() {
         (json!({"tool_choice": "any"}), "tool_choice"),
         (json!({"messages": broken}), "messages[0].tool_calls[0].function.arguments"),
         (json!({"chat_template_kwargs": {"messages": []}}), "chat_template_kwargs"),
-        (json!({"reasoning_effort": "high"}), "reasoning_effort"),
+        (json!({"reasoning_effort": "much"}), "reasoning_effort"),
         (json!({"modalities": ["audio"]}), "modalities"),
         (json!({"web_search_options": {}}), "web_search_options"),
         (json!({"prompt_logprobs": 0}), "prompt_logprobs"),

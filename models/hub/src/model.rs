@@ -21,8 +21,12 @@ use crate::snapshot::{Presence, Snapshot};
 const CONFIG: &str = "config.json";
 const CONFIG_EXTRAS: [&str; 2] = ["generation_config.json", MODELOPT_CONFIG];
 const TOKENIZER: &str = "tokenizer.json";
-const TOKENIZER_EXTRAS: [&str; 3] =
-    ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+const TOKENIZER_EXTRAS: [&str; 4] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 const WEIGHTS_SUFFIX: &str = ".safetensors";
 const SHARDS_AT_ONCE: usize = 4;
 

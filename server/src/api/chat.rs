@@ -19,6 +19,7 @@ use super::structured_output;
 use crate::Tokenizer;
 use crate::chat::{AnswerParts, CallPart, Splitter};
 use crate::grammar::Grammar;
+use crate::schema::Obstacles;
 
 const CHAT: Dialect = Dialect {
     id_prefix: "chatcmpl",
@@ -49,14 +50,13 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
     if fields.flag("echo", false)? {
         return Err(ApiError::invalid("echo", "only /v1/completions can echo its prompt"));
     }
-    let (prompt, tools) = app.chat_prompt(fields.require("messages")?, fields)?;
-    let thinking = app.chat.thinking(prompt.text.as_deref().unwrap_or_default());
-    let (field, content) = structured_output::take(fields)?.unzip();
-    let (calls, shows_reasoning) =
-        (tools.calls(&app.chat, content.is_some()), fields.flag("include_reasoning", true)?);
-    let splitter = Splitter::new(thinking, calls, shows_reasoning);
-    let calls = tools.callable(&app.chat, content.is_some())?;
+    let (prompt, tools, thinking) = app.chat_prompt(fields.require("messages")?, fields)?;
+    let mut obstacles = Obstacles::default();
+    let (field, content) = structured_output::take(fields, &mut obstacles)?.unzip();
+    let (sought, calls) = tools.calls(&app.chat, content.is_some(), &mut obstacles)?;
     let field = field.or(calls.is_some().then(|| "tools".into()));
+    let (shows_reasoning, has_grammar) = (fields.flag("include_reasoning", true)?, field.is_some());
+    let splitter = Splitter { thinking, calls: sought, shows_reasoning, has_grammar }.if_needed();
     Ok(ParsedRequest {
         field: "messages",
         prompts: vec![prompt],
@@ -64,6 +64,7 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
         echo: false,
         default_max_tokens: usize::MAX,
         grammar: field.map(|field| (field, Grammar { thinking, calls, content })),
+        obstacles,
         splitter,
     })
 }

@@ -75,7 +75,7 @@ pub(super) struct Choice {
 
 impl Choice {
     pub(super) fn new(splitter: Option<&Splitter>) -> Self {
-        Self { split: splitter.map(Splitter::start), ..Self::default() }
+        Self { split: splitter.map(Split::new), ..Self::default() }
     }
 
     /// The prompt, as the start of the answer.
@@ -155,8 +155,9 @@ impl Choice {
         let (mut text, mut parts) = (released.text, AnswerParts::default());
         if let Some(split) = &mut self.split {
             (text, parts) = split.push(&text, finish.is_some());
-            if split.is_complete() || split.has_called() && finish == Some("stop") {
-                finish = Some("tool_calls");
+            if split.is_complete() || finish == Some("stop") {
+                let cut = finish.unwrap_or("stop");
+                finish = Some(if split.has_whole_calls() { "tool_calls" } else { cut });
             }
         }
         self.finished = finish.is_some();

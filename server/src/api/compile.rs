@@ -12,6 +12,7 @@ use terrace_scheduler::TokenMask;
 use super::app::App;
 use super::error::{ApiError, ApiResult};
 use crate::grammar::{GrammarMatcher, GrammarSource, GrammarTrial};
+use crate::schema::Obstacles;
 
 /// A grammar counts as a byte long for each this many microseconds that its trial took.
 const MICROS_PER_BYTE: u128 = 10;
@@ -21,6 +22,7 @@ const MAX_REMEMBERED: usize = 16_384;
 pub(super) async fn compile(
     app: &Arc<App>,
     (field, source): (String, GrammarSource),
+    obstacles: Obstacles,
     cache_salt: Option<&str>,
 ) -> ApiResult<(GrammarMatcher, TokenMask)> {
     let source = Arc::new(source);
@@ -35,7 +37,8 @@ pub(super) async fn compile(
     let (lanes, app) = (&app.compiler.compiling, app.clone());
     let compile = move || {
         let compiled = app.grammars.compile(&source);
-        let (matcher, mask) = compiled.map_err(|cause| ApiError::invalid(&field, cause))?;
+        let (matcher, mask) =
+            compiled.map_err(|cause| ApiError::invalid(&field, obstacles.explain(cause)))?;
         matcher.check_memory().map_err(|cause| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("`{field}`: {cause}"))
         })?;

@@ -19,6 +19,7 @@ use super::structured_output;
 use crate::Tokenizer;
 use crate::chat::Thinking;
 use crate::grammar::Grammar;
+use crate::schema::Obstacles;
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -42,11 +43,21 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
     params.sampling.logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     params.sampling.prompt_logprobs = params.sampling.logprobs.filter(|_| echo);
     let prompts = app.take_prompts(fields, app.max_choices / params.n)?;
-    let grammar = structured_output::take(fields)?.map(|(field, output)| {
+    let mut obstacles = Obstacles::default();
+    let grammar = structured_output::take(fields, &mut obstacles)?.map(|(field, output)| {
         (field, Grammar { thinking: Thinking::Never, calls: None, content: Some(output) })
     });
     let (field, default_max_tokens) = ("prompt", DEFAULT_MAX_TOKENS);
-    Ok(ParsedRequest { field, prompts, params, echo, default_max_tokens, grammar, splitter: None })
+    Ok(ParsedRequest {
+        field,
+        prompts,
+        params,
+        echo,
+        default_max_tokens,
+        grammar,
+        obstacles,
+        splitter: None,
+    })
 }
 
 fn logprobs(token_logprobs: Vec<TokenLogprobs>, tokenizer: Arc<Tokenizer>) -> Pieces {

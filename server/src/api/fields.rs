@@ -17,6 +17,7 @@ use serde_json::{Map, Value};
 
 use super::error::{ApiError, ApiResult};
 use super::keys::Tenant;
+use super::surrogates;
 
 /// The most JSON values in a body, beside its token ids.
 const MAX_VALUES: usize = 250_000;
@@ -35,7 +36,7 @@ pub(super) struct Fields {
 
 impl Fields {
     pub(super) fn parse(json: &[u8], tenant: Tenant) -> ApiResult<Self> {
-        let (parsed, raw) = Default::default();
+        let (json, (parsed, raw)) = (&*surrogates::replace_lone(json), Default::default());
         let mut fields =
             Self { tenant, body_bytes: json.len(), parsed, raw, values_left: MAX_VALUES };
         let (mut reader, mut refusal) = (serde_json::Deserializer::from_slice(json), None);

@@ -7,7 +7,9 @@ use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
 use super::prompt::Prompt;
+use super::surrogates;
 use super::tools::Tools;
+use crate::chat::{Effort, PromptEnd, Thinking, close_json};
 
 const MAX_MESSAGES: usize = 32_768;
 /// How many times longer than its body a prompt may be. Its lane was chosen by the body's size.
@@ -25,7 +27,7 @@ impl App {
         &self,
         messages: Vec<Map<String, Value>>,
         fields: &mut Fields,
-    ) -> ApiResult<(Prompt, Tools)> {
+    ) -> ApiResult<(Prompt, Tools, Thinking)> {
         if messages.is_empty() {
             return Err(ApiError::invalid("messages", "needs at least one message"));
         } else if messages.len() > MAX_MESSAGES {
@@ -35,11 +37,9 @@ impl App {
         let messages = messages.into_iter().enumerate().map(|each| normalize(each, fields));
         let messages = messages.collect::<ApiResult<_>>()?;
         let (mut tools, variables) = (Tools::take(fields)?, self.template_variables(fields)?);
-        let (listed, opens_answer) =
-            (std::mem::take(&mut tools.listed), fields.flag("add_generation_prompt", true)?);
+        let (listed, end) = (std::mem::take(&mut tools.listed), prompt_end(fields)?);
         let most = self.max_rendered_bytes(fields.body_bytes);
-        let text =
-            self.chat.render(&self.tokenizer, messages, listed, opens_answer, variables, most);
+        let text = self.chat.render(&self.tokenizer, messages, listed, end, variables, most);
         let text = match text.map_err(|error| ApiError::invalid("messages", error))? {
             Some(text) => text,
             None if most == self.max_text_bytes() => return Err(self.text_too_long("messages")),
@@ -50,7 +50,10 @@ impl App {
                 return Err(ApiError::invalid("messages", problem));
             }
         };
-        Ok((self.text_prompt("messages", text, fields.flag("add_special_tokens", false)?)?, tools))
+        let thinking = self.chat.thinking(&text, end);
+        let prompt =
+            self.text_prompt("messages", text, fields.flag("add_special_tokens", false)?)?;
+        Ok((prompt, tools, thinking))
     }
 
     fn max_rendered_bytes(&self, body_bytes: usize) -> usize {
@@ -62,16 +65,8 @@ impl App {
 
     fn template_variables(&self, fields: &mut Fields) -> ApiResult<Map<String, Value>> {
         let mut variables = self.options.template_variables.clone();
-        let name = "reasoning_effort";
-        match fields.take::<String>(name)? {
-            Some(effort) if self.tokenizer.template_mentions(name) => {
-                variables.insert(name.into(), effort.into());
-            }
-            Some(effort) if effort == "none" => {
-                variables.insert("enable_thinking".into(), false.into());
-            }
-            Some(_) => return Err(ApiError::invalid(name, "this model takes only `none`")),
-            None => {}
+        if let Some(effort) = fields.take::<Effort>("reasoning_effort")? {
+            self.chat.set_effort(effort, &mut variables);
         }
         let name = "chat_template_kwargs";
         let own: Map<String, Value> = fields.take(name)?.unwrap_or_default();
@@ -80,6 +75,18 @@ impl App {
         }
         variables.extend(own);
         Ok(variables)
+    }
+}
+
+fn prompt_end(fields: &mut Fields) -> ApiResult<PromptEnd> {
+    let name = "continue_final_message";
+    match (fields.flag(name, false)?, fields.take("add_generation_prompt")?) {
+        (true, Some(true)) => {
+            Err(ApiError::invalid(name, "cannot be used with `add_generation_prompt`"))
+        }
+        (true, _) => Ok(PromptEnd::Continued),
+        (false, Some(false)) => Ok(PromptEnd::Closed),
+        (false, _) => Ok(PromptEnd::NewAnswer),
     }
 }
 
@@ -105,8 +112,8 @@ fn normalize(
     if let Some(name) = ["function_call", "audio"].iter().find(|&&key| message.contains_key(key)) {
         return Err(ApiError::invalid(&field(name), "this field is not supported"));
     }
-    let content = match message.get_mut("content").map(Value::take).unwrap_or_default() {
-        Value::Null if role == "assistant" => String::new(),
+    let (content, thought) = match message.get_mut("content").map(Value::take).unwrap_or_default() {
+        Value::Null if ["assistant", "tool"].contains(&role) => Default::default(),
         content => text(&field("content"), content)?,
     };
     if let Some(calls) = message.get_mut("tool_calls") {
@@ -114,27 +121,53 @@ fn normalize(
         let one = |(at, each)| call(&field(&format!("tool_calls[{at}]")), each, fields);
         *calls = list.into_iter().enumerate().map(one).collect::<ApiResult<_>>()?;
     }
-    if let Some(reasoning) = message.get("reasoning").cloned() {
-        message.entry("reasoning_content").or_insert(reasoning);
+    let sent = ["reasoning", "reasoning_content", "thinking"].map(|key| message.shift_remove(key));
+    let sent = sent.into_iter().flatten().chain([thought.into()]);
+    if let Some(reasoning) = sent.into_iter().find(|text| text.is_string() && text != "") {
+        message.insert("reasoning".into(), reasoning.clone());
+        message.insert("reasoning_content".into(), reasoning);
     }
     message.extend([("role".into(), role.into()), ("content".into(), content.into())]);
     Ok(message.into())
 }
 
-fn text(field: &str, content: Value) -> ApiResult<String> {
-    let part = |(at, mut part): (usize, Value)| match part["type"] == "text" {
-        true => convert::<String>(&format!("{field}[{at}].text"), part["text"].take()),
-        false => Err(ApiError::invalid(
-            &format!("{field}[{at}].type"),
-            "only `text` parts are supported",
-        )),
+/// The text in `content`, and the reasoning.
+fn text(field: &str, content: Value) -> ApiResult<(String, String)> {
+    let parts = match content {
+        Value::String(text) => return Ok((text, String::new())),
+        Value::Array(parts) => parts,
+        _ => return Err(ApiError::invalid(field, "must be a string or a list of parts")),
     };
-    match content {
-        Value::String(text) => Ok(text),
-        Value::Array(parts) => {
-            Ok(parts.into_iter().enumerate().map(part).collect::<ApiResult<Vec<_>>>()?.join("\n"))
+    let (mut texts, mut thoughts) = (Vec::new(), Vec::new());
+    for (at, mut part) in parts.into_iter().enumerate() {
+        let (list, key) = match part["type"].as_str() {
+            None if part.is_string() => {
+                texts.push(convert(field, part)?);
+                continue;
+            }
+            Some("text" | "input_text" | "output_text") => (&mut texts, "text"),
+            Some("refusal") => (&mut texts, "refusal"),
+            Some("thinking") => (&mut thoughts, "thinking"),
+            Some("reasoning" | "reasoning_text") => (&mut thoughts, "text"),
+            Some("redacted_thinking") => continue,
+            other => return Err(not_text(&format!("{field}[{at}].type"), other)),
+        };
+        // Mistral's clients have reasoning as a list of parts.
+        list.push(text(&format!("{field}[{at}].{key}"), part[key].take())?.0);
+    }
+    Ok((texts.join("\n"), thoughts.join("\n")))
+}
+
+fn not_text(field: &str, kind: Option<&str>) -> ApiError {
+    let is_named = |medium: &&str| kind.is_some_and(|kind| kind.contains(medium));
+    match ["image", "audio", "video", "file", "document"].into_iter().find(is_named) {
+        Some(medium) => {
+            let problem = format!(
+                "{medium} input is not supported: this server runs only the text part of a model"
+            );
+            ApiError::invalid(field, problem).with_code("unsupported_content")
         }
-        _ => Err(ApiError::invalid(field, "must be a string or a list of parts")),
+        None => ApiError::invalid(field, "only `text` and `thinking` parts are supported"),
     }
 }
 
@@ -153,8 +186,12 @@ fn call(field: &str, call: Value, fields: &mut Fields) -> ApiResult<Value> {
     let SentCall { id, function: SentFunction { name, arguments } } = convert(field, call)?;
     let field = format!("{field}.function.arguments");
     let arguments: Option<Map<String, Value>> = match arguments {
-        Value::String(text) if text.trim().is_empty() => None,
-        Value::String(text) => convert(&field, fields.parse_part(&field, &text)?)?,
+        // A model wrote them, so it is no mistake of the client's if they are cut off or broken.
+        Value::String(text) => {
+            let text =
+                close_json(&String::from_utf8_lossy(&surrogates::replace_lone(text.as_bytes())));
+            convert(&field, fields.parse_part(&field, &text)?)?
+        }
         other => convert(&field, other)?,
     };
     let function = json!({"name": name, "arguments": arguments.unwrap_or_default()});

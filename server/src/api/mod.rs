@@ -28,6 +28,7 @@ mod sampling;
 mod sampling_defaults;
 mod status;
 mod structured_output;
+mod surrogates;
 mod tokens;
 mod tools;
 mod unsupported;
@@ -71,8 +72,11 @@ impl Server {
         let Engine { namespace, vocab, .. } = engine;
         let (limits, max_requests) = (engine.config.limits(), engine.config.max_requests());
         let (mut eos_tokens, network) = (engine.eos_tokens.clone(), engine.network.clone());
-        eos_tokens.extend(tokenizer.eos_token().filter(|&token| (token as usize) < vocab));
-        let chat = ChatFormat::detect(&mut tokenizer, options.call_format, options.reasons);
+        let chat =
+            ChatFormat::detect(&mut tokenizer, options.call_format, options.reasoning_format);
+        let markers = chat.calls.stop_markers().iter().filter_map(|marker| tokenizer.token(marker));
+        eos_tokens
+            .extend(markers.chain(tokenizer.eos_token()).filter(|&token| (token as usize) < vocab));
         tracing::info!("{chat}");
         let tokenizer = Arc::new(tokenizer);
         let metrics = Arc::new(Metrics::new(&name, &limits, engine.block_bytes));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use super::{ApiKeys, SamplingDefaults};
-use crate::{CallFormat, GrammarTrial};
+use crate::{CallFormat, GrammarTrial, ReasoningFormat};
 
 /// How a [`Server`](crate::Server) treats its clients.
 #[derive(Clone, Debug)]
@@ -23,8 +23,8 @@ pub struct ApiOptions {
     pub sampling: SamplingDefaults,
     /// How the model calls tools; `None` goes by its template.
     pub call_format: Option<CallFormat>,
-    /// Whether it reasons between `<think>` tags; `None` goes by its template.
-    pub reasons: Option<bool>,
+    /// How it sets its reasoning apart; `None` goes by its template.
+    pub reasoning_format: Option<ReasoningFormat>,
     /// Variables for the template, which a request's own replace.
     pub template_variables: Map<String, Value>,
     /// Bounds the time and memory of compiling a grammar. Without it, only its size is bounded.
@@ -40,7 +40,7 @@ impl Default for ApiOptions {
             max_connections: 16_384,
             sampling: SamplingDefaults::default(),
             call_format: None,
-            reasons: None,
+            reasoning_format: None,
             template_variables: Map::new(),
             grammar_trial: None,
         }

@@ -55,7 +55,9 @@ pub(super) async fn answer(
     let ((mut prepared, mut parsed), held) = body::parse_and_hold(&app, request, parse).await?;
     let mut matcher = None;
     if let Some(grammar) = prepared.grammar.take() {
-        let (compiled, mask) = compile(&app, grammar, parsed.params.cache_salt.as_deref()).await?;
+        let obstacles = std::mem::take(&mut parsed.obstacles);
+        let (compiled, mask) =
+            compile(&app, grammar, obstacles, parsed.params.cache_salt.as_deref()).await?;
         (matcher, parsed.params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
     }
     let requests = parsed.requests(&app, &prepared);

@@ -10,6 +10,7 @@ use super::params::Params;
 use super::prompt::Prompt;
 use crate::chat::Splitter;
 use crate::grammar::{Grammar, GrammarSource};
+use crate::schema::Obstacles;
 
 /// The most prompt tokens of all its choices together. Each choice has its own copy while it runs.
 const MAX_PROMPT_TOKENS: usize = 1 << 25;
@@ -29,6 +30,7 @@ pub(super) struct ParsedRequest {
     pub(super) default_max_tokens: usize,
     /// What the answers are held to, and the field that asks for it.
     pub(super) grammar: Option<(String, Grammar)>,
+    pub(super) obstacles: Obstacles,
     pub(super) splitter: Option<Splitter>,
 }
 

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
 use crate::grammar::{MAX_PROPERTIES, StructuredOutput};
+use crate::schema::{self, Obstacles};
 
 /// The limits of one schema, regex or list of choices.
 const MAX_SCHEMA_BYTES: usize = 128 << 10;
@@ -33,7 +34,10 @@ struct NamedSchema {
 }
 
 /// The structured output that the request asks for, and the field that does.
-pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, StructuredOutput)>> {
+pub(super) fn take(
+    fields: &mut Fields,
+    obstacles: &mut Obstacles,
+) -> ApiResult<Option<(String, StructuredOutput)>> {
     let mut asked: Vec<(String, &str, Value)> = Vec::new();
     let name = "response_format";
     match fields.take::<ResponseFormat>(name)?.map(|format| (format.r#type, format.json_schema)) {
@@ -53,7 +57,11 @@ pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, StructuredO
         asked.push((format!("structured_outputs.{kind}"), kind, value.take()));
     }
     let Some((name, kind, value)) = asked.pop() else { return Ok(None) };
-    let output = parse(&name, kind, value)?;
+    let mut output = parse(&name, kind, value)?;
+    if let StructuredOutput::Json(schema) = &mut output {
+        schema::rewrite(schema);
+        obstacles.find(schema, None);
+    }
     match asked.pop() {
         Some((other, ..)) => {
             Err(ApiError::invalid(&name, format!("cannot be used with `{other}`")))

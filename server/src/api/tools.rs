@@ -6,8 +6,9 @@ use serde_json::{Map, Value, json};
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
 use super::structured_output;
-use crate::chat::{CallFormat, Calls, ChatFormat, is_name_char};
-use crate::grammar::{Callable, Tool};
+use crate::chat::{CallFormat, Calls, ChatFormat, Signature, is_name_char};
+use crate::grammar::Callable;
+use crate::schema::{self, Obstacles};
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 128;
@@ -73,46 +74,52 @@ impl Tools {
         Ok(Self { listed, functions, choice, parallel: fields.flag("parallel_tool_calls", true)? })
     }
 
-    /// What to look for in the answer. `is_structured` says that content is held to a grammar.
-    pub(super) fn calls(&self, chat: &ChatFormat, is_structured: bool) -> Option<Calls> {
-        (!self.functions.is_empty()).then(|| Calls {
-            format: chat.calls,
-            names: self.functions.iter().map(|function| function.name.clone()).collect(),
-            anywhere: chat.calls != CallFormat::Llama3 && !is_structured,
-            several: self.parallel,
-        })
-    }
-
-    /// The calls for a grammar, unless the model is free to write them as it likes.
-    pub(super) fn callable(
+    /// The calls to look for in the answer, and those for a grammar unless the model is free to
+    /// write them as it likes. `is_structured` says that content is held to a grammar.
+    pub(super) fn calls(
         self,
         chat: &ChatFormat,
         is_structured: bool,
-    ) -> ApiResult<Option<Callable>> {
-        let required = self.choice != ToolChoice::Auto;
+        obstacles: &mut Obstacles,
+    ) -> ApiResult<(Option<Calls>, Option<Callable>)> {
+        let (format, required) = (chat.calls, self.choice != ToolChoice::Auto);
         let is_strict = |function: &ToolFunction| required || function.strict == Some(true);
-        if self.functions.is_empty() || !(is_structured || self.functions.iter().any(is_strict)) {
-            return Ok(None);
-        } else if is_structured && !required && chat.calls == CallFormat::Llama3 {
+        if self.functions.is_empty() {
+            return Ok((None, None));
+        } else if is_structured && !required && format == CallFormat::Llama3 {
             return Err(ApiError::invalid(
                 "tool_choice",
                 "this model's calls are plain JSON, so `auto` cannot be used with a response format",
             ));
         }
-        let tool = |function: ToolFunction| Tool {
-            arguments: match is_strict(&function) {
-                true => arguments(function.parameters.unwrap_or_default()),
-                false => json!({"type": "object"}),
-            },
-            name: function.name,
+        let has_grammar = is_structured || self.functions.iter().any(is_strict);
+        let with_schema = |function: ToolFunction| {
+            (
+                is_strict(&function),
+                function.name,
+                arguments(function.parameters.unwrap_or_default()),
+            )
         };
-        let tools: Vec<_> = self.functions.into_iter().map(tool).collect();
-        structured_output::check_size("tools", tools.iter().map(|tool| &tool.arguments))?;
-        // Llama's template takes back one call only, and a model that never learnt to call does
-        // not know when to stop.
-        let can_repeat = chat.knows_tools && chat.calls != CallFormat::Llama3;
+        let functions: Vec<_> = self.functions.into_iter().map(with_schema).collect();
+        let enforced = functions.iter().filter(|(is_strict, ..)| *is_strict);
+        structured_output::check_size("tools", enforced.map(|(.., schema)| schema))?;
+
+        let (mut signatures, mut tools) = (Vec::new(), Vec::new());
+        for (is_strict, name, mut schema) in functions {
+            if is_strict {
+                schema::rewrite(&mut schema);
+                obstacles.find(&mut schema, Some(&name));
+            }
+            signatures.push(Signature::new(format, name.clone(), &schema, is_strict));
+            tools.push((name, if is_strict { schema } else { json!({"type": "object"}) }));
+        }
+        let anywhere = format != CallFormat::Llama3 && !is_structured;
+        let calls = Calls { format, tools: signatures.into(), anywhere, several: self.parallel };
+        // A model that never learnt to call does not know when to stop.
+        let can_repeat = chat.knows_tools && format.can_repeat();
         let several = self.parallel && self.choice != ToolChoice::Named && can_repeat;
-        Ok(Some(Callable { format: chat.calls, tools, required, several }))
+        let callable = has_grammar.then(|| Callable::new(format, tools, required, several));
+        Ok((Some(calls), callable.transpose().map_err(|cause| ApiError::invalid("tools", cause))?))
     }
 }
 

@@ -4,6 +4,7 @@
 use serde_json::{Value, json};
 
 use super::format::CallFormat;
+use super::turns::{append, content};
 use crate::text::dumps;
 
 /// Moves the calls of a message into its content.
@@ -12,7 +13,7 @@ pub(super) fn write_calls(format: CallFormat, message: &mut Value) {
     let Some(Value::Array(calls)) = calls else { return };
     let calls = calls.iter().map(|call| {
         let function = &call["function"];
-        (function["name"].as_str().unwrap_or_default(), dumps(&function["arguments"]))
+        (function["name"].as_str().unwrap_or_default(), format.arguments(&function["arguments"]))
     });
     append(message, "\n", &format.write(calls));
 }
@@ -45,22 +46,13 @@ pub(super) fn list_tools(
     takes_system: bool,
 ) {
     let list: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
-    let (list, example) = (list.join("\n"), format.write([("NAME", "{...}".into())]));
+    let arguments =
+        if format.is_json() { "{...}".into() } else { format.arguments(&json!({"KEY": "VALUE"})) };
+    let (list, example) = (list.join("\n"), format.write([("NAME", arguments)]));
     let text = format!("You can call these tools:\n{list}\n\nTo call one, write:\n{example}");
     match &mut messages[0] {
         first if first["role"] == "system" => append(first, "\n\n", &text),
         _ if takes_system => messages.insert(0, json!({"role": "system", "content": text})),
         first => first["content"] = format!("{text}\n\n{}", content(first)).into(),
-    }
-}
-
-fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
-}
-
-fn append(message: &mut Value, separator: &str, text: &str) {
-    if let Value::String(content) = &mut message["content"] {
-        content.push_str(if content.is_empty() { "" } else { separator });
-        content.push_str(text);
     }
 }

@@ -4,13 +4,24 @@ use std::str::FromStr;
 
 use serde_json::Value;
 
+use super::harmony;
+use crate::text::dumps;
+
 pub(crate) const CALL: &str = "<tool_call>";
-pub(super) const END_CALL: &str = "</tool_call>";
+pub(crate) const END_CALL: &str = "</tool_call>";
 pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
 pub(crate) const GRANITE_CALLS: &str = "<|tool_call|>";
 pub(crate) const MISTRAL_CALLS: &str = "[TOOL_CALLS]";
 pub(crate) const MISTRAL_ID: &str = "[CALL_ID]";
 pub(crate) const MISTRAL_ARGS: &str = "[ARGS]";
+pub(crate) const FUNCTION: &str = "<function=";
+pub(crate) const END_FUNCTION: &str = "</function>";
+pub(crate) const PARAMETER: &str = "<parameter=";
+pub(crate) const END_PARAMETER: &str = "</parameter>";
+pub(crate) const GEMMA_CALL: &str = "<|tool_call>";
+pub(super) const GEMMA_END_CALL: &str = "<tool_call|>";
+pub(super) const GEMMA_NAME: &str = "call:";
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// How a model writes a tool call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +37,13 @@ pub enum CallFormat {
     Mistral,
     /// `[TOOL_CALLS]name[ARGS]{...}` for each call, as in Mistral's newer templates.
     MistralArgs,
+    /// `<tool_call><function=NAME><parameter=KEY>value</parameter></function></tool_call>`, with
+    /// a newline after each tag and value.
+    QwenXml,
+    /// `<|tool_call>call:NAME{key:<|"|>value<|"|>}<tool_call|>`
+    Gemma4,
+    /// A message `to=functions.NAME`, whose body is the arguments in JSON.
+    Harmony,
 }
 
 impl FromStr for CallFormat {
@@ -37,14 +55,38 @@ impl FromStr for CallFormat {
             "llama3_json" => Ok(Self::Llama3),
             "granite" => Ok(Self::Granite),
             "mistral" => Ok(Self::Mistral),
-            _ => Err("expected hermes, llama3_json, granite or mistral"),
+            "qwen3_coder" | "qwen3_xml" => Ok(Self::QwenXml),
+            "gemma4" => Ok(Self::Gemma4),
+            "openai" => Ok(Self::Harmony),
+            _ => Err(
+                "expected hermes, llama3_json, granite, mistral, qwen3_coder, qwen3_xml, gemma4 or openai",
+            ),
         }
     }
 }
 
 impl CallFormat {
-    pub(super) const ALL: [Self; 5] =
-        [Self::Hermes, Self::Llama3, Self::Granite, Self::Mistral, Self::MistralArgs];
+    pub(super) const ALL: [Self; 8] = [
+        Self::Hermes,
+        Self::Llama3,
+        Self::Granite,
+        Self::Mistral,
+        Self::MistralArgs,
+        Self::QwenXml,
+        Self::Gemma4,
+        Self::Harmony,
+    ];
+
+    /// Whether arguments are written in JSON.
+    pub(crate) fn is_json(self) -> bool {
+        !matches!(self, Self::QwenXml | Self::Gemma4)
+    }
+
+    /// Whether an answer can have more than one call. Llama's template takes back only one, and
+    /// in Harmony a stop token ends each.
+    pub(crate) fn can_repeat(self) -> bool {
+        !matches!(self, Self::Llama3 | Self::Harmony)
+    }
 
     pub(super) fn is_mistral(self) -> bool {
         matches!(self, Self::Mistral | Self::MistralArgs)
@@ -58,6 +100,17 @@ impl CallFormat {
             Self::Llama3 => (object("parameters"), "}".into()),
             Self::Granite | Self::Mistral => (object("arguments"), "}".into()),
             Self::MistralArgs => (format!("{MISTRAL_CALLS}{name}{MISTRAL_ARGS}"), String::new()),
+            Self::QwenXml => {
+                (format!("{CALL}\n{FUNCTION}{name}>\n"), format!("{END_FUNCTION}\n{END_CALL}"))
+            }
+            Self::Gemma4 => (format!("{GEMMA_CALL}{GEMMA_NAME}{name}"), GEMMA_END_CALL.into()),
+            Self::Harmony => {
+                use harmony::{CHANNEL, COMMENTARY, MESSAGE, NAMESPACE, RECIPIENT};
+                (
+                    format!(" {RECIPIENT}{NAMESPACE}{name}{CHANNEL}{COMMENTARY} json{MESSAGE}"),
+                    harmony::CALL.into(),
+                )
+            }
         }
     }
 
@@ -66,7 +119,20 @@ impl CallFormat {
         match self {
             Self::Granite => Some(GRANITE_CALLS),
             Self::Mistral => Some(MISTRAL_CALLS),
-            Self::Hermes | Self::Llama3 | Self::MistralArgs => None,
+            _ => None,
+        }
+    }
+
+    /// The text of an object of arguments.
+    pub(super) fn arguments(self, arguments: &Value) -> String {
+        let parameter = |(key, value): (&String, &Value)| {
+            let value = value.as_str().map_or_else(|| dumps(value), String::from);
+            format!("{PARAMETER}{key}>\n{value}\n{END_PARAMETER}\n")
+        };
+        match self {
+            Self::QwenXml => arguments.as_object().into_iter().flatten().map(parameter).collect(),
+            Self::Gemma4 => gemma_value(arguments),
+            _ => dumps(arguments),
         }
     }
 
@@ -79,16 +145,47 @@ impl CallFormat {
         let calls: Vec<_> = calls.into_iter().map(one).collect();
         match self.list_marker() {
             Some(marker) => format!("{marker}[{}]", calls.join(", ")),
-            None => calls.join(if self == Self::MistralArgs { "" } else { "\n" }),
+            None => calls.join(self.separator()),
         }
+    }
+
+    /// What stands between two calls that are in no list.
+    pub(crate) fn separator(self) -> &'static str {
+        if matches!(self, Self::MistralArgs | Self::Gemma4) { "" } else { "\n" }
     }
 
     /// The markers that a tokenizer may hold to be special tokens, and that must stay in the text.
     pub(super) fn markers(self) -> &'static [&'static str] {
+        use harmony::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
         match self {
-            Self::Hermes | Self::Llama3 => &[CALL, END_CALL],
+            Self::Hermes | Self::Llama3 | Self::QwenXml => &[CALL, END_CALL],
             Self::Granite => &[GRANITE_CALLS, CALL, END_CALL],
             Self::Mistral | Self::MistralArgs => &[MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGS],
+            Self::Gemma4 => &[GEMMA_CALL, GEMMA_END_CALL, GEMMA_QUOTE],
+            Self::Harmony => &[START, CHANNEL, CONSTRAIN, MESSAGE, END],
         }
+    }
+
+    /// The tokens that end an answer, which not every copy of `generation_config.json` lists.
+    pub(crate) fn stop_markers(self) -> &'static [&'static str] {
+        match self {
+            Self::Gemma4 => &["<turn|>", "<|tool_response>"],
+            Self::Harmony => &[harmony::RETURN, harmony::CALL],
+            _ => &[],
+        }
+    }
+}
+
+fn gemma_value(value: &Value) -> String {
+    let field = |(key, value): (&String, &Value)| format!("{key}:{}", gemma_value(value));
+    match value {
+        Value::String(text) => format!("{GEMMA_QUOTE}{text}{GEMMA_QUOTE}"),
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(gemma_value).collect::<Vec<_>>().join(","))
+        }
+        Value::Object(fields) => {
+            format!("{{{}}}", fields.iter().map(field).collect::<Vec<_>>().join(","))
+        }
+        other => dumps(other),
     }
 }

@@ -4,10 +4,12 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::{json_merge, regex_to_lark};
 use serde_json::{Value, json};
 
+use super::callable::{Arguments, Callable};
+use super::native::literal;
 use crate::Tokenizer;
 use crate::chat::{
-    CALL, CallFormat, END_THINK, GRANITE_CALLS, MISTRAL_ARGS, MISTRAL_CALLS, MISTRAL_ID,
-    MISTRAL_ID_CHARS, PYTHON_TAG, THINK, Thinking,
+    CALL, CallFormat, FUNCTION, GEMMA_CALL, GRANITE_CALLS, MISTRAL_ARGS, MISTRAL_CALLS, MISTRAL_ID,
+    MISTRAL_ID_CHARS, PYTHON_TAG, THINK, Thinking, harmony,
 };
 
 /// Enough to indent JSON. With no bound, a model that wants to write something else writes blanks
@@ -19,20 +21,6 @@ pub(crate) enum StructuredOutput {
     Json(Value),
     Regex(String),
     Choice(Vec<String>),
-}
-
-pub(crate) struct Tool {
-    pub(crate) name: String,
-    /// The schema of its arguments.
-    pub(crate) arguments: Value,
-}
-
-/// The calls that an answer may be made of.
-pub(crate) struct Callable {
-    pub(crate) format: CallFormat,
-    pub(crate) tools: Vec<Tool>,
-    pub(crate) required: bool,
-    pub(crate) several: bool,
 }
 
 /// An answer: free reasoning, and then calls or content. Without structured output, content is free too.
@@ -64,29 +52,15 @@ struct Writer {
 impl Grammar {
     pub(crate) fn write(self, tokenizer: &Tokenizer) -> GrammarSource {
         let mut writer = Writer::default();
-        let (mut thinking, content) =
-            (self.thinking, self.content.map(|output| writer.content(output)));
-        let body = match (self.calls, content) {
-            (None, content) => content.unwrap_or("TEXT".into()),
-            (Some(calls), _) if calls.required => writer.calls(calls),
-            (Some(calls), Some(content)) => format!("{} | {content}", writer.calls(calls)),
-            (Some(calls), None) => {
-                // Free text can hold reasoning as well as anything else.
-                thinking = if thinking == Thinking::Open { thinking } else { Thinking::Never };
-                writer.text_or_calls(calls, tokenizer)
-            }
+        let content = self.content.map(|output| writer.content(output));
+        let is_harmony =
+            self.calls.as_ref().is_some_and(|calls| calls.format == CallFormat::Harmony);
+        let start = match is_harmony || self.thinking == Thinking::Harmony {
+            true => writer.harmony(self.calls, content),
+            false => writer.tagged(self.thinking, self.calls, content, tokenizer),
         };
-        let start = match thinking {
-            Thinking::Never => String::new(),
-            Thinking::Optional => format!("({} thought GAP?)?", literal(THINK)),
-            Thinking::Open => "thought GAP?".into(),
-        };
-        let rules = [
-            format!("start: {start} ({body})"),
-            format!("thought[lazy]: TEXT {}", literal(END_THINK)),
-            r"TEXT: /(?s:.*)/".into(),
-            r"GAP: /\n{1,2}/".into(),
-        ];
+        let rules =
+            [format!("start: {start}"), r"TEXT: /(?s:.*)/".into(), r"GAP: /\n{1,2}/".into()];
         let lark = rules.into_iter().chain(writer.rules).collect::<Vec<_>>().join("\n");
         let grammars = [GrammarWithLexer::from_lark(lark)].into_iter().chain(writer.schemas);
         let grammar = TopLevelGrammar { grammars: grammars.collect(), max_tokens: None };
@@ -95,6 +69,75 @@ impl Grammar {
 }
 
 impl Writer {
+    /// An answer whose reasoning is between tags.
+    fn tagged(
+        &mut self,
+        thinking: Thinking,
+        calls: Option<Callable>,
+        content: Option<String>,
+        tokenizer: &Tokenizer,
+    ) -> String {
+        let is_free = content.is_none() && calls.as_ref().is_some_and(|calls| !calls.required);
+        let body = match (calls, content) {
+            (None, content) => content.unwrap_or("TEXT".into()),
+            (Some(calls), _) if calls.required => self.calls(calls),
+            (Some(calls), Some(content)) => format!("{} | {content}", self.calls(calls)),
+            (Some(calls), None) => self.text_or_calls(calls, tokenizer),
+        };
+        let (tags, start) = match thinking {
+            Thinking::Open(tags) => (tags, "thought GAP?".into()),
+            // Free text can hold reasoning as well as anything else.
+            Thinking::Optional(tags) if !is_free => {
+                (tags, format!("({} thought GAP?)?", literal(tags.open)))
+            }
+            _ => return body,
+        };
+        self.rules.push(format!("thought[lazy]: TEXT {}", literal(tags.close)));
+        format!("{start} ({body})")
+    }
+
+    /// An answer in Harmony: free messages, and then one call or the final message.
+    fn harmony(&mut self, calls: Option<Callable>, content: Option<String>) -> String {
+        use harmony::{
+            ANALYSIS, CHANNEL, COMMENTARY, CONSTRAIN, END, FINAL, MESSAGE, NAMESPACE, RECIPIENT,
+            START,
+        };
+        let channel = |name: &str| literal(&format!("{CHANNEL}{name}"));
+        let [analysis, commentary, last] = [ANALYSIS, COMMENTARY, FINAL].map(channel);
+        let [constrain, message, end] = [CONSTRAIN, MESSAGE, END].map(literal);
+        let (required, is_free) =
+            (calls.as_ref().is_some_and(|calls| calls.required), content.is_none());
+        // A preamble is content, so it cannot stand beside content that has a grammar.
+        let aside = if is_free && !required { "ASIDE" } else { &analysis };
+        self.rules.extend([
+            format!("ASIDE: {analysis} | {commentary}"),
+            format!("ASIDE_HEADER: {aside} {message}"),
+            format!(r#"BODY: ((" "? {constrain} " "? | " ") /[a-zA-Z]{{1,16}}/)? {message}"#),
+            format!("FINAL_HEADER: {last} BODY"),
+            format!("aside[lazy]: TEXT {end}"),
+        ]);
+        let mut endings = Vec::new();
+        for (index, (name, arguments)) in
+            calls.into_iter().flat_map(|calls| calls.tools).enumerate()
+        {
+            let to = literal(&format!(" {RECIPIENT}{NAMESPACE}{name}"));
+            self.rules.push(format!("CALL{index}: (ASIDE {to} | {to} ASIDE) BODY"));
+            endings.push(format!("CALL{index} {}", self.arguments(arguments)));
+        }
+        if !required {
+            endings.push(format!("FINAL_HEADER {}", content.unwrap_or("TEXT".into())));
+        }
+        let next = literal(&format!("{START}assistant"));
+        format!("(ASIDE_HEADER aside {next})* ({})", endings.join(" | "))
+    }
+
+    fn arguments(&mut self, arguments: Arguments) -> String {
+        match arguments {
+            Arguments::Json(schema) => self.schema(schema),
+            Arguments::Rule(name) => name,
+        }
+    }
+
     fn content(&mut self, output: StructuredOutput) -> String {
         match output {
             StructuredOutput::Json(schema) => self.schema(schema),
@@ -128,10 +171,11 @@ impl Writer {
     fn define_call(&mut self, calls: Callable, opened: &str) {
         // Some of Mistral's models have learnt to give each call an id, and others have not.
         let id = format!("/[a-zA-Z0-9]{{{MISTRAL_ID_CHARS}}}/");
-        let one = |tool: Tool| {
-            let (before, after) = calls.format.frame(&tool.name);
+        self.rules.extend(calls.rules);
+        let one = |(name, arguments): (String, Arguments)| {
+            let (before, after) = calls.format.frame(&name);
             let (before, after) = (&before[opened.len()..], literal(&after));
-            let arguments = self.schema(tool.arguments);
+            let arguments = self.arguments(arguments);
             match calls.format {
                 CallFormat::Mistral => {
                     let (before, key) = (literal(before), literal(r#", "id": ""#));
@@ -164,7 +208,7 @@ impl Writer {
         }
         let body = match calls.format {
             _ if !calls.several => "call",
-            CallFormat::MistralArgs => "call+",
+            format if format.separator().is_empty() => "call+",
             _ => "call (GAP call)*",
         };
         self.define_call(calls, "");
@@ -177,15 +221,24 @@ impl Writer {
         self.rules.push(format!("before[lazy]: TEXT ({})", markers.join(" | ")));
     }
 
+    /// Free text, in which `marker` starts a call. The call has then come to the end of `opened`.
+    fn calls_in_text(&mut self, calls: Callable, opened: &str, marker: &str) -> String {
+        self.define_call(calls, opened);
+        self.define_before(&[marker]);
+        "(before call)* TEXT".into()
+    }
+
     /// Whatever would be read as the start of a call must go on as one.
     fn text_or_calls(&mut self, calls: Callable, tokenizer: &Tokenizer) -> String {
         match calls.format {
-            format @ (CallFormat::Hermes | CallFormat::MistralArgs) => {
-                let marker = if format == CallFormat::Hermes { CALL } else { MISTRAL_CALLS };
-                self.define_call(calls, marker);
-                self.define_before(&[marker]);
-                "(before call)* TEXT".into()
+            CallFormat::Hermes => self.calls_in_text(calls, CALL, CALL),
+            CallFormat::MistralArgs => self.calls_in_text(calls, MISTRAL_CALLS, MISTRAL_CALLS),
+            CallFormat::Gemma4 => self.calls_in_text(calls, GEMMA_CALL, GEMMA_CALL),
+            // Models at times leave out the outer tag.
+            CallFormat::QwenXml => {
+                self.calls_in_text(calls, &format!("{CALL}\n{FUNCTION}"), FUNCTION)
             }
+            CallFormat::Harmony => self.harmony(Some(calls), None),
             CallFormat::Mistral => {
                 self.define_list(calls);
                 self.define_before(&[MISTRAL_CALLS]);
@@ -194,7 +247,8 @@ impl Writer {
             CallFormat::Granite => {
                 self.define_list(calls);
                 self.define_before(&[GRANITE_CALLS, CALL]);
-                let thought = format!(r"/\s*/ {} TEXT {}", literal(THINK), literal(END_THINK));
+                let thought =
+                    format!(r"/\s*/ {} TEXT {}", literal(THINK.open), literal(THINK.close));
                 self.rules.push(format!(r"unmarked[lazy]: ({thought})? /\s*\[\s*\{{/"));
                 "before list | unmarked items | TEXT".into()
             }
@@ -205,9 +259,4 @@ impl Writer {
             }
         }
     }
-}
-
-/// Lark's strings are JSON's.
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
 }

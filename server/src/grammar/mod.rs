@@ -1,7 +1,9 @@
 //! Holds an answer to a grammar, through llguidance.
 
+mod callable;
 mod lark;
 mod memory;
+mod native;
 mod trial;
 mod vocabulary;
 
@@ -13,7 +15,8 @@ use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use terrace_scheduler::{TokenId, TokenMask};
 
-pub(crate) use self::lark::{Callable, Grammar, GrammarSource, StructuredOutput, Tool};
+pub(crate) use self::callable::Callable;
+pub(crate) use self::lark::{Grammar, GrammarSource, StructuredOutput};
 use self::memory::{Charge, LexerBudget};
 pub use self::trial::GrammarTrial;
 use self::vocabulary::Vocabulary;

@@ -8,6 +8,10 @@ use std::path::Path;
 pub struct TokenizerError(pub(super) String);
 
 impl TokenizerError {
+    pub(crate) fn new(problem: &str) -> Self {
+        Self(problem.into())
+    }
+
     pub(super) fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
         Self(format!("{}: {cause}", path.display()))
     }

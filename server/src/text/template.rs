@@ -5,7 +5,7 @@ use std::path::Path;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::{Environment, Error, ErrorKind, escape_formatter};
 use serde_json::{Map, Value};
 
 use super::capped::Capped;
@@ -40,7 +40,13 @@ impl ChatTemplate {
         let own_file = folder.join("chat_template.jinja");
         match (read(&own_file)?, &config["chat_template"]) {
             (Some(source), _) => template.replace(&source, &own_file)?,
-            (None, Value::Null) => {}
+            (None, Value::Null) => {
+                // The processor of a multimodal model may be the only one to have it.
+                let path = folder.join("chat_template.json");
+                if let Some(source) = read_json(&path)?["chat_template"].as_str() {
+                    template.replace(source, &path)?;
+                }
+            }
             (None, entry) => {
                 let named = |name: &str| {
                     entry.as_array()?.iter().find(|item| item["name"] == name)?["template"].as_str()
@@ -66,6 +72,10 @@ impl ChatTemplate {
         env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         env.add_filter("tojson", python_json::filter);
         env.add_filter("string", python_repr::filter);
+        env.set_formatter(|out, state, value| match value.is_number() {
+            true => escape_formatter(out, state, &python_repr::filter(value)?.into()),
+            false => escape_formatter(out, state, value),
+        });
         // To minijinja, unlike Python, `none` is iterable, and templates test `tools` that way.
         env.add_test("iterable", |value: &minijinja::Value| {
             !value.is_none() && value.try_iter().is_ok()

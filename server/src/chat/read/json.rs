@@ -5,22 +5,13 @@
 
 use serde_json::{Map, Value};
 
-use super::format::{CallFormat, MISTRAL_ARGS, MISTRAL_ID};
+use super::reader::{CallReader, Found, MAX_NAME_PART_BYTES};
+use super::scanner::JsonScanner;
+use crate::chat::format::{CallFormat, MISTRAL_ARGS, MISTRAL_ID};
+use crate::chat::tool::{Signatures, is_name_char};
 use crate::text::dumps;
 
 const ARGUMENTS: [&str; 2] = ["arguments", "parameters"];
-/// More than a name, an id and their markers take. Longer text is not held back as a call.
-const MAX_NAME_PART_BYTES: usize = 256;
-
-/// What one more character has shown.
-#[derive(Debug)]
-pub(super) enum Found {
-    Nothing,
-    /// A call's name, and the start of its arguments.
-    Call(String, String),
-    /// The character belongs to the arguments.
-    Argument,
-}
 
 #[derive(Debug, Default, PartialEq, Eq)]
 enum CallStage {
@@ -37,29 +28,24 @@ enum CallStage {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct CallReader {
-    /// All of it, until it is known to be a call.
-    pub(super) text: String,
-    pub(super) ended: bool,
-    /// Whether it is an item of a JSON list.
-    pub(super) in_list: bool,
-    /// Whether a marker announced it. If none did, only its name tells it from an answer in JSON.
-    is_marked: bool,
+pub(crate) struct JsonReader {
+    text: String,
+    ended: bool,
+    in_list: bool,
+    /// The tools, if no marker announced it. Only its name then tells it from an answer in JSON.
+    must_name: Option<Signatures>,
     may_open_list: bool,
     may_start_with_name: bool,
     stage: CallStage,
-    depth: usize,
+    scanner: JsonScanner,
     /// The depth at which the arguments have ended.
     outer_depth: usize,
-    in_string: bool,
-    escaped: bool,
 }
 
-impl CallReader {
+impl JsonReader {
     /// For the text after a marker of `format`.
-    pub(super) fn after_marker(format: CallFormat) -> Self {
+    pub(crate) fn after_marker(format: CallFormat) -> Self {
         Self {
-            is_marked: true,
             may_open_list: format != CallFormat::Hermes,
             may_start_with_name: format.is_mistral(),
             ..Self::default()
@@ -67,19 +53,25 @@ impl CallReader {
     }
 
     /// For an object, or a list of them, that no marker announced.
-    pub(super) fn unmarked() -> Self {
-        Self { may_open_list: true, ..Self::default() }
+    pub(crate) fn unmarked(tools: Signatures) -> Self {
+        Self { must_name: Some(tools), may_open_list: true, ..Self::default() }
     }
 
     /// For the text after a comma in a list of calls.
-    pub(super) fn next_in_list() -> Self {
-        Self { is_marked: true, in_list: true, ..Self::default() }
+    pub(crate) fn next_in_list() -> Self {
+        Self { in_list: true, ..Self::default() }
     }
 
-    /// Whether `next` cannot be a part of it, as when a closing tag comes before the last brace.
-    pub(super) fn refuses(&self, next: char) -> bool {
+    fn accepts(&self, name: &str) -> bool {
+        self.must_name.as_ref().is_none_or(|tools| tools.iter().any(|tool| tool.name == name))
+    }
+}
+
+impl CallReader for JsonReader {
+    /// A closing tag may come before the last brace.
+    fn refuses(&self, next: char) -> bool {
         match next {
-            _ if self.depth > 0 => next == '<' && !self.in_string,
+            _ if self.scanner.depth() > 0 => next == '<' && !self.scanner.is_in_string(),
             '{' => self.stage == CallStage::Name && name_before_arguments(&self.text).is_none(),
             _ if self.stage == CallStage::Name => self.text.len() > MAX_NAME_PART_BYTES,
             '[' => !self.may_open_list,
@@ -87,13 +79,8 @@ impl CallReader {
         }
     }
 
-    pub(super) fn is_call(&self) -> bool {
-        matches!(self.stage, CallStage::Arguments | CallStage::Tail)
-    }
-
-    /// Takes a character that it does not refuse. `names` are those of the tools.
-    pub(super) fn push(&mut self, next: char, names: &[String]) -> Found {
-        if self.depth == 0 && next != '{' {
+    fn push(&mut self, next: char) -> Found {
+        if self.scanner.depth() == 0 && next != '{' {
             if next == '[' && self.stage == CallStage::Head {
                 (self.in_list, self.may_open_list, self.may_start_with_name) = (true, false, false);
             } else if !next.is_whitespace() {
@@ -101,54 +88,52 @@ impl CallReader {
             }
             self.text.push(next);
             return Found::Nothing;
-        } else if self.stage == CallStage::Name {
+        }
+        self.ended = self.scanner.push(next);
+        if self.stage == CallStage::Name {
             let name = name_before_arguments(&self.text).unwrap_or_default().into();
-            (self.stage, self.depth, self.outer_depth) = (CallStage::Arguments, 1, 0);
+            self.stage = CallStage::Arguments;
             return Found::Call(name, next.into());
-        }
-        let is_marked = self.is_marked;
-        let accepts = |name: &str| is_marked || names.iter().any(|known| known == name);
-        let before = self.depth;
-        match next {
-            _ if std::mem::take(&mut self.escaped) => {}
-            '\\' => self.escaped = self.in_string,
-            '"' => self.in_string = !self.in_string,
-            '{' | '[' if !self.in_string => self.depth += 1,
-            '}' | ']' if !self.in_string => self.depth -= 1,
-            _ => {}
-        }
-        self.ended = (before, self.depth) == (1, 0);
-        if !self.is_call() {
+        } else if self.undecided().is_some() {
             self.text.push(next);
         }
         match self.stage {
             CallStage::Arguments => {
-                self.stage = if self.depth == self.outer_depth {
-                    CallStage::Tail
-                } else {
-                    CallStage::Arguments
-                };
-                Found::Argument
+                if self.scanner.depth() == self.outer_depth {
+                    self.stage = CallStage::Tail;
+                }
+                Found::Arguments(next.into())
             }
             CallStage::Tail => Found::Nothing,
-            CallStage::Head if self.depth == 2 => {
+            CallStage::Head if self.scanner.depth() == 2 => {
                 let opens_arguments = |(_, object): &(String, Map<String, Value>)| {
                     object.keys().next_back().is_some_and(|key| ARGUMENTS.contains(&key.as_str()))
                 };
-                let head = named(&format!("{}}}}}", self.text), accepts).filter(opens_arguments);
+                let head = named(&format!("{}}}}}", self.text), |name| self.accepts(name));
+                let head = head.filter(opens_arguments);
                 self.outer_depth = 1;
                 self.stage = if head.is_some() { CallStage::Arguments } else { CallStage::Unusual };
                 head.map_or(Found::Nothing, |(name, _)| Found::Call(name, next.into()))
             }
-            _ if self.ended => whole(&self.text, accepts).unwrap_or(Found::Nothing),
+            _ if self.ended => {
+                let call = whole(&self.text, |name| self.accepts(name));
+                call.inspect(|_| self.stage = CallStage::Tail).unwrap_or(Found::Nothing)
+            }
             _ => Found::Nothing,
         }
     }
-}
 
-/// Whether the name of a tool may have this character.
-pub(crate) fn is_name_char(next: char) -> bool {
-    next.is_alphanumeric() || "_-.:/".contains(next)
+    fn undecided(&self) -> Option<&str> {
+        (!matches!(self.stage, CallStage::Arguments | CallStage::Tail)).then_some(&self.text)
+    }
+
+    fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    fn is_in_list(&self) -> bool {
+        self.in_list
+    }
 }
 
 /// The name in `name[ARGS]` or `name[CALL_ID]id[ARGS]`.

@@ -1,0 +1,17 @@
+//! What the server itself reads in a JSON Schema. llguidance does the rest.
+
+mod obstacles;
+mod parameter;
+mod patterns;
+mod rewrite;
+mod shape;
+mod tree;
+mod types;
+
+pub(crate) use self::obstacles::Obstacles;
+pub(crate) use self::parameter::{Parameter, parameters};
+pub(crate) use self::patterns::format_regex;
+pub(crate) use self::rewrite::rewrite;
+pub(crate) use self::shape::{Members, Shape, shapes};
+pub(crate) use self::tree::standalone;
+pub(crate) use self::types::{JsonType, Types};

@@ -1,0 +1,90 @@
+//! Regular expressions for string formats, and for patterns that look ahead.
+
+/// The look-aheads of zod's `email` and pydantic's `Decimal`, each with a pattern that says the same.
+const NEGATIVE: [(&str, &str); 3] = [
+    (r"\.", r"^(?:[^.][\s\S]*)?$"),
+    (r".*\.\.", r"^\.?(?:[^.]+\.)*[^.]*$"),
+    (r"^[-+.]*$", r"[^-+.]"),
+];
+
+/// The common spellings of a format that llguidance knows, for strings that it does not write.
+pub(crate) fn format_regex(format: &str) -> Option<String> {
+    let month_day =
+        "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31";
+    let leap_year = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00";
+    let date = format!("([1-9][0-9]{{3}}-({month_day})|({leap_year})-02-29)");
+    let clock = "([01][0-9]|2[0-3]):[0-5][0-9]";
+    let time = format!(r"{clock}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{clock})");
+    let label = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?";
+    let byte = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])";
+    let (hex, group) = ("[0-9a-fA-F]", "[0-9a-fA-F]{1,4}");
+    let in_path = format!("([a-zA-Z0-9._~!$&'()*+,;=:@-]|%{hex}{{2}})");
+    Some(match format {
+        "date" => date,
+        "time" => time,
+        "date-time" => format!("{date}T{time}"),
+        "duration" => {
+            let time = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)";
+            let days = "[0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D";
+            format!("P([0-9]+W|({days})({time})?|{time})")
+        }
+        "email" => format!(r"[a-zA-Z0-9_%+'-]+(\.[a-zA-Z0-9_%+'-]+)*@{label}(\.{label})+"),
+        "hostname" => format!(r"{label}(\.{label})*"),
+        "ipv4" => format!(r"{byte}(\.{byte}){{3}}"),
+        "ipv6" => {
+            let groups = |most| format!("({group}(:{group}){{0,{most}}})?");
+            format!("{group}(:{group}){{7}}|{}::{}", groups(3), groups(2))
+        }
+        "uuid" => format!("{hex}{{8}}(-{hex}{{4}}){{3}}-{hex}{{12}}"),
+        "uri" => {
+            let (host, rest) = ("[a-zA-Z0-9._~-]*(:[0-9]+)?", format!("({in_path}|[/?])*"));
+            let path = format!("//{host}(/{in_path}*)*|/?{in_path}+(/{in_path}*)*");
+            format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({path})(\?{rest})?(#{rest})?")
+        }
+        _ => return None,
+    })
+}
+
+/// Whether `pattern` looks ahead or behind, which no lexer can.
+pub(super) fn looks_around(pattern: &str) -> bool {
+    ["(?=", "(?!", "(?<=", "(?<!"].iter().any(|opening| pattern.contains(opening))
+}
+
+/// Patterns that together say what `pattern` does, if it looks ahead only from its start.
+pub(super) fn without_look_ahead(pattern: &str) -> Option<Vec<String>> {
+    let (mut rest, mut patterns) = (pattern.strip_prefix('^')?, Vec::new());
+    while rest.starts_with("(?=") || rest.starts_with("(?!") {
+        let end = group_end(rest)?;
+        let inner = &rest[3..end];
+        patterns.push(match rest.starts_with("(?=") {
+            true => format!("^(?:{inner})"),
+            false => NEGATIVE.iter().find(|(known, _)| *known == inner)?.1.into(),
+        });
+        rest = &rest[end + 1..];
+    }
+    patterns.push(format!("^{rest}"));
+    (!patterns.iter().any(|pattern| looks_around(pattern))).then_some(patterns)
+}
+
+/// Where the group that starts `pattern` is closed.
+fn group_end(pattern: &str) -> Option<usize> {
+    let (mut depth, mut in_class, mut chars) = (0, false, pattern.char_indices());
+    while let Some((at, next)) = chars.next() {
+        match next {
+            '\\' => _ = chars.next(),
+            '[' | ']' => in_class = next == '[',
+            '(' if !in_class => depth += 1,
+            ')' if !in_class && depth == 1 => return Some(at),
+            ')' if !in_class => depth -= 1,
+            _ => {}
+        }
+    }
+    None
+}
+
+/// A pattern for `text` itself.
+pub(super) fn literally(text: &str) -> String {
+    let escaped =
+        |next: char| r"\.+*?()|[]{}^$".contains(next).then_some('\\').into_iter().chain([next]);
+    text.chars().flat_map(escaped).collect()
+}

@@ -1,0 +1,164 @@
+//! Rewrites what pydantic and zod emit, and llguidance refuses, in keywords that it enforces.
+//!
+//! Every value that the new schema allows is valid under the old one.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value, json};
+
+use super::patterns::{format_regex, literally, looks_around, without_look_ahead};
+use super::tree::{resolve, walk};
+use super::types::{JsonType, MAX_VALUES, Types, values};
+
+/// The most properties of a union's first object that are tried as its tag.
+const MAX_TAGS: usize = 8;
+
+pub(crate) fn rewrite(root: &mut Value) {
+    let (original, mut tags) = (root.clone(), Vec::new());
+    // A keyword that a reference leads through has to keep its name.
+    let may_rename = !original.to_string().contains("/oneOf/");
+    walk(root, "", &mut |schema, at| {
+        if schema["not"] == json!({}) || schema["not"] == true {
+            return *schema = false.into();
+        }
+        let Value::Object(keywords) = schema else { return };
+        drop_idle_keywords(keywords);
+        split_pattern(keywords);
+        drop_options_that_look_around(keywords);
+        name_properties_by_pattern(&original, keywords);
+        if may_rename
+            && !keywords.contains_key("anyOf")
+            && let Some(Value::Array(options)) = keywords.get("oneOf")
+            && let Some(needed) = tags_that_separate(&original, options, at)
+        {
+            tags.extend(needed);
+            let options = keywords.shift_remove("oneOf").unwrap_or_default();
+            keywords.insert("anyOf".into(), options);
+        }
+    });
+    for (at, tag) in tags {
+        let Some(object) = root.pointer_mut(&at).and_then(Value::as_object_mut) else { continue };
+        let required = object.entry("required").or_insert(json!([])).as_array_mut();
+        if let Some(required) = required.filter(|required| !required.contains(&tag)) {
+            required.push(tag);
+        }
+    }
+}
+
+/// A format that no one can check, such as pydantic's `path`, is only a note.
+fn drop_idle_keywords(keywords: &mut Map<String, Value>) {
+    let holds_one = keywords.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most < 2);
+    keywords.retain(|keyword, value| match (keyword.as_str(), value.as_str()) {
+        ("format", Some(format)) => format_regex(format).is_some(),
+        ("uniqueItems", _) => *value != false && !holds_one,
+        _ => true,
+    });
+}
+
+fn split_pattern(keywords: &mut Map<String, Value>) {
+    let pattern = keywords.get("pattern").and_then(Value::as_str).filter(|text| looks_around(text));
+    let Some(mut patterns) = pattern.and_then(without_look_ahead) else { return };
+    let own = patterns.pop().unwrap_or_default();
+    if let Value::Array(parts) = keywords.entry("allOf").or_insert(json!([])) {
+        parts.extend(patterns.into_iter().map(|pattern| json!({"pattern": pattern})));
+        keywords.insert("pattern".into(), own.into());
+    }
+}
+
+/// A `Decimal` with a limit on its digits is a number, or a string that no lexer can follow.
+fn drop_options_that_look_around(keywords: &mut Map<String, Value>) {
+    let Some(Value::Array(options)) = keywords.get_mut("anyOf") else { return };
+    let is_beyond = |pattern: &str| looks_around(pattern) && without_look_ahead(pattern).is_none();
+    if options.iter().any(|option| option["type"] == "number") {
+        options.retain(|one| {
+            one["type"] != "string" || !one["pattern"].as_str().is_some_and(is_beyond)
+        });
+    }
+}
+
+/// Turns the `propertyNames` of a dictionary into `patternProperties`.
+fn name_properties_by_pattern(root: &Value, keywords: &mut Map<String, Value>) {
+    const NOTES: [&str; 4] = ["type", "title", "description", "$comment"];
+    let Some(names) = keywords.get("propertyNames") else { return };
+    let names = resolve(root, names).1;
+    let rules = names.as_object().into_iter().flat_map(Map::keys);
+    let rules: Vec<_> =
+        rules.map(String::as_str).filter(|key| !NOTES.contains(key)).take(3).collect();
+    let length = |keyword: &str| names[keyword].as_u64().map(|length| length.to_string());
+    let pattern = match rules[..] {
+        _ if *names == false || !Types::declared(names).has(JsonType::String) => None,
+        [] => return drop(keywords.shift_remove("propertyNames")),
+        ["pattern"] | ["format", "pattern"] => names["pattern"].as_str().map(String::from),
+        ["format"] => {
+            names["format"].as_str().and_then(format_regex).map(|all| format!("^(?:{all})$"))
+        }
+        ["enum" | "const"] => values(names).filter(|all| all.len() <= MAX_VALUES).and_then(|all| {
+            let all: Option<Vec<_>> = all.iter().map(|name| name.as_str().map(literally)).collect();
+            Some(format!("^(?:{})$", all?.join("|")))
+        }),
+        _ if rules.iter().all(|rule| ["minLength", "maxLength"].contains(rule)) => {
+            let (least, most) = (length("minLength").unwrap_or("0".into()), length("maxLength"));
+            Some(format!("^.{{{least},{}}}$", most.unwrap_or_default()))
+        }
+        _ => None,
+    };
+    let is_dictionary = ["properties", "patternProperties"]
+        .iter()
+        .all(|&keyword| keywords.get(keyword).is_none_or(|listed| *listed == json!({})));
+    if let Some(pattern) = pattern.filter(|_| is_dictionary) {
+        let values = keywords.insert("additionalProperties".into(), false.into());
+        keywords
+            .insert("patternProperties".into(), json!({pattern: values.unwrap_or(true.into())}));
+        keywords.shift_remove("propertyNames");
+    }
+}
+
+/// If no value can match two of the `options` of the `oneOf` at `at`: the tags that must be required
+/// for that, each with the place of its object once the keyword is `anyOf`.
+fn tags_that_separate(root: &Value, options: &[Value], at: &str) -> Option<Vec<(String, Value)>> {
+    if are_distinct(root, options.iter()) {
+        return Some(Vec::new());
+    }
+    let (mut objects, mut taken, only_object) = (Vec::new(), Types::NONE, JsonType::Object.into());
+    for (index, option) in options.iter().enumerate() {
+        let types = Types::allowed(root, option);
+        if types == only_object {
+            let (pointer, object) = resolve(root, option);
+            objects.push((
+                pointer.map_or_else(|| format!("{at}/anyOf/{index}"), String::from),
+                object,
+            ));
+        } else if taken.and(types) == Types::NONE {
+            taken = [taken, types].into_iter().collect();
+        } else {
+            return None;
+        }
+    }
+    match &objects[..] {
+        [_, ..] if taken.has(JsonType::Object) => None,
+        [] | [_] => Some(Vec::new()),
+        [(_, first), ..] => {
+            let is_listed = |(_, schema): &(_, &Value)| values(resolve(root, schema).1).is_some();
+            let candidates = first["properties"].as_object()?.iter().filter(is_listed);
+            let (tag, _) = candidates.take(MAX_TAGS).find(|&(tag, _)| {
+                are_distinct(root, objects.iter().map(|(_, object)| &object["properties"][tag]))
+            })?;
+            Some(objects.iter().map(|(at, _)| (at.clone(), tag.as_str().into())).collect())
+        }
+    }
+}
+
+/// Whether each schema lists its values, and no value is listed twice.
+fn are_distinct<'a>(root: &'a Value, mut schemas: impl Iterator<Item = &'a Value>) -> bool {
+    let mut seen = HashSet::new();
+    let mut is_new = |value: &Value| match value {
+        Value::Array(_) | Value::Object(_) => false,
+        // 1 and 1.0 are one value.
+        Value::Number(number) => seen.insert(format!("{:?}", number.as_f64())),
+        other => seen.insert(other.to_string()),
+    };
+    schemas.all(|schema| {
+        let listed = values(resolve(root, schema).1).filter(|all| all.len() <= MAX_VALUES);
+        listed.is_some_and(|all| all.iter().all(&mut is_new))
+    })
+}

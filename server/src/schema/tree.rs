@@ -1,0 +1,78 @@
+//! The schemas within a schema, and the references between them.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+
+const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+/// The keywords that hold schemas by name, and those that hold one or a list.
+const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+const UNNAMED: [&str; 7] =
+    ["items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
+const MAX_CHAIN: usize = 16;
+
+/// Calls `visit` with the JSON pointer of each schema, and then with those of the schemas in it.
+/// The JSON parser's own limit bounds this recursion.
+pub(super) fn walk(schema: &mut Value, at: &str, visit: &mut impl FnMut(&mut Value, &str)) {
+    if !schema.is_object() {
+        return;
+    }
+    visit(schema, at);
+    for (keyword, value) in schema.as_object_mut().into_iter().flatten() {
+        let is_unnamed = UNNAMED.contains(&keyword.as_str());
+        match value {
+            Value::Object(named) if NAMED.contains(&keyword.as_str()) => {
+                for (name, inner) in named {
+                    let name = name.replace('~', "~0").replace('/', "~1");
+                    walk(inner, &format!("{at}/{keyword}/{name}"), visit);
+                }
+            }
+            Value::Array(list) if is_unnamed => {
+                for (index, inner) in list.iter_mut().enumerate() {
+                    walk(inner, &format!("{at}/{keyword}/{index}"), visit);
+                }
+            }
+            inner if is_unnamed => walk(inner, &format!("{at}/{keyword}"), visit),
+            _ => {}
+        }
+    }
+}
+
+/// The JSON pointer in the `$ref` of `schema`, and what it points to.
+pub(super) fn target<'a, 's>(root: &'a Value, schema: &'s Value) -> Option<(&'s str, &'a Value)> {
+    let pointer = schema.get("$ref")?.as_str()?.strip_prefix('#')?;
+    Some((pointer, root.pointer(pointer)?))
+}
+
+/// The schema at the end of a chain of references, and its pointer if there was any.
+pub(super) fn resolve<'a>(root: &'a Value, schema: &'a Value) -> (Option<&'a str>, &'a Value) {
+    let chain = std::iter::successors(target(root, schema), |(_, next)| target(root, next));
+    chain.take(MAX_CHAIN).last().map_or((None, schema), |(at, last)| (Some(at), last))
+}
+
+/// A part of `root` as a schema of its own, with a copy of all that it refers to.
+pub(crate) fn standalone(root: &Value, part: &Value) -> Value {
+    let (mut parts, mut places, mut copies) = (vec![part], HashMap::new(), Vec::new());
+    while let Some(&next) = parts.get(copies.len()) {
+        let keywords = next.as_object().map(|keywords| {
+            let kept = keywords.iter().filter(|(key, _)| !DEFINITIONS.contains(&key.as_str()));
+            kept.map(|(key, value)| (key.clone(), value.clone())).collect::<Map<_, _>>()
+        });
+        let mut copy = keywords.map_or_else(|| next.clone(), Value::from);
+        walk(&mut copy, "", &mut |schema, _| {
+            let Some((pointer, target)) = target(root, schema) else { return };
+            let place = *places.entry(pointer.to_owned()).or_insert_with(|| {
+                parts.push(target);
+                parts.len() - 1
+            });
+            schema["$ref"] = format!("#/$defs/{place}").into();
+        });
+        copies.push(copy);
+    }
+    let mut copies = copies.into_iter().enumerate().map(|(place, copy)| (place.to_string(), copy));
+    let (_, mut own) = copies.next().expect("the part itself is first");
+    if let Some(keywords) = own.as_object_mut().filter(|_| parts.len() > 1) {
+        keywords.insert("$defs".into(), copies.collect());
+    }
+    own
+}
