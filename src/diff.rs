@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use terrace_loadgen::report::Report;
-use terrace_planner::diff::{Diff, Pair, parse_report};
+use terrace_planner::diff::{Diff, Pair, parse_reports};
 
 use crate::output;
 
@@ -33,12 +33,22 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let pair = |[real, simulated]: &[PathBuf; 2]| {
         let name = real.file_stem().unwrap_or_default().display().to_string();
-        Ok(Pair::new(name, &read(real)?, &read(simulated)?))
+        let (measured, predicted) = (read(real)?, read(simulated)?);
+        let (real, simulated) = (real.display(), simulated.display());
+        // An interrupted replay lacks its last stages.
+        let beside = |(stage, report): &(String, Report)| {
+            let found = predicted.iter().find(|(other, _)| other == stage);
+            let (_, other) =
+                found.with_context(|| format!("{real} and {simulated} have different stages"))?;
+            Ok(Pair::new(format!("{name} {stage}").trim_end().into(), report, other))
+        };
+        measured.iter().map(beside).collect::<Result<Vec<_>>>()
     };
-    output::print(&Diff::new(pairs.iter().map(pair).collect::<Result<_>>()?), args.json)
+    let runs = pairs.iter().map(pair).collect::<Result<Vec<_>>>()?;
+    output::print(&Diff::new(runs.concat()), args.json)
 }
 
-fn read(path: &Path) -> Result<Report> {
+fn read(path: &Path) -> Result<Vec<(String, Report)>> {
     let read = || {
         let mut text = String::new();
         let size =
@@ -48,7 +58,7 @@ fn read(path: &Path) -> Result<Report> {
             "a report has at most {} MiB",
             MAX_REPORT_BYTES >> 20
         );
-        Ok(parse_report(&text)?)
+        Ok(parse_reports(&text)?)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use clap::builder::Resettable;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 use terrace_planner::PlannerError;
 use terrace_planner::assess::{Assessment, Scenario};
 use terrace_planner::cost::Terms;
@@ -144,12 +144,18 @@ impl FlagReader {
 
     fn read_workload(&self, flags: &Flags) -> Result<Workload> {
         let args = parse(&flags.clone().without(&Flags::SPLIT))?;
+        if let Some(flag) = args.load.levels()?.first().map(|level| level.flag()) {
+            bail!(
+                "stages are for `simulate` and `replay`; give --{flag} one value here, or rank \
+                 several with `terrace compare --vary {flag}=A,B`"
+            );
+        }
         let reading = ReadArgs::augment_args(Command::new("read"));
         let names = reading.get_arguments().filter_map(|arg| arg.get_long());
-        let names: Vec<_> = names.chain(["limit", "isl", "osl", "requests"]).collect();
+        let names: Vec<_> = names.chain(["limit", "isl", "osl", "requests", "duration"]).collect();
         let trace =
             self.traces.get(flags, &names, || self.runtime.block_on(args.load.requests()))?;
-        args.workload(Trace::clone(&trace))
+        args.workload(&args.load.load(), Trace::clone(&trace))
     }
 }
 

@@ -6,9 +6,13 @@ use std::path::PathBuf;
 use anyhow::bail;
 use terrace_loadgen::load::Load;
 use terrace_loadgen::report::Targets;
+use terrace_loadgen::stages::Level;
 use terrace_traces::{Edits, Trace};
 
 use crate::read_args::ReadArgs;
+
+/// The requests of one length that make a pass, if `--duration` decides how many are sent.
+const LOOPED_REQUESTS: usize = 1000;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Load")]
@@ -28,18 +32,27 @@ pub(crate) struct LoadArgs {
     /// In place of a trace: the tokens in each answer
     #[arg(long, value_name = "TOKENS", conflicts_with = "trace")]
     osl: Option<u32>,
-    /// In place of a trace: the number of requests
+    /// In place of a trace: the number of requests, unless --duration decides it
     #[arg(long, value_name = "N", conflicts_with = "trace")]
     requests: Option<usize>,
-    /// Send this many requests a second, whatever the trace's clock says
-    #[arg(long, value_name = "R")]
-    rate: Option<f64>,
+    /// Send this many requests a second, whatever the trace's clock says. A list runs a stage for each
+    #[arg(long, value_name = "R,...", value_delimiter = ',')]
+    rate: Vec<f64>,
     /// The gamma shape of the gaps at --rate: 1 is Poisson, less is burstier, inf is even [default: 1]
     #[arg(long, value_name = "SHAPE")]
     burstiness: Option<f64>,
-    /// Keep this many conversations going. With --rate or --speed: cap the requests in flight
+    /// Keep this many conversations going. With --rate or --speed: cap the requests in flight. A list runs a stage for each
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    concurrency: Vec<usize>,
+    /// Leave this long at the start of each stage out of every figure
+    #[arg(long, value_name = "SECONDS")]
+    warmup: Option<f64>,
+    /// Before --warmup, have each user of --concurrency send this many requests without pauses
     #[arg(long, value_name = "N")]
-    concurrency: Option<usize>,
+    warmup_requests: Option<u32>,
+    /// Measure each stage for this long. The trace loops, and no pass hits the cache of another
+    #[arg(long, value_name = "SECONDS")]
+    duration: Option<f64>,
     /// Send each turn at its own time, without waiting for the answer before it
     #[arg(long)]
     ignore_turns: bool,
@@ -61,7 +74,7 @@ pub(crate) struct LoadArgs {
     /// For requests with lengths only: assume that this share of prompt tokens repeats, as 0.4
     #[arg(long, value_name = "SHARE")]
     assume_reuse: Option<f64>,
-    /// Seeds the arrivals at --rate, --scale and --assume-reuse
+    /// Seeds the arrivals at --rate, --scale, --assume-reuse, and where the first conversations start
     #[arg(long, default_value_t = 0)]
     pub(crate) seed: u64,
     #[command(flatten)]
@@ -71,23 +84,39 @@ pub(crate) struct LoadArgs {
 impl LoadArgs {
     /// The requests to offer.
     pub(crate) async fn requests(&self) -> anyhow::Result<Trace> {
-        match (&self.trace, self.requests, self.isl, self.osl) {
+        let requests = self.requests.or(self.duration.map(|_| LOOPED_REQUESTS));
+        match (&self.trace, requests, self.isl, self.osl) {
             (Some(path), ..) => {
                 let limit = self.limit.map(NonZeroUsize::get);
                 self.read.read(path, &Edits { limit, ..Edits::default() }).await
             }
             (None, Some(requests), Some(isl), Some(osl)) => Ok(Trace::uniform(requests, isl, osl)?),
-            _ => bail!("give a trace, or all of --isl, --osl and --requests"),
+            _ => bail!("give a trace, or all of --isl, --osl and --requests (or --duration)"),
         }
     }
 
-    /// How to offer them.
+    /// The level of each stage, or none if there is only one.
+    pub(crate) fn levels(&self) -> anyhow::Result<Vec<Level>> {
+        Ok(Level::list(&self.rate, &self.concurrency)?)
+    }
+
+    /// The load of each stage, with its level if there are several.
+    pub(crate) fn stages(&self) -> anyhow::Result<Vec<(Option<Level>, Load)>> {
+        let (levels, load) = (self.levels()?, self.load());
+        let stages = levels.iter().map(|&level| (Some(level), level.of(&load)));
+        Ok(if levels.is_empty() { vec![(None, load)] } else { stages.collect() })
+    }
+
+    /// How to offer the requests, in the first stage.
     pub(crate) fn load(&self) -> Load {
         Load {
             speed: self.speed,
-            rate: self.rate,
+            rate: self.rate.first().copied(),
             burstiness: self.burstiness,
-            concurrency: self.concurrency,
+            concurrency: self.concurrency.first().copied(),
+            warmup_s: self.warmup,
+            warmup_requests: self.warmup_requests,
+            duration_s: self.duration,
             ignore_turns: self.ignore_turns,
             max_think_s: self.max_think,
             max_output: self.max_output,

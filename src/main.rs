@@ -18,6 +18,7 @@ mod quantize;
 mod read_args;
 mod replay;
 mod result_file;
+mod row_file;
 mod scenario_args;
 mod search_progress;
 mod serve;
@@ -26,6 +27,7 @@ mod simulate;
 mod tokenizer;
 mod trace;
 mod validate;
+mod verdict;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -45,6 +45,9 @@ pub(crate) struct ReadArgs {
     /// Leave out bad rows and count them, instead of stopping at the first
     #[arg(long)]
     skip_bad_rows: bool,
+    /// Whether the trace's text is needed.
+    #[arg(skip)]
+    pub(crate) keep_text: bool,
 }
 
 impl ReadArgs {
@@ -68,6 +71,7 @@ impl ReadArgs {
             assume_output: self.assume_output,
             skip_bad_rows: self.skip_bad_rows,
             until: None,
+            keep_text: self.keep_text,
             encode,
         })
     }

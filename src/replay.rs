@@ -4,17 +4,20 @@ mod progress;
 mod server_args;
 
 use std::path::PathBuf;
+use std::pin::pin;
 
-use anyhow::{bail, ensure};
-use terrace_loadgen::load::Load;
-use terrace_loadgen::replay::{Observer, Replay, Run, Settings};
-use terrace_loadgen::report::{Report, RowFormat, write_rows};
+use anyhow::{Result, ensure};
+use terrace_loadgen::replay::{Observer, Replay};
+use terrace_loadgen::stages::Stages;
 use terrace_loadgen::sweep::Sweep;
 use terrace_planner::html;
+use terrace_traces::{Invalid, Trace};
 
 use crate::load_args::{LoadArgs, TargetArgs};
 use crate::output;
 use crate::result_file::{ResultFile, subject};
+use crate::row_file::RowFile;
+use crate::verdict::{VerdictArgs, check_measured};
 use progress::Console;
 use server_args::ServerArgs;
 
@@ -30,86 +33,96 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE", conflicts_with = "sweep")]
     html: Option<PathBuf>,
     /// Find the highest rate that meets the latency targets, starting at --rate or at 1
-    #[arg(long, conflicts_with_all = ["speed", "reuse_cache"])]
+    #[arg(long, conflicts_with_all = ["speed", "reuse_cache", "min_on_target"])]
     sweep: bool,
-    /// The percentage of requests that must meet the targets in a sweep
-    #[arg(long, value_name = "P", default_value_t = 90.0, requires = "sweep")]
+    /// The percentage of requests that must meet the targets in a stage or a sweep
+    #[arg(long, value_name = "P", default_value_t = 90.0)]
     percentile: f64,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
     targets: TargetArgs,
     #[command(flatten)]
+    verdict: VerdictArgs,
+    #[command(flatten)]
     load: LoadArgs,
 }
 
-pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let settings = args.server.settings(args.targets.targets(), args.load.seed)?;
-    match args.sweep {
-        true => sweep(&args.load, &settings, args.percentile, args.json).await,
-        false => {
-            once(&args.load, &settings, [args.rows, args.html], args.percentile, args.json).await
+pub(crate) async fn run(mut args: Args) -> Result<()> {
+    args.load.read.keep_text = args.server.send_text;
+    Invalid::unless_in("--percentile", args.percentile, 1.0..=100.0)?;
+    if args.sweep { sweep(&args).await } else { stages(&args).await }
+}
+
+/// Runs each stage, or the one load that there is.
+async fn stages(args: &Args) -> Result<()> {
+    let (loads, trace) = (args.load.stages()?, args.load.requests().await?);
+    // A load that cannot be offered must not show only after the stages before it have run.
+    for (_, load) in &loads[1..] {
+        load.workload(trace.clone())?;
+    }
+    let first = loads[0].1.workload(trace.clone())?;
+    let replay = connect(args, &trace).await?;
+    let rows = RowFile::create(args.rows.as_deref())?;
+    let page = ResultFile::create(args.html.as_deref())?;
+    let page = page.map(|page| (page, subject(None, args.load.trace.as_deref(), &first)));
+    let mut console = Console::new(rows, page.is_some())?;
+    let (mut stop, mut first) = (pin!(interrupt()), Some(first));
+    let trace = (loads.len() > 1).then_some(trace);
+
+    let (mut stages, mut only) = (Stages::new(args.percentile), None);
+    for (level, load) in &loads {
+        let later = || load.workload(trace.clone().expect("there are several stages"));
+        let workload = first.take().map_or_else(later, Ok)?;
+        console.begin(&workload);
+        let report = replay.run(workload, &mut stop, &mut console).await;
+        match *level {
+            Some(level) => {
+                console.summarize(&level.to_string(), &report);
+                stages.record(level, report);
+            }
+            None => only = Some(report),
+        }
+        if stages.interrupted {
+            break;
         }
     }
-}
 
-async fn once(
-    args: &LoadArgs,
-    settings: &Settings,
-    [rows, html]: [Option<PathBuf>; 2],
-    percentile: f64,
-    json: bool,
-) -> anyhow::Result<()> {
-    let workload = args.load().workload(args.requests().await?)?;
-    let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
-    replay.check_hints(&args.load()).await?;
-    let trace = args.trace.as_deref();
-    let rows = ResultFile::create(rows.as_deref())?;
-    let page = ResultFile::create(html.as_deref())?;
-    let page = page.map(|page| (page, subject(None, trace, &workload)));
-    let mut console = Console::new()?;
-    let Run { report, outcomes } = replay.run(workload, interrupt(), &mut console).await;
     console.remove_bar();
-    output::print(&report, json)?;
-    report.warnings.iter().for_each(|warning| console.warning(warning));
-    if let Some(rows) = rows {
-        rows.commit(|path, file| write_rows(&outcomes, RowFormat::of(path), file))?;
+    let warnings = match &only {
+        Some(report) => output::print(report, args.json).map(|()| report.warnings.clone())?,
+        None => output::print(&stages, args.json).map(|()| stages.warnings())?,
+    };
+    warnings.iter().for_each(|warning| console.warning(warning));
+    console.rows.map_or(Ok(()), RowFile::commit)?;
+    if let Some(((page, subject), samples)) = page.zip(console.samples) {
+        page.commit_text(&match &only {
+            Some(report) => html::replay(&subject, report, &samples[0], args.percentile),
+            None => html::replayed_stages(&subject, &stages, &samples),
+        })?;
     }
-    if let Some((page, subject)) = page {
-        page.commit_text(&html::replay(&subject, &report, &outcomes, percentile))?;
-    }
-    verdict(&report)
+    args.verdict.judge(only.as_ref(), &stages)
 }
 
-async fn sweep(
-    args: &LoadArgs,
-    settings: &Settings,
-    percentile: f64,
-    json: bool,
-) -> anyhow::Result<()> {
-    let load: Load = args.load();
-    let mut sweep = Sweep::new(load.rate.unwrap_or(1.0), percentile, &settings.targets)?;
-    let trace = args.requests().await?;
-    let replay = Replay::connect(settings, args.read.tokenizer().await?).await?;
-    replay.check_hints(&load).await?;
-    let mut console = Console::new()?;
+async fn sweep(args: &Args) -> Result<()> {
+    ensure!(args.load.levels()?.is_empty(), "--sweep finds its own rates, and takes no stages");
+    let load = args.load.load();
+    let mut sweep = Sweep::new(load.rate.unwrap_or(1.0), args.percentile, &args.targets.targets())?;
+    let trace = args.load.requests().await?;
+    let replay = connect(args, &trace).await?;
+    let mut console = Console::new(None, false)?;
     replay.sweep(&mut sweep, (&trace, &load), interrupt(), &mut console).await?;
     console.remove_bar();
-    output::print(&sweep, json)?;
+    output::print(&sweep, args.json)?;
     sweep.warnings.iter().for_each(|warning| console.warning(warning));
-    let reports = sweep.steps.iter().map(|step| &step.report);
-    reports.max_by_key(|report| (report.interrupted, report.completed)).map_or(Ok(()), verdict)
+    check_measured(sweep.steps.iter().map(|step| &step.report))
 }
 
-/// Failed requests are a result. Only a run that was cut short or measured nothing is an error.
-fn verdict(report: &Report) -> anyhow::Result<()> {
-    ensure!(!report.interrupted, "interrupted; the report covers what had been sent");
-    match report.error_examples.first_key_value() {
-        Some((kind, message)) if report.completed == 0 => {
-            bail!("every request failed; {kind}: {message}")
-        }
-        _ => Ok(()),
-    }
+async fn connect(args: &Args, trace: &Trace) -> Result<Replay> {
+    let settings = args.server.settings(trace, args.targets.targets(), args.load.seed)?;
+    let replay = Replay::connect(&settings, args.load.read.tokenizer().await?).await?;
+    replay.check_hints(&args.load.load()).await?;
+    Ok(replay)
 }
 
 /// Completes on Ctrl-C, or when the system asks the process to end.

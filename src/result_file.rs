@@ -4,14 +4,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 use terrace_planner::html::Subject;
 use terrace_traces::Replacement;
 use terrace_traces::stats::Reuse;
 
 pub(crate) struct ResultFile {
     path: PathBuf,
-    pub(crate) file: Replacement,
+    file: Replacement,
 }
 
 impl ResultFile {
@@ -22,21 +22,28 @@ impl ResultFile {
         Ok(Some(Self { path: path.into(), file }))
     }
 
-    /// Lets `write` finish it, and gives it its name.
-    pub(crate) fn commit(
-        mut self,
-        write: impl FnOnce(&Path, &mut Replacement) -> io::Result<()>,
-    ) -> Result<()> {
-        let written = write(&self.path, &mut self.file);
-        written.and_then(|()| self.file.commit()).with_context(|| cannot_write(&self.path))
+    /// Gives it its name.
+    pub(crate) fn commit(self) -> Result<()> {
+        self.file.commit().with_context(|| cannot_write(&self.path))
     }
 
-    pub(crate) fn commit_text(self, text: &str) -> Result<()> {
-        self.commit(|_, file| file.write_all(text.as_bytes()))
+    pub(crate) fn commit_text(mut self, text: &str) -> Result<()> {
+        self.write_all(text.as_bytes()).with_context(|| cannot_write(&self.path))?;
+        self.commit()
     }
 }
 
-fn cannot_write(path: &Path) -> String {
+impl Write for ResultFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+pub(crate) fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
@@ -44,7 +51,11 @@ fn cannot_write(path: &Path) -> String {
 pub(crate) fn subject(model: Option<&str>, trace: Option<&Path>, workload: &Workload) -> Subject {
     let model = model.map(|model| format!("{model} on ")).unwrap_or_default();
     let name = trace.and_then(Path::file_name).map(|name| format!(" of {}", name.display()));
-    let requests = workload.trace().requests().len();
-    let title = format!("{model}{requests} requests{}", name.unwrap_or_default());
+    let amount = match workload.duration() {
+        Some(duration) if name.is_some() => format!("{} s", duration.as_secs_f64()),
+        Some(duration) => format!("{} s of load", duration.as_secs_f64()),
+        None => format!("{} requests", workload.trace().requests().len()),
+    };
+    let title = format!("{model}{amount}{}", name.unwrap_or_default());
     Subject { title, reuse: Reuse::of(workload.trace()) }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::load::Load;
+use terrace_loadgen::workload::Workload;
 use terrace_planner::assess::{Goal, Scenario};
 use terrace_planner::cost::{Prices, Terms};
 use terrace_planner::sim::{Failures, Loss, Shortcuts, WhatIf};
@@ -133,8 +134,8 @@ impl ScenarioArgs {
         })
     }
 
-    pub(crate) fn workload(&self, trace: Trace) -> Result<Workload> {
-        let workload = self.load.load().workload(trace)?;
+    pub(crate) fn workload(&self, load: &Load, trace: Trace) -> Result<Workload> {
+        let workload = load.workload(trace)?;
         Ok(if self.what_if.no_enable_prefix_caching {
             workload.without_prefixes()
         } else {

@@ -1,25 +1,30 @@
 //! `terrace simulate`
 
-use std::io::{self, BufWriter, Write};
+use std::io::BufWriter;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use terrace_loadgen::report::{Outcome, RowFormat, write_rows};
+use terrace_loadgen::report::Outcome;
+use terrace_loadgen::stages::Stages;
 use terrace_planner::html;
 use terrace_planner::sim::{FinishedStep, Observer};
 use terrace_planner::timeline::Timeline;
 use terrace_scheduler::Scheduler;
 use terrace_timing::cluster::Cluster;
-use terrace_traces::Replacement;
 
 use crate::layout_args::architecture;
 use crate::output;
-use crate::result_file::{ResultFile, subject};
+use crate::replay::interrupt;
+use crate::result_file::{ResultFile, cannot_write, subject};
+use crate::row_file::RowFile;
 use crate::scenario_args::ScenarioArgs;
 use crate::validate::progress;
+use crate::verdict::VerdictArgs;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -37,27 +42,26 @@ pub(crate) struct Args {
     timeline: Option<PathBuf>,
     #[command(flatten)]
     scenario: ScenarioArgs,
+    #[command(flatten)]
+    verdict: VerdictArgs,
 }
 
-/// Shows progress, and keeps the outcomes and the timeline if they are to be written.
+/// Shows progress, writes the rows and the timeline, and passes on Ctrl-C.
 struct Watcher<'a> {
     bar: ProgressBar,
-    outcomes: Option<Vec<Outcome>>,
-    timeline: Option<Timeline<BufWriter<&'a mut Replacement>>>,
-}
-
-impl Watcher<'_> {
-    /// The outcomes, and whether the timeline could be written.
-    fn finish(self) -> (Option<Vec<Outcome>>, io::Result<()>) {
-        self.bar.finish_and_clear();
-        (self.outcomes, self.timeline.map_or(Ok(()), |timeline| timeline.finish()?.flush()))
-    }
+    rows: Option<RowFile<'a>>,
+    timeline: Option<Timeline<BufWriter<ResultFile>>>,
+    is_interrupted: Arc<AtomicBool>,
 }
 
 impl Observer for Watcher<'_> {
+    fn is_interrupted(&self) -> bool {
+        self.is_interrupted.load(Ordering::Relaxed)
+    }
+
     fn ended(&mut self, outcome: &Outcome) {
         self.bar.inc(1);
-        self.outcomes.iter_mut().for_each(|outcomes| outcomes.push(outcome.clone()));
+        self.rows.iter_mut().filter(|_| !outcome.is_warmup).for_each(|rows| rows.push(outcome));
         self.timeline.iter_mut().for_each(|timeline| timeline.ended(outcome));
     }
 
@@ -76,35 +80,68 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         (flags.layout.profile()?, architecture(&flags.model, &flags.engine).await?);
     let scenario = flags.scenario(profile.into(), model.into(), flags.cost.terms()?.into())?;
     let deployment = scenario.deployment()?;
-    let workload = flags.workload(flags.load.requests().await?)?;
-    let trace = flags.load.trace.as_deref();
-    let rows = ResultFile::create(args.rows.as_deref())?;
+    let loads = flags.load.stages()?;
+    ensure!(loads.len() == 1 || args.timeline.is_none(), "--timeline shows one run, not stages");
+    let mut trace = Some(flags.load.requests().await?);
+    let rows = RowFile::create(args.rows.as_deref())?;
     let page = ResultFile::create(args.html.as_deref())?;
-    let mut events = ResultFile::create(args.timeline.as_deref())?;
-
+    let events = ResultFile::create(args.timeline.as_deref())?;
     let mut watcher = Watcher {
-        bar: progress(Some(workload.trace().requests().len()), "requests")?,
-        outcomes: rows.as_ref().map(|_| Vec::new()),
-        timeline: events
-            .as_mut()
-            .map(|to| Timeline::new(BufWriter::new(&mut to.file), &deployment)),
+        bar: ProgressBar::hidden(),
+        rows,
+        timeline: events.map(|to| Timeline::new(BufWriter::new(to), &deployment)),
+        is_interrupted: Arc::default(),
     };
-    let assessment = scenario.run(&workload, &mut watcher)?;
-    let (outcomes, timeline) = watcher.finish();
-    let report = &assessment.simulation.report;
-    report.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    output::print(&assessment, args.json)?;
-    events.map_or(Ok(()), |events| events.commit(|_, _| timeline))?;
-    if let Some((rows, mut outcomes)) = rows.zip(outcomes) {
-        outcomes.sort_by_key(|outcome| outcome.request);
-        rows.commit(|path, file| write_rows(&outcomes, RowFormat::of(path), file))?;
+    let is_interrupted = Arc::clone(&watcher.is_interrupted);
+    tokio::spawn(async move {
+        interrupt().await;
+        is_interrupted.store(true, Ordering::Relaxed);
+    });
+
+    let (mut stages, mut only, mut about) = (Stages::new(scenario.goal.percentile), None, None);
+    for (index, (level, load)) in loads.iter().enumerate() {
+        let requests = if index + 1 < loads.len() { trace.clone() } else { trace.take() };
+        let workload =
+            flags.workload(load, requests.expect("only the last stage takes the trace"))?;
+        if page.is_some() && about.is_none() {
+            about = Some(subject(Some(&flags.model), flags.load.trace.as_deref(), &workload));
+        }
+        let total = workload.duration().is_none().then(|| workload.trace().requests().len());
+        watcher.bar = progress(total, "requests")?;
+        watcher.rows.iter_mut().for_each(|rows| rows.begin(&workload));
+        let assessment = scenario.run(&workload, &mut watcher)?;
+        watcher.bar.finish_and_clear();
+        match *level {
+            Some(level) => stages.record(level, assessment),
+            None => only = Some(assessment),
+        }
+        if stages.interrupted {
+            break;
+        }
     }
-    if let Some(page) = page {
-        let subject = subject(Some(&flags.model), trace, &workload);
-        page.commit_text(&html::simulation(&subject, &assessment, &scenario.terms))?;
+
+    let report = only.as_ref().map(|only| &only.simulation.report);
+    let warnings = report.map_or_else(|| stages.warnings(), |report| report.warnings.clone());
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    match &only {
+        Some(assessment) => output::print(assessment, args.json)?,
+        None if args.json => output::print(&stages, true)?,
+        None => {
+            let trust = &stages.stages[0].run.simulation.trust;
+            output::to_stdout(|out| writeln!(out, "{stages}\n\n{trust}"))?;
+        }
     }
-    match report.error_examples.values().next() {
-        Some(message) if report.completed == 0 => bail!("every request failed: {message}"),
-        _ => Ok(()),
+    let Watcher { rows, timeline, .. } = watcher;
+    rows.map_or(Ok(()), RowFile::commit)?;
+    if let Some((timeline, path)) = timeline.zip(args.timeline.as_deref()) {
+        let file = timeline.finish().and_then(|out| Ok(out.into_inner()?));
+        file.with_context(|| cannot_write(path))?.commit()?;
     }
+    if let Some((page, subject)) = page.zip(about) {
+        page.commit_text(&match &only {
+            Some(assessment) => html::simulation(&subject, assessment, &scenario.terms),
+            None => html::simulated_stages(&subject, &stages, &scenario.terms),
+        })?;
+    }
+    args.verdict.judge(report, &stages)
 }

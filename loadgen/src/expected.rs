@@ -3,9 +3,9 @@
 //! The server is taken to match whole blocks of earlier prompts only, and always to compute a
 //! prompt's last token, as vLLM and Terrace do.
 
-use std::collections::HashSet;
 use std::num::NonZeroU32;
 
+use rustc_hash::{FxHashMap, FxHashSet};
 use terrace_traces::{BlockId, Request, Trace};
 
 /// The tokens that a server puts around every prompt: a chat template, or a start token.
@@ -17,17 +17,24 @@ pub struct Frame {
     pub after: u32,
 }
 
-/// Predicts the cached tokens of each prompt from the prompts before it.
+/// Predicts the cached tokens of each prompt from the prompts before it in its pass.
 #[derive(Debug, Clone)]
 pub struct ExpectedHits {
     trace_block_size: u32,
+    distinct_blocks: usize,
     server_block_size: NonZeroU32,
     frame: Frame,
-    /// For each block of the trace, the position in the prompt up to which it has been sent.
-    sent_up_to: Vec<u32>,
-    /// The last block and the length of prompts that can come again whole, frame included.
-    whole: HashSet<(BlockId, u32)>,
+    passes: FxHashMap<usize, Sent>,
     is_first: bool,
+}
+
+/// What has been sent of one pass.
+#[derive(Debug, Clone)]
+struct Sent {
+    /// For each block of the trace, the position in the prompt up to which it has been sent.
+    up_to: Vec<u32>,
+    /// The last block and the length of prompts that can come again whole, frame included.
+    whole: FxHashSet<(BlockId, u32)>,
 }
 
 impl ExpectedHits {
@@ -35,30 +42,63 @@ impl ExpectedHits {
     pub fn new(trace: &Trace, server_block_size: NonZeroU32, frame: Frame) -> Self {
         Self {
             trace_block_size: trace.block_size().unwrap_or(1),
+            distinct_blocks: trace.distinct_blocks(),
             server_block_size,
             frame,
-            sent_up_to: vec![0; trace.distinct_blocks()],
-            whole: HashSet::new(),
+            passes: FxHashMap::default(),
             is_first: true,
         }
     }
 
-    /// The cached tokens of `request`, a request of the trace, whose prompt is cached from now on.
-    pub fn send(&mut self, request: &Request) -> u32 {
-        let content_end = request.input_tokens.saturating_sub(self.frame.after);
-        let mut shared = if std::mem::take(&mut self.is_first) { 0 } else { self.frame.before };
-        let starts = (0..content_end).step_by(self.trace_block_size as usize);
-        for (&block, start) in request.blocks.iter().zip(starts) {
-            let end = content_end.min(start + self.trace_block_size);
-            let sent_up_to = &mut self.sent_up_to[block.index()];
-            shared = shared.max(end.min(*sent_up_to));
-            *sent_up_to = end.max(*sent_up_to);
-            let can_repeat = end == content_end && self.frame.after > 0;
-            if can_repeat && !self.whole.insert((block, request.input_tokens)) {
-                shared = request.input_tokens;
+    /// The cached tokens of `request`, a request of the trace, if it were sent in `pass`.
+    pub fn lookup(&self, pass: usize, request: &Request) -> u32 {
+        let mut shared = if self.is_first { 0 } else { self.frame.before };
+        if let Some(sent) = self.passes.get(&pass) {
+            // What was sent of a prompt is always its start.
+            for (block, end, is_last) in self.blocks(request) {
+                let up_to = sent.up_to[block.index()];
+                shared = shared.max(end.min(up_to));
+                if is_last && sent.whole.contains(&(block, request.input_tokens)) {
+                    shared = request.input_tokens;
+                }
+                if up_to == 0 {
+                    break;
+                }
             }
         }
         let shared = shared.min(request.input_tokens.saturating_sub(1));
         shared - shared % self.server_block_size
+    }
+
+    /// The same for a request that is sent, whose prompt is cached from now on.
+    pub fn send(&mut self, pass: usize, request: &Request) -> u32 {
+        let (cached, blocks) = (self.lookup(pass, request), self.blocks(request));
+        self.is_first = false;
+        let empty = || Sent { up_to: vec![0; self.distinct_blocks], whole: FxHashSet::default() };
+        let sent = self.passes.entry(pass).or_insert_with(empty);
+        for (block, end, is_last) in blocks {
+            sent.up_to[block.index()] = end.max(sent.up_to[block.index()]);
+            if is_last && self.frame.after > 0 {
+                sent.whole.insert((block, request.input_tokens));
+            }
+        }
+        cached
+    }
+
+    /// Frees the memory of a pass that has ended.
+    pub fn forget(&mut self, pass: usize) {
+        self.passes.remove(&pass);
+    }
+
+    /// Each block before the frame's end, where it ends, and whether the content ends with it.
+    fn blocks<'a>(
+        &self,
+        request: &'a Request,
+    ) -> impl Iterator<Item = (BlockId, u32, bool)> + use<'a> {
+        let content_end = request.input_tokens.saturating_sub(self.frame.after);
+        let size = self.trace_block_size;
+        let ends =
+            (0..content_end).step_by(size as usize).map(move |at| content_end.min(at + size));
+        request.blocks.iter().zip(ends).map(move |(&block, end)| (block, end, end == content_end))
     }
 }

@@ -2,7 +2,14 @@
 
 use std::time::Duration;
 
-use terrace_traces::{Edits, Invalid, Trace};
+use terrace_traces::{Arrivals, Edits, Invalid, Trace};
+
+use crate::workload::Workload;
+
+/// The longest warm-up, and the longest window: 30 days.
+const LONGEST_S: f64 = 30.0 * 86_400.0;
+/// The most users of a looping trace, each of whom has a conversation from the start.
+const MOST_USERS: usize = 1 << 20;
 
 /// The settings that replay and simulation share. The default follows the trace's clock.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -16,6 +23,12 @@ pub struct Load {
     /// Alone: this many users, each of whom starts a conversation on finishing one. With `speed` or
     /// `rate`: a cap on the requests in flight.
     pub concurrency: Option<usize>,
+    /// Leave this many seconds at the start out of every figure.
+    pub warmup_s: Option<f64>,
+    /// Before those seconds, have each user send this many requests without pauses.
+    pub warmup_requests: Option<u32>,
+    /// Measure for this many seconds, and loop the trace as long as that takes.
+    pub duration_s: Option<f64>,
     /// Send each turn at its own time, without waiting for the answer before it.
     pub ignore_turns: bool,
     /// Cut the pauses between turns to this many seconds.
@@ -30,20 +43,8 @@ pub struct Load {
     pub scale: Option<f64>,
     /// Give a trace that has only lengths this share of prompt tokens that repeat.
     pub assume_reuse: Option<f64>,
-    /// Seeds the arrivals at `rate`, `scale` and `assume_reuse`.
+    /// Seeds the arrivals at `rate`, `scale`, `assume_reuse`, and where users start.
     pub seed: u64,
-}
-
-/// A trace with a [`Load`] applied, ready for a [`Schedule`](crate::schedule::Schedule).
-#[derive(Debug, Clone)]
-pub struct Workload {
-    trace: Trace,
-    /// How many conversations run side by side, or `None` if they start on the clock.
-    pub(crate) users: Option<usize>,
-    pub(crate) max_in_flight: usize,
-    pub(crate) max_think: Duration,
-    hint_lead: Option<Duration>,
-    warnings: Vec<String>,
 }
 
 impl Load {
@@ -92,6 +93,7 @@ impl Load {
         let growth = scale.unwrap_or(1.0);
         let rate = self.rate.map(|rate| rate * growth);
         let concurrency = self.concurrency.map(|n| (n as f64 * growth).ceil() as usize);
+        let users = concurrency.filter(|_| speed.is_none() && rate.is_none());
         let edits = Edits {
             scale,
             speed,
@@ -102,18 +104,35 @@ impl Load {
             seed,
             ..Edits::default()
         };
+        let trace = edits.apply(trace.without_zero_lengths())?;
+        let conversations = trace.requests().iter().filter(|r| r.follows.is_none()).count();
+        let starts = |rate| {
+            let mean_turns = trace.requests().len() as f64 / conversations as f64;
+            let arrivals = Arrivals::new(rate, burstiness.unwrap_or(1.0), seed)?;
+            Ok((rate, arrivals.of_conversations(mean_turns)))
+        };
+        let seconds = |flag, seconds, least| {
+            Invalid::unless_in(flag, seconds, least..=LONGEST_S).map(Duration::from_secs_f64)
+        };
         let mut workload = Workload {
-            trace: edits.apply(trace.without_zero_lengths())?,
-            users: concurrency.filter(|_| speed.is_none() && rate.is_none()),
-            max_in_flight: concurrency.unwrap_or(usize::MAX),
+            rate: rate.map(starts).transpose()?,
+            trace,
+            warmup_requests: self.warmup_requests.unwrap_or(0),
+            warmup: self.warmup_s.map(|s| seconds("--warmup", s, 0.0)).transpose()?,
+            duration: self.duration_s.map(|s| seconds("--duration", s, 0.001)).transpose()?,
+            seed,
+            users,
+            // A user's sub-agents run side by side.
+            max_in_flight: concurrency.filter(|_| users.is_none()).unwrap_or(usize::MAX),
             max_think: max_think.transpose()?.unwrap_or(Duration::MAX),
             hint_lead: hint_lead_ms.transpose()?.map(|ms| Duration::from_micros((ms * 1e3) as u64)),
             warnings: warning.into_iter().chain(assumed).collect(),
         };
+        check_window(&mut workload, conversations)?;
         if workload.hint_lead.is_some() && workload.users.is_some() {
             let cause = "under --concurrency alone a request is sent as soon as another ends";
-            let mut thinks = workload.trace.requests().iter().filter_map(|r| r.follows?.think);
-            if thinks.all(|think| think.min(workload.max_think).is_zero()) {
+            let mut thinks = workload.trace.requests().iter().filter_map(|r| workload.think(r));
+            if thinks.all(|think| think.is_zero()) {
                 return Err(Invalid(format!(
                     "--hint-lead-ms needs send times that are known ahead, and {cause}; add --rate \
                      or --speed, or use a trace with think times"
@@ -125,29 +144,29 @@ impl Load {
     }
 }
 
-impl Workload {
-    /// The requests, with the lengths and times that they are offered with.
-    pub fn trace(&self) -> &Trace {
-        &self.trace
-    }
-
-    /// How many conversations run side by side, or `None` if they start on the clock.
-    pub fn users(&self) -> Option<usize> {
-        self.users
-    }
-
-    /// The same, with no prompt sharing anything with another.
-    pub fn without_prefixes(self) -> Self {
-        Self { trace: self.trace.without_prefixes(), ..self }
-    }
-
-    /// How long before each request its hint is due, if there are hints.
-    pub fn hint_lead(&self) -> Option<Duration> {
-        self.hint_lead
-    }
-
-    /// What had to be changed in the trace. These belong in the report.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+/// Checks that the load can fill its window, and warns if it cannot keep its users busy.
+fn check_window(workload: &mut Workload, conversations: usize) -> Result<(), Invalid> {
+    let refuse = |reason: &str| Err(Invalid(reason.into()));
+    match (workload.users, workload.duration) {
+        (Some(users), Some(_)) => {
+            Invalid::unless_in("--concurrency", users, 1..=MOST_USERS).map(drop)
+        }
+        _ if workload.warmup_requests > 0 => refuse(
+            "--warmup-requests needs --duration, and --concurrency without --rate or --speed",
+        ),
+        (None, Some(_)) if workload.requests_per_s().is_none() => refuse(
+            "all requests of the trace arrive at once, so --duration cannot loop its clock; pass \
+             --rate R or --concurrency N",
+        ),
+        (Some(users), None) if users > conversations => {
+            if conversations < workload.trace.requests().len() {
+                workload.warnings.push(format!(
+                    "the trace has {conversations} conversations and is played once; pass \
+                     --duration to keep {users} going"
+                ));
+            }
+            Ok(())
+        }
+        _ => Ok(()),
     }
 }

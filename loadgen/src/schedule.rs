@@ -2,17 +2,33 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::load::Workload;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rustc_hash::FxHashMap;
 
-/// A request to send now.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Due {
-    /// When it should have been sent. Any time since then was spent waiting in the client.
-    pub at: Duration,
-    /// Its position in the trace.
-    pub request: usize,
+use crate::turns::Turns;
+use crate::window::Window;
+use crate::workload::{Due, Starts, Workload};
+
+/// How far through its requests a user's first conversation starts, as in InferenceX's AgentX.
+const PARTWAY: RangeInclusive<f64> = 0.25..=0.75;
+/// After this many failures in a row, users of a looping trace pause before each request. They
+/// would otherwise spin for the whole duration on a server that is gone.
+const FAILURES_BEFORE_PAUSE: usize = 16;
+const FAILURE_PAUSE: Duration = Duration::from_secs(1);
+
+/// A conversation that has begun, or is next to.
+#[derive(Debug, Clone, Copy)]
+struct Conversation {
+    /// When its first turn was due.
+    began: Duration,
+    /// Its requests that are queued or in flight.
+    open: usize,
+    /// The warm-up requests that its user has yet to finish.
+    warmups_left: u32,
 }
 
 /// Hands out requests as they fall due, and takes note of those that end.
@@ -21,116 +37,215 @@ pub struct Due {
 /// Where the trace knows no think time, it is due at that end or at its own arrival time,
 /// whichever is later.
 #[derive(Debug, Clone)]
-pub struct Schedule<'a> {
+pub(crate) struct Schedule<'a> {
     workload: &'a Workload,
+    pub(crate) turns: Turns,
+    starts: Starts<'a>,
     queue: BinaryHeap<Reverse<Due>>,
-    /// Where the search for the next conversation goes on.
-    next_start: usize,
-    /// Each request and a turn that follows it, sorted.
-    turns: Vec<(usize, usize)>,
-    /// With a fixed number of users: the first request of each request's conversation.
-    first_of: Vec<usize>,
-    /// With a fixed number of users: the requests left in the conversation that each one starts.
-    left: Vec<usize>,
+    /// By the number of their first turn.
+    conversations: FxHashMap<usize, Conversation>,
+    /// How many of those each pass has.
+    passes: FxHashMap<usize, usize>,
+    /// The users who have warm-up requests left.
+    cold_users: usize,
+    window: Window,
     in_flight: usize,
+    failures_in_a_row: usize,
 }
 
 impl<'a> Schedule<'a> {
     /// A schedule at time zero.
-    pub fn new(workload: &'a Workload) -> Self {
-        let requests = workload.trace().requests();
-        let before = |request: usize| requests[request].follows.map(|follows| follows.request);
-        let mut turns: Vec<_> =
-            (0..requests.len()).filter_map(|turn| Some((before(turn)?, turn))).collect();
-        turns.sort_unstable();
-        let (mut first_of, mut left) = (Vec::new(), Vec::new());
-        if workload.users.is_some() {
-            left.resize(requests.len(), 0);
-            for request in 0..requests.len() {
-                let first = before(request).map_or(request, |before| first_of[before]);
-                first_of.push(first);
-                left[first] += 1;
+    pub(crate) fn new(workload: &'a Workload) -> Self {
+        let cold_users = workload.users.filter(|_| workload.warmup_requests > 0).unwrap_or(0);
+        let mut schedule = Self {
+            workload,
+            turns: Turns::new(workload.trace()),
+            starts: workload.starts(),
+            queue: BinaryHeap::new(),
+            conversations: FxHashMap::default(),
+            passes: FxHashMap::default(),
+            cold_users,
+            window: workload.window_after(if cold_users > 0 {
+                Duration::MAX
+            } else {
+                Duration::ZERO
+            }),
+            in_flight: 0,
+            failures_in_a_row: 0,
+        };
+        match (workload.users, workload.duration) {
+            (Some(users), Some(_)) => schedule.start_partway(users),
+            (users, _) => {
+                for _ in 0..users.unwrap_or(1).min(workload.trace().requests().len()) {
+                    schedule.queue_conversation(Duration::ZERO, 0);
+                }
             }
-        }
-        let queue = BinaryHeap::new();
-        let mut schedule =
-            Self { workload, queue, next_start: 0, turns, first_of, left, in_flight: 0 };
-        for _ in 0..workload.users.unwrap_or(1).min(requests.len()) {
-            schedule.queue_conversation(Duration::ZERO);
         }
         schedule
     }
 
+    /// The measured window, as far as it is known.
+    pub(crate) fn window(&self) -> Window {
+        self.window
+    }
+
+    /// The requests whose time is known and that have not been handed out.
+    pub(crate) fn queued(&self) -> impl Iterator<Item = Due> {
+        self.queue.iter().map(|&Reverse(due)| due)
+    }
+
+    /// The number from which on no conversation has been queued.
+    pub(crate) fn next_start(&self) -> usize {
+        self.starts.next
+    }
+
     /// When [`poll`](Self::poll) will next return a request, or `None` if one must end first.
-    pub fn next_due(&self) -> Option<Duration> {
-        let Reverse(next) = self.queue.peek()?;
-        (self.in_flight < self.workload.max_in_flight).then_some(next.at)
+    pub(crate) fn next_due(&self) -> Option<Duration> {
+        self.next_queued().filter(|_| self.in_flight < self.workload.max_in_flight)
     }
 
     /// A request that is due at `now`, if any. It counts as in flight until it is
     /// [`finished`](Self::finished).
-    pub fn poll(&mut self, now: Duration) -> Option<Due> {
+    pub(crate) fn poll(&mut self, now: Duration) -> Option<Due> {
+        if now >= self.window.end {
+            self.queue.clear();
+        }
         self.next_due().filter(|&at| at <= now)?;
         let Reverse(due) = self.queue.pop()?;
         self.in_flight += 1;
-        let is_first_turn = self.workload.trace().requests()[due.request].follows.is_none();
-        if is_first_turn && self.workload.users.is_none() {
-            self.queue_conversation(now);
+        if self.workload.users.is_none() && self.workload.request(due.request).follows.is_none() {
+            self.queue_conversation(now, 0);
         }
         Some(due)
     }
 
-    /// Notes that `request`, which was in flight, ended at `now`.
-    pub fn finished(&mut self, request: usize, now: Duration) {
-        self.finished_with(request, now, |_| {});
+    /// Notes that `request` ended at `now`, and tells `on_due` of each request that waited for that.
+    /// Returns the request's pass if that has now ended too.
+    pub(crate) fn finished(
+        &mut self,
+        request: usize,
+        (now, failed): (Duration, bool),
+        mut on_due: impl FnMut(Due),
+    ) -> Option<usize> {
+        let workload = self.workload;
+        self.in_flight -= 1;
+        self.failures_in_a_row = if failed { self.failures_in_a_row + 1 } else { 0 };
+        let could_spin = workload.users.is_some() && workload.duration.is_some();
+        let pauses = could_spin && self.failures_in_a_row >= FAILURES_BEFORE_PAUSE;
+        let earliest = if pauses { now + FAILURE_PAUSE } else { now };
+
+        let first = self.turns.first_of(request);
+        let mut conversation = self.conversations.remove(&first).expect("its request was open");
+        self.cold_users -= usize::from(conversation.warmups_left == 1);
+        // A run that was stopped has an end already.
+        if conversation.warmups_left == 1
+            && self.cold_users == 0
+            && self.window.end == Duration::MAX
+        {
+            self.window = workload.window_after(now);
+        }
+        conversation.warmups_left = conversation.warmups_left.saturating_sub(1);
+        conversation.open -= 1;
+        for turn in self.turns.after(request) {
+            let pause = self.pause_before(turn, (first, &conversation), now);
+            let due = Due { at: earliest.max(now + pause), request: turn };
+            conversation.open += 1;
+            self.queue.push(Reverse(due));
+            on_due(due);
+        }
+        if conversation.open > 0 {
+            self.conversations.insert(first, conversation);
+            return None;
+        }
+        if workload.users.is_some() {
+            self.queue_conversation(earliest, conversation.warmups_left)
+                .into_iter()
+                .for_each(on_due);
+        }
+        // The next conversation is queued by now, so a pass with none left has had its last.
+        let pass = workload.pass(request);
+        let left = self.passes.get_mut(&pass).expect("the conversation was counted");
+        *left -= 1;
+        (*left == 0).then(|| self.passes.remove(&pass)).map(|_| pass)
     }
 
-    /// As [`finished`](Self::finished), and tells `on_turn` when each turn that follows is due.
-    pub fn finished_with(&mut self, request: usize, now: Duration, mut on_turn: impl FnMut(Due)) {
-        self.in_flight -= 1;
-        let Workload { users, max_think, .. } = *self.workload;
-        let first_turn = self.turns.partition_point(|&(before, _)| before < request);
-        for &(_, turn) in
-            self.turns[first_turn..].iter().take_while(|(before, _)| *before == request)
-        {
-            let next = &self.workload.trace().requests()[turn];
-            let until_arrival = users.map_or(next.arrival.saturating_sub(now), |_| Duration::ZERO);
-            let think = next.follows.and_then(|follows| follows.think).unwrap_or(until_arrival);
-            let due = Due { at: now + think.min(max_think), request: turn };
-            self.queue.push(Reverse(due));
-            on_turn(due);
-        }
-        if let Some(&first) = self.first_of.get(request) {
-            self.left[first] -= 1;
-            if self.left[first] == 0 {
-                self.queue_conversation(now);
-            }
-        }
+    /// Hands out nothing more, and closes the window at `now`.
+    pub(crate) fn stop(&mut self, now: Duration) {
+        self.window.end = self.window.end.min(now);
+        self.queue.clear();
     }
 
     /// The requests that were handed out and have not ended.
-    pub fn in_flight(&self) -> usize {
+    pub(crate) fn in_flight(&self) -> usize {
         self.in_flight
     }
 
     /// Whether a request is due at `now` and only the cap on requests in flight holds it back.
-    pub fn is_held_back(&self, now: Duration) -> bool {
-        self.next_due().is_none() && self.queue.peek().is_some_and(|Reverse(next)| next.at <= now)
+    pub(crate) fn is_held_back(&self, now: Duration) -> bool {
+        self.next_due().is_none() && self.next_queued().is_some_and(|at| at <= now)
     }
 
-    /// Whether every request has ended.
-    pub fn is_done(&self) -> bool {
-        self.in_flight == 0 && self.queue.is_empty()
+    /// Whether every request that is to be sent has ended.
+    pub(crate) fn is_done(&self) -> bool {
+        self.in_flight == 0 && self.next_queued().is_none()
+    }
+
+    fn next_queued(&self) -> Option<Duration> {
+        self.queue.peek().map(|Reverse(next)| next.at).filter(|&at| at < self.window.end)
+    }
+
+    /// How long after `now`, when the answer before it ended, `turn` is due.
+    fn pause_before(
+        &self,
+        turn: usize,
+        (first, conversation): (usize, &Conversation),
+        now: Duration,
+    ) -> Duration {
+        let (workload, turn) = (self.workload, self.workload.request(turn));
+        let arrival = conversation.began + (turn.arrival - workload.request(first).arrival);
+        let until_arrival = workload.users.map_or(arrival.saturating_sub(now), |_| Duration::ZERO);
+        let think = turn.follows.and_then(|follows| follows.think).unwrap_or(until_arrival);
+        if conversation.warmups_left > 0 { Duration::ZERO } else { think.min(workload.max_think) }
     }
 
     /// Queues the next conversation, for a user who is free `now` or else for its arrival time.
-    fn queue_conversation(&mut self, now: Duration) {
-        let requests = self.workload.trace().requests();
-        let next = (self.next_start..requests.len()).find(|&at| requests[at].follows.is_none());
-        self.next_start = next.map_or(requests.len(), |request| request + 1);
-        if let Some(request) = next {
-            let at = if self.workload.users.is_some() { now } else { requests[request].arrival };
-            self.queue.push(Reverse(Due { at, request }));
+    fn queue_conversation(&mut self, now: Duration, warmups_left: u32) -> Option<Due> {
+        let Due { at, request } = self.starts.next()?;
+        let due = Due { at: if self.workload.users.is_some() { now } else { at }, request };
+        self.begin(request, Conversation { began: due.at, open: 1, warmups_left });
+        self.queue.push(Reverse(due));
+        Some(due)
+    }
+
+    /// Gives each user a conversation whose earlier requests count as answered. Each of its agents
+    /// goes on with its next request, as long after the first to do so as in the trace.
+    fn start_partway(&mut self, users: usize) {
+        let workload = self.workload;
+        let warmups_left = workload.warmup_requests;
+        let longest_wait = if warmups_left > 0 { Duration::ZERO } else { workload.max_think };
+        let mut rng = ChaCha8Rng::seed_from_u64(workload.seed);
+        for _ in 0..users {
+            let first = self.starts.next().expect("the trace loops").request;
+            let all = self.turns.conversation(first);
+            let (past, coming) =
+                all.split_at((rng.random_range(PARTWAY) * all.len() as f64) as usize);
+            let resumed = past.iter().flat_map(|&request| self.turns.after(request));
+            let mut next: Vec<usize> = resumed.filter(|&turn| turn >= coming[0]).collect();
+            next.extend(past.is_empty().then_some(first));
+            self.begin(
+                first,
+                Conversation { began: Duration::ZERO, open: next.len(), warmups_left },
+            );
+            let zero = workload.request(coming[0]).arrival;
+            self.queue.extend(next.into_iter().map(|request| {
+                let at = (workload.request(request).arrival - zero).min(longest_wait);
+                Reverse(Due { at, request })
+            }));
         }
+    }
+
+    fn begin(&mut self, first: usize, conversation: Conversation) {
+        self.conversations.insert(first, conversation);
+        *self.passes.entry(self.workload.pass(first)).or_default() += 1;
     }
 }

@@ -29,12 +29,21 @@ pub struct SweepRun {
 }
 
 impl SweepRun {
+    fn unsteady(&self) -> String {
+        let advice = "sweep with a longer --warmup or --duration";
+        format!("the window at {:.2} requests a second was not steady; {advice}", self.rate)
+    }
+
     /// Says so if the run was one burst, which fits in a server's queue at any rate.
     fn too_short(&self) -> Option<String> {
         let Report { requests, requests_per_s, e2e_ms, send_lag_ms, .. } = self.report;
         let latency_s = (send_lag_ms.unwrap_or_default().mean + e2e_ms?.mean) / 1e3;
         let needed = (STEADY_LATENCIES * self.rate * latency_s).ceil() as u64;
-        (requests < needed).then(|| {
+        let too_few = match self.report.window {
+            Some(window) => return (!window.steady).then(|| self.unsteady()),
+            None => requests < needed,
+        };
+        too_few.then(|| {
             format!(
                 "{requests} requests are too few to show that the server sustains {:.2} a second: \
                  it completed {requests_per_s:.2} a second; sweep with {needed} requests or more",
@@ -98,7 +107,7 @@ impl Sweep {
     /// Takes the report of a run at `rate`. An interrupted run proves nothing and ends the search.
     pub fn record(&mut self, rate: f64, report: Report) -> &SweepRun {
         self.interrupted = report.interrupted;
-        let met = !self.interrupted && report.on_target_share >= self.percentile / 100.0;
+        let met = report.meets(self.percentile);
         let step = SweepRun { rate, met, report };
         if met {
             self.max_rate_rps = Some(rate);

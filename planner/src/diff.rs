@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::Serialize;
+use serde_json::Value;
 use terrace_loadgen::report::{self, Latency, Report};
 
 use crate::PlannerError;
@@ -14,11 +15,24 @@ pub const VERSION: u32 = 1;
 /// The figure by which runs are ranked.
 const RANKED_BY: &str = "ttft_ms.mean";
 
-/// Reads what `replay --json` or `simulate --json` printed.
-pub fn parse_report(text: &str) -> Result<Report, PlannerError> {
+/// Reads what `replay --json` or `simulate --json` printed: one report with no name, or those of
+/// stages with names such as `--rate 2`.
+pub fn parse_reports(text: &str) -> Result<Vec<(String, Report)>, PlannerError> {
+    let value: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| PlannerError::Invalid(format!("not one JSON object: {error}")))?;
+    let Some(stages) = value["stages"].as_array() else {
+        return Ok(vec![(String::new(), parse_report(value)?)]);
+    };
+    let named = |stage: &Value| {
+        let level = |flag| Some(format!("--{flag} {}", stage[flag].as_f64()?));
+        let name = ["rate", "concurrency"].into_iter().find_map(level).unwrap_or_default();
+        Ok((name, parse_report(stage.clone())?))
+    };
+    stages.iter().map(named).collect()
+}
+
+fn parse_report(value: Value) -> Result<Report, PlannerError> {
     let invalid = |cause: String| PlannerError::Invalid(cause);
-    let value: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| invalid(format!("not one JSON object: {error}")))?;
     if !value["completed"].is_u64() {
         return Err(invalid("not a report of `replay --json` or `simulate --json`".into()));
     }
@@ -77,7 +91,9 @@ impl Pair {
             ("prompt tokens", real.input_tokens, simulated.input_tokens),
             ("output tokens", real.output_tokens, simulated.output_tokens),
         ];
-        let unequal = counts.into_iter().filter(|(_, a, b)| a.abs_diff(*b) > a.max(b) / 100);
+        // How many requests fit in a window depends on their latencies.
+        let one_in = if real.window.is_some() { 10 } else { 100 };
+        let unequal = counts.into_iter().filter(|(_, a, b)| a.abs_diff(*b) > a.max(b) / one_in);
         let warnings = unequal
             .map(|(what, a, b)| format!("the loads differ: {a} {what} were real and {b} simulated"))
             .chain(real.warnings.iter().cloned());

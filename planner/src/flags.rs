@@ -1,6 +1,6 @@
 //! The arguments of `terrace simulate` as data, so that a run can be varied and then repeated.
 
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 
 use crate::PlannerError;
 use crate::assess::{Assessment, Scenario};

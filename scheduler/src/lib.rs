@@ -37,7 +37,7 @@ pub use limits::{Limits, Refusal};
 pub use mask::TokenMask;
 pub use rank::Stats;
 pub use request::{Content, Request, RequestId, Stopping};
-pub use routing::Routing;
+pub use routing::{RankLoad, Routing};
 pub use sampling::{MAX_TOP_LOGPROBS, Sampling};
 pub use scheduler::Scheduler;
 pub use terrace_kvcache::{RankId, TokenId};

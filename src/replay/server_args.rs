@@ -1,4 +1,4 @@
-//! The flags that say which server to load, and what to send it.
+//! The flags that say which servers to load, and what to send them.
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -6,16 +6,24 @@ use std::path::PathBuf;
 use anyhow::Context;
 use serde_json::{Map, Value};
 use terrace_loadgen::client::{Connection, Endpoint};
-use terrace_loadgen::prompt::PromptFormat;
+use terrace_loadgen::prompt::{PromptFormat, SendText};
 use terrace_loadgen::replay::Settings;
 use terrace_loadgen::report::Targets;
+use terrace_scheduler::Routing;
+use terrace_traces::Trace;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
 pub(super) struct ServerArgs {
-    /// The server's address, such as http://127.0.0.1:8000
-    #[arg(long)]
-    url: String,
+    /// The server's address, such as http://127.0.0.1:8000. May be repeated
+    #[arg(long, required = true)]
+    url: Vec<String>,
+    /// How a request's server is chosen among several
+    #[arg(long, value_enum, value_name = "POLICY", default_value_t)]
+    routing: Routing,
+    /// Send the prompts, messages and tools that the trace holds, in place of made-up ones
+    #[arg(long, requires = "trace", conflicts_with_all = ["scale", "shrink_to", "assume_reuse", "prompt_format"])]
+    pub(super) send_text: bool,
     /// The route to load [default: the one that --url ends with, or completions]
     #[arg(long, value_name = "completions|chat")]
     endpoint: Option<Endpoint>,
@@ -55,22 +63,29 @@ pub(super) struct ServerArgs {
 }
 
 impl ServerArgs {
-    pub(super) fn settings(self, targets: Targets, seed: u64) -> anyhow::Result<Settings> {
-        let read = |path: PathBuf| {
-            std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
+    pub(super) fn settings(
+        &self,
+        trace: &Trace,
+        targets: Targets,
+        seed: u64,
+    ) -> anyhow::Result<Settings> {
+        let read = |path: &PathBuf| {
+            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
         Ok(Settings {
             connection: Connection {
-                url: self.url,
+                urls: self.url.clone(),
                 endpoint: self.endpoint,
-                api_key: self.api_key.or_else(|| std::env::var("TERRACE_API_KEY").ok()),
-                headers: self.header,
-                ca_certificates: self.ca_cert.map(read).transpose()?,
+                api_key: self.api_key.clone().or_else(|| std::env::var("TERRACE_API_KEY").ok()),
+                headers: self.header.clone(),
+                ca_certificates: self.ca_cert.as_ref().map(read).transpose()?,
                 insecure: self.insecure,
             },
-            model: self.model,
+            routing: self.routing,
+            send_text: self.send_text.then(|| SendText::of(trace)).transpose()?,
+            model: self.model.clone(),
             prompt_format: self.prompt_format,
-            extra_body: self.extra_body.unwrap_or_default(),
+            extra_body: self.extra_body.clone().unwrap_or_default(),
             max_completion_tokens: self.use_max_completion_tokens,
             timeout_s: self.timeout,
             server_block_size: self.server_block_size,

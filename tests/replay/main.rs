@@ -5,6 +5,7 @@ mod examples;
 mod hints;
 mod recording;
 mod sharing;
+mod stages;
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};

@@ -9,6 +9,7 @@ mod measured;
 mod outputs;
 mod planning;
 mod served;
+mod steady;
 
 use std::path::Path;
 use std::process::{Command, Output};

@@ -1,9 +1,10 @@
 //! A trace in memory, and the invariants that every reader and transform keeps.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Invalid;
 use crate::limits::{MAX_REQUESTS, MAX_TOKENS};
+use crate::{Invalid, Text};
 
 /// Names a block of a prompt together with everything before it.
 ///
@@ -46,6 +47,8 @@ pub struct Request {
     pub blocks: Vec<BlockId>,
     /// The turn before it, if it continues a conversation.
     pub follows: Option<Follows>,
+    /// Its words, if the file has them and the reader was asked to keep them.
+    pub text: Option<Arc<Text>>,
 }
 
 /// Requests in order of arrival.

@@ -24,7 +24,10 @@ pub(crate) struct Answer {
     pub(crate) end: Option<Instant>,
     /// The time between each chunk with output and the next.
     pub(crate) gaps: Vec<Duration>,
+    pub(crate) calls_tool: bool,
     usage: Usage,
+    /// The cached tokens in llama.cpp's `timings`.
+    cache_n: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -32,6 +35,7 @@ struct Chunk<'a> {
     #[serde(borrow)]
     choices: Option<Vec<StreamedChoice<'a>>>,
     usage: Option<Usage>,
+    timings: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
     object: Option<&'a RawValue>,
 }
@@ -59,6 +63,8 @@ struct Usage {
     prompt_tokens: Option<u32>,
     completion_tokens: Option<u32>,
     prompt_tokens_details: Option<Details>,
+    /// DeepSeek's name for the cached tokens.
+    prompt_cache_hit_tokens: Option<u32>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -66,6 +72,11 @@ struct Details {
     cached_tokens: Option<u32>,
     #[serde(default, deserialize_with = "tiers_if_ours")]
     hit_tokens: Option<HitTokens>,
+}
+
+#[derive(Deserialize)]
+struct Timings {
+    cache_n: u32,
 }
 
 /// The key is not OpenAI's, so another server may mean something else by it.
@@ -98,7 +109,9 @@ impl Answer {
             output: None,
             end: None,
             gaps: Vec::new(),
+            calls_tool: false,
             usage: Usage::default(),
+            cache_n: None,
         }
     }
 
@@ -116,7 +129,8 @@ impl Answer {
     }
 
     pub(crate) fn cached_tokens(&self) -> Option<u32> {
-        self.usage.prompt_tokens_details?.cached_tokens
+        let usual = self.usage.prompt_tokens_details.and_then(|details| details.cached_tokens);
+        usual.or(self.usage.prompt_cache_hit_tokens).or(self.cache_n)
     }
 
     pub(crate) fn hit_tokens(&self) -> Option<HitTokens> {
@@ -191,11 +205,15 @@ impl Answer {
             return Err(stream_error(data));
         }
         self.usage = chunk.usage.unwrap_or(self.usage);
+        let timings = chunk.timings.and_then(|json| serde_json::from_str(json.get()).ok());
+        self.cache_n = timings.map(|Timings { cache_n }| cache_n).or(self.cache_n);
         let Some(choice) = chunk.choices.iter().flatten().next() else { return Ok(()) };
         if choice.has_output() {
             self.gaps.extend(self.output.map(|(_, latest)| now - latest));
             self.output = Some((self.first_token().unwrap_or(now), now));
             self.end = Some(now);
+            self.calls_tool |=
+                choice.delta.as_ref().is_some_and(|delta| is_filled(delta.tool_calls));
         }
         if let Some(reason) = choice.finish_reason.filter(|&reason| is_filled(Some(reason))) {
             if matches!(reason.get(), "\"error\"" | "\"abort\"") {

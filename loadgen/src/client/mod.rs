@@ -21,12 +21,12 @@ use crate::report::{Failure, FailureKind};
 /// The most bytes that are read of a body that is no stream.
 const MAX_BODY_BYTES: usize = 4 << 20;
 
-/// Which server to talk to, and how.
+/// Which servers to talk to, and how.
 #[derive(Clone, Default)]
 pub struct Connection {
-    /// The server's address, with or without `/v1` or a whole route.
-    pub url: String,
-    /// The route to load. By default the one that `url` ends with, or else completions.
+    /// Each server's address, with or without `/v1` or a whole route.
+    pub urls: Vec<String>,
+    /// The route to load. By default the one that an address ends with, or else the usual one.
     pub endpoint: Option<Endpoint>,
     /// Sent as a bearer token.
     pub api_key: Option<String>,
@@ -92,11 +92,12 @@ pub(crate) struct Client {
 impl Client {
     /// A client that sets no limit of its own on a request, whose caller gives up after `timeout`.
     pub(crate) fn new(
+        (url, usual_endpoint): (&str, Endpoint),
         connection: &Connection,
         timeout: Duration,
         probe_timeout: Duration,
     ) -> Result<Self, SetupError> {
-        let routes = Routes::new(&connection.url, connection.endpoint)?;
+        let routes = Routes::new(url, connection.endpoint, usual_endpoint)?;
         // A request has a connection of its own and is sent once: HTTP/2's limit on streams and
         // silent retries would both hide waiting.
         let mut builder = reqwest::Client::builder()
@@ -132,22 +133,32 @@ impl Client {
         self.routes.endpoint
     }
 
+    /// The server's address, without credentials.
+    pub(crate) fn name(&self) -> String {
+        self.routes.name()
+    }
+
     /// Posts `body` and reads the stream into `answer`. The response comes back so that its end can
     /// be read later, which frees the connection for reuse.
     pub(crate) async fn generate(
         &self,
         body: Vec<u8>,
         answer: &mut Answer,
+        on_first_token: impl FnOnce(),
     ) -> Result<Response, Failure> {
         let request = self.http.post(self.routes.generate.clone()).body(body);
         let mut response = send(request).await.map_err(transport_failure)?;
         if !response.status().is_success() {
             return Err(refusal(response).await);
         }
+        let mut on_first_token = Some(on_first_token);
         while !answer.is_done() {
             match response.chunk().await.map_err(transport_failure)? {
                 Some(bytes) => answer.read(&bytes)?,
                 None => answer.close()?,
+            }
+            if let Some(tell) = on_first_token.take_if(|_| answer.first_token().is_some()) {
+                tell();
             }
         }
         Ok(response)

@@ -2,10 +2,10 @@
 
 use std::num::NonZeroU32;
 
-use reqwest::RequestBuilder;
+use reqwest::{RequestBuilder, Url};
 use serde_json::{Value, json};
 
-use super::{Client, SetupError, bounded_body, refusal, root_cause};
+use super::{Client, Endpoint, SetupError, bounded_body, refusal, root_cause};
 use crate::report::{Failure, FailureKind};
 
 /// The model that a run loads.
@@ -15,6 +15,8 @@ pub struct Served {
     pub model: Option<String>,
     /// Its context, if the server states it.
     pub max_model_len: Option<u64>,
+    /// Whether the server is llama.cpp's, whose `/tokenize` and cache are unlike vLLM's.
+    pub is_llama_cpp: bool,
     /// The server's first model, if it lists some and the user's is none of them.
     pub listed_instead: Option<String>,
 }
@@ -39,7 +41,9 @@ impl Client {
         let card = cards.find(|card| model.is_none_or(|model| card["id"] == model));
         Ok(Served {
             model: model.or_else(|| card?["id"].as_str()).map(str::to_owned),
-            max_model_len: card.and_then(|card| card["max_model_len"].as_u64()),
+            max_model_len: card
+                .and_then(|card| card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64())),
+            is_llama_cpp: list["data"][0]["owned_by"] == "llamacpp",
             listed_instead: list["data"][0]["id"]
                 .as_str()
                 .filter(|_| card.is_none())
@@ -59,7 +63,11 @@ impl Client {
     }
 
     /// The size of the server's cache blocks, from the metric that vLLM and Terrace export.
-    pub(crate) async fn block_size(&self) -> Option<NonZeroU32> {
+    pub(crate) async fn block_size(&self, served: &Served) -> Option<NonZeroU32> {
+        // llama.cpp reuses a prompt up to the very token at which it differs.
+        if served.is_llama_cpp {
+            return Some(NonZeroU32::MIN);
+        }
         let metrics = self.body_of(self.http.get(self.routes.metrics.clone())).await?;
         let metrics = String::from_utf8_lossy(&metrics);
         let labels =
@@ -69,18 +77,33 @@ impl Client {
         value.split('"').next()?.parse().ok()
     }
 
-    /// The tokens that `/tokenize` gives for `request`, if the server has that route.
+    /// The tokens of `text`, bare or as a request to an endpoint has them, if the server tells.
     pub(crate) async fn tokenize(
         &self,
-        model: Option<&str>,
-        mut request: Value,
+        served: &Served,
+        text: &str,
+        sent_to: Option<Endpoint>,
     ) -> Option<Vec<u32>> {
-        if let Some(model) = model {
+        let chat = json!({"messages": [{"role": "user", "content": text}]});
+        let request = match (served.is_llama_cpp, sent_to) {
+            (false, Some(Endpoint::Chat)) => chat,
+            (false, _) => json!({"prompt": text, "add_special_tokens": sent_to.is_some()}),
+            (true, Some(Endpoint::Chat)) => {
+                let rendered = self.ask(&self.routes.apply_template, served, chat).await?;
+                json!({"content": rendered["prompt"].as_str()?, "add_special": true})
+            }
+            (true, _) => json!({"content": text, "add_special": sent_to.is_some()}),
+        };
+        let mut answer = self.ask(&self.routes.tokenize, served, request).await?;
+        serde_json::from_value(answer.get_mut("tokens")?.take()).ok()
+    }
+
+    async fn ask(&self, route: &Url, served: &Served, mut request: Value) -> Option<Value> {
+        if let Some(model) = &served.model {
             request["model"] = json!(model);
         }
-        let post = self.http.post(self.routes.tokenize.clone()).body(request.to_string());
-        let mut answer: Value = serde_json::from_slice(&self.body_of(post).await?).ok()?;
-        serde_json::from_value(answer.get_mut("tokens")?.take()).ok()
+        let post = self.http.post(route.clone()).body(request.to_string());
+        serde_json::from_slice(&self.body_of(post).await?).ok()
     }
 
     async fn body_of(&self, request: RequestBuilder) -> Option<Vec<u8>> {

@@ -42,11 +42,17 @@ pub(super) struct Routes {
     pub(super) models: Url,
     pub(super) prefetch: Url,
     pub(super) tokenize: Url,
+    /// llama.cpp's way to render a chat.
+    pub(super) apply_template: Url,
     pub(super) metrics: Url,
 }
 
 impl Routes {
-    pub(super) fn new(address: &str, endpoint: Option<Endpoint>) -> Result<Self, Invalid> {
+    pub(super) fn new(
+        address: &str,
+        endpoint: Option<Endpoint>,
+        usual: Endpoint,
+    ) -> Result<Self, Invalid> {
         let scheme = if address.contains("://") { "" } else { "http://" };
         let url = Url::parse(&format!("{scheme}{}", address.trim()))
             .map_err(|error| Invalid(format!("--url is not an address: {error}")))?;
@@ -64,7 +70,7 @@ impl Routes {
             Some((named, api)) => (named, api.to_owned()),
             None => {
                 let root = path.strip_suffix("/v1").unwrap_or(path);
-                (endpoint.unwrap_or(Endpoint::Completions), format!("{root}/v1"))
+                (endpoint.unwrap_or(usual), format!("{root}/v1"))
             }
         };
         let root = api.strip_suffix("/v1").unwrap_or(&api);
@@ -79,6 +85,7 @@ impl Routes {
             models: at(&api, "/models"),
             prefetch: at(&api, "/kv/prefetch"),
             tokenize: at(root, "/tokenize"),
+            apply_template: at(root, "/apply-template"),
             metrics: at(root, "/metrics"),
         })
     }
@@ -86,6 +93,11 @@ impl Routes {
     /// The server's address without the credentials that the URL may hold.
     pub(super) fn origin(&self) -> String {
         self.generate.origin().ascii_serialization()
+    }
+
+    /// That and the path above its routes, which tells apart the servers behind one gateway.
+    pub(super) fn name(&self) -> String {
+        self.origin() + self.metrics.path().trim_end_matches("/metrics")
     }
 
     pub(super) fn is_tls(&self) -> bool {
@@ -105,7 +117,9 @@ mod tests {
     #[test]
     fn every_form_of_address_leads_to_the_same_routes() {
         for end in ["", "/", "/v1", "/v1/", "/v1/completions"] {
-            let routes = Routes::new(&format!("localhost:8000/llm{end}"), None).unwrap();
+            let routes =
+                Routes::new(&format!("localhost:8000/llm{end}"), None, Endpoint::Completions)
+                    .unwrap();
             assert_eq!(routes.generate.as_str(), "http://localhost:8000/llm/v1/completions");
             assert_eq!(routes.models.as_str(), "http://localhost:8000/llm/v1/models");
             assert_eq!(routes.metrics.as_str(), "http://localhost:8000/llm/metrics");
@@ -115,9 +129,9 @@ mod tests {
     #[test]
     fn a_whole_route_is_used_as_it_is_and_chooses_the_endpoint() {
         let address = "https://user:secret@localhost/openai/chat/completions?api-version=1";
-        let routes = Routes::new(address, None).unwrap();
+        let routes = Routes::new(address, None, Endpoint::Completions).unwrap();
         assert_eq!((routes.endpoint, routes.generate.as_str()), (Endpoint::Chat, address));
         assert_eq!(routes.origin(), "https://localhost");
-        assert!(Routes::new(address, Some(Endpoint::Completions)).is_err());
+        assert!(Routes::new(address, Some(Endpoint::Completions), Endpoint::Chat).is_err());
     }
 }

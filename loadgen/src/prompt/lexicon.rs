@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use serde_json::json;
-
 use super::format::{PromptFormat, Tokenizer};
-use crate::client::{Client, Endpoint, SetupError, invalid};
+use crate::client::{Client, Endpoint, Served, SetupError, invalid};
 use crate::expected::Frame;
 
 /// Common words that the usual tokenizers keep whole.
@@ -22,7 +20,7 @@ const ANCHOR: &str = "a";
 /// Who knows the model's tokens.
 pub(crate) enum Counter<'a> {
     Local(&'a dyn Tokenizer),
-    Server { client: &'a Client, model: Option<&'a str> },
+    Server { client: &'a Client, served: &'a Served },
 }
 
 /// What prompts are made of.
@@ -200,12 +198,8 @@ impl Counter<'_> {
         match self {
             Self::Local(tokenizer) if is_chat => tokenizer.encode_chat(text),
             Self::Local(tokenizer) => tokenizer.encode(text, sent_to.is_some()),
-            Self::Server { client, model } => {
-                let request = match is_chat {
-                    true => json!({"messages": [{"role": "user", "content": text}]}),
-                    false => json!({"prompt": text, "add_special_tokens": sent_to.is_some()}),
-                };
-                client.tokenize(*model, request).await.ok_or_else(|| "no /tokenize".into())
+            Self::Server { client, served } => {
+                client.tokenize(served, text, sent_to).await.ok_or_else(|| "no /tokenize".into())
             }
         }
     }

@@ -1,10 +1,11 @@
 //! Makes prompts that have a trace's lengths and share exactly the prefixes that it names.
 //!
 //! A prompt is drawn from a [`Lexicon`] of entries that are one token each, so its length is known
-//! without tokenizing it. Each block's entries follow from its id and the run's seed.
+//! without tokenizing it. Each block's entries follow from its id, its pass and the run's seed.
 
 mod format;
 mod lexicon;
+mod text;
 
 use std::sync::Arc;
 
@@ -15,11 +16,13 @@ use terrace_traces::{BlockId, Request, Trace};
 pub(crate) use lexicon::{Counter, Lexicon};
 
 pub use self::format::{PromptFormat, Tokenizer};
+pub use self::text::SendText;
+pub(crate) use self::text::Texts;
 
 /// The prompts of one run.
 pub(crate) struct Prompts {
     lexicon: Arc<Lexicon>,
-    salt: u64,
+    seed: u64,
     block_size: u32,
     /// Each block's number among all that continue the same prefix.
     block_ranks: Vec<u32>,
@@ -57,49 +60,60 @@ impl Prompts {
             }
             tail_ranks.push(next_rank(before));
         }
-        let salt = SmallRng::seed_from_u64(seed).random();
-        Self { lexicon, salt, block_size: trace.block_size().unwrap_or(1), block_ranks, tail_ranks }
+        Self { lexicon, seed, block_size: trace.block_size().unwrap_or(1), block_ranks, tail_ranks }
     }
 
     /// Appends the prompt of `request`, which is at `position` in the trace, as a JSON value.
-    pub(crate) fn write(&self, position: usize, request: &Request, out: &mut Vec<u8>) {
+    pub(crate) fn write(&self, pass: usize, position: usize, request: &Request, out: &mut Vec<u8>) {
         // The server's frame takes the place of the first and the last tokens, so that every other
         // token stands where the trace has it.
         let frame = self.lexicon.frame;
         let end = request.input_tokens.saturating_sub(frame.after).max(frame.before + 1);
-        let entries =
-            self.entries(position, request).take(end as usize).skip(frame.before as usize);
-        self.lexicon.write(entries, out);
+        let entries = self.entries(pass_salt(self.seed, pass), position, request);
+        self.lexicon.write(entries.take(end as usize).skip(frame.before as usize), out);
     }
 
     /// The positions in the lexicon of the request's tokens, and of as many more as are asked for.
-    fn entries(&self, position: usize, request: &Request) -> impl Iterator<Item = u32> {
+    fn entries(&self, salt: u64, position: usize, request: &Request) -> impl Iterator<Item = u32> {
         let befores = std::iter::once(None).chain(request.blocks.iter().copied().map(Some));
-        let blocks = request.blocks.iter().zip(befores).flat_map(|(&block, before)| {
+        let blocks = request.blocks.iter().zip(befores).flat_map(move |(&block, before)| {
             let rank = self.block_ranks[block.index()];
-            self.run(Stream::Block(block), before, rank).take(self.block_size as usize)
+            self.run(salt, Stream::Block(block), before, rank).take(self.block_size as usize)
         });
         let last = request.blocks.last().copied();
-        blocks.chain(self.run(Stream::Tail(position), last, self.tail_ranks[position]))
+        blocks.chain(self.run(salt, Stream::Tail(position), last, self.tail_ranks[position]))
     }
 
     /// Endless entries. The first is set by `rank`, so that what follows one prefix differs from
     /// its very first token and not just probably.
-    fn run(&self, stream: Stream, before: Option<BlockId>, rank: u32) -> impl Iterator<Item = u32> {
+    fn run(
+        &self,
+        salt: u64,
+        stream: Stream,
+        before: Option<BlockId>,
+        rank: u32,
+    ) -> impl Iterator<Item = u32> {
         let size = self.lexicon.size();
-        let first = (self.rng(Stream::After(before)).random_range(0..size) + rank % size) % size;
-        let mut rng = self.rng(stream);
+        let first = (Stream::After(before).rng(salt).random_range(0..size) + rank % size) % size;
+        let mut rng = stream.rng(salt);
         std::iter::once(first).chain(std::iter::repeat_with(move || rng.random_range(0..size)))
     }
+}
 
-    fn rng(&self, stream: Stream) -> SmallRng {
-        let (index, kind) = match stream {
+impl Stream {
+    fn rng(self, salt: u64) -> SmallRng {
+        let (index, kind) = match self {
             Stream::Block(block) => (block.index(), 0),
             Stream::Tail(position) => (position, 1),
             Stream::After(before) => (slot(before), 2),
         };
-        SmallRng::seed_from_u64(self.salt ^ ((index as u64) << 2 | kind))
+        SmallRng::seed_from_u64(salt ^ ((index as u64) << 2 | kind))
     }
+}
+
+/// What sets the prompts of one pass apart from those of every other pass and seed.
+fn pass_salt(seed: u64, pass: usize) -> u64 {
+    SmallRng::seed_from_u64(seed ^ (pass as u64).wrapping_mul(0xd6e8_feb8_6659_fd93)).random()
 }
 
 /// Zero for the start of a prompt, and a block's index plus one.

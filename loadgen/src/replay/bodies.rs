@@ -1,168 +1,179 @@
 //! Request bodies, built ahead of their time so that a long prompt is not sent late.
+//!
+//! First turns are built in the order in which conversations start. A later turn is built while the
+//! answer before it is awaited.
 
-use std::collections::HashMap;
-use std::io::Write;
+use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use serde_json::{Map, Value, json};
-use terrace_traces::Invalid;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::settings::Settings;
-use crate::client::Endpoint;
-use crate::load::Workload;
-use crate::prompt::Prompts;
+use super::template::Template;
+use crate::prompt::{Prompts, Texts};
+use crate::workload::Workload;
 
-/// How many bytes of bodies wait at most.
+/// How many bytes of first turns wait at most, and again how many of later turns.
 const AHEAD_BYTES: usize = 128 << 20;
-
-/// The JSON around a prompt, in a request and in a hint.
-#[derive(Clone)]
-pub(super) struct Template {
-    before_prompt: String,
-    /// Up to the length of the answer.
-    after_prompt: String,
-    /// Has the extra body too, whose salt or tools decide which blocks the prompt has.
-    hint_before_prompt: String,
-    hint_after_prompt: &'static str,
-}
-
-impl Template {
-    /// The extra body adds fields or replaces ours, and removes those that it sets to null.
-    pub(super) fn new(
-        endpoint: Endpoint,
-        model: Option<&str>,
-        settings: &Settings,
-    ) -> Result<Self, Invalid> {
-        let extra = &settings.extra_body;
-        let ours = ["prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "n"];
-        if let Some(key) = ours.into_iter().find(|&key| extra.contains_key(key)) {
-            return Err(Invalid(format!(
-                "--extra-body cannot set {key:?}, on which the run relies"
-            )));
-        }
-        let (opening, closing) = match endpoint {
-            Endpoint::Completions => (r#""prompt":"#, ""),
-            Endpoint::Chat => (r#""messages":[{"role":"user","content":"#, "}]"),
-        };
-        let start = |ours: Value| {
-            let mut fields: Map<_, _> = ours.as_object().cloned().unwrap_or_default();
-            fields.extend(extra.clone());
-            let kept = fields.iter().filter(|(_, value)| !value.is_null());
-            let kept: String =
-                kept.map(|(key, value)| format!("{}:{value},", json!(key))).collect();
-            format!("{{{kept}{opening}")
-        };
-        let limit =
-            if settings.max_completion_tokens { "max_completion_tokens" } else { "max_tokens" };
-        Ok(Self {
-            before_prompt: start(json!({
-                "model": model,
-                "stream": true,
-                "stream_options": {"include_usage": true},
-                "ignore_eos": true,
-            })),
-            after_prompt: format!(r#"{closing},"{limit}":"#),
-            hint_before_prompt: start(json!({"model": model})),
-            hint_after_prompt: closing,
-        })
-    }
-
-    /// A hint about the prompt that `write_prompt` appends as a JSON value.
-    pub(super) fn hint(&self, ttl: Duration, write_prompt: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-        let mut body = self.hint_before_prompt.clone().into_bytes();
-        write_prompt(&mut body);
-        let (after, ttl_s) = (self.hint_after_prompt, ttl.as_secs_f64());
-        write!(body, r#"{after},"ttl_s":{ttl_s}}}"#).expect("a Vec grows");
-        body
-    }
-}
+/// A body counts as at least this large, which keeps short prompts to 4,096 ahead.
+const LEAST_BYTES: usize = AHEAD_BYTES / 4096;
 
 /// The bodies of one run.
 pub(super) struct Bodies {
     pub(super) workload: Arc<Workload>,
     template: Template,
     prompts: Prompts,
+    pub(super) texts: Option<Texts>,
     shelf: Mutex<Shelf>,
-    has_room: Condvar,
+    has_work: Condvar,
 }
 
 #[derive(Default)]
 struct Shelf {
-    ready: HashMap<usize, Vec<u8>>,
-    bytes: usize,
-    /// The first request whose body has not been started.
-    next: usize,
-    is_taken: Vec<bool>,
+    ready: FxHashMap<usize, Vec<u8>>,
+    /// The room that first turns take, and that later turns do.
+    bytes: [usize; 2],
+    /// The number from which on no first turn has been begun or taken.
+    next_start: usize,
+    /// The later turns to build, some of which may have been taken since.
+    wanted: VecDeque<usize>,
+    /// The requests that are wanted or being built, and have not been taken.
+    awaited: FxHashSet<usize>,
     is_closed: bool,
 }
 
 impl Bodies {
-    pub(super) fn new(workload: Arc<Workload>, template: Template, prompts: Prompts) -> Self {
-        let is_taken = vec![false; workload.trace().requests().len()];
-        let shelf = Mutex::new(Shelf { is_taken, ..Shelf::default() });
-        Self { workload, template, prompts, shelf, has_room: Condvar::new() }
+    pub(super) fn new(
+        workload: Arc<Workload>,
+        template: Template,
+        prompts: Prompts,
+        texts: Option<Texts>,
+    ) -> Self {
+        Self {
+            workload,
+            template,
+            prompts,
+            texts,
+            shelf: Mutex::default(),
+            has_work: Condvar::new(),
+        }
     }
 
-    /// Builds the body of the request at `position`.
-    pub(super) fn build(&self, position: usize) -> Vec<u8> {
-        let request = &self.workload.trace().requests()[position];
-        let mut body = self.template.before_prompt.clone().into_bytes();
-        body.reserve(7 * request.input_tokens as usize + 32);
-        self.prompts.write(position, request, &mut body);
-        let after = &self.template.after_prompt;
-        write!(body, "{after}{}}}", request.output_tokens).expect("a Vec grows");
+    /// Builds the body of request `number`.
+    pub(super) fn build(&self, number: usize) -> Vec<u8> {
+        let output = self.workload.request(number).output_tokens;
+        self.template.request(output, |body| self.write_prompt(number, body))
+    }
+
+    /// Builds the hint for request `number`.
+    pub(super) fn build_hint(&self, number: usize, ttl: Duration) -> Vec<u8> {
+        self.template.hint(ttl, |body| self.write_prompt(number, body))
+    }
+
+    fn write_prompt(&self, number: usize, body: &mut Vec<u8>) {
+        let (request, pass) = (self.workload.request(number), self.workload.pass(number));
+        body.reserve(7 * request.input_tokens as usize + 64);
+        match self.texts.as_ref().zip(request.text.as_deref()) {
+            Some((texts, text)) => texts.write(pass, text, body),
+            None => self.template.write_field(body, |body| {
+                self.prompts.write(pass, self.workload.position(number), request, body);
+            }),
+        }
+    }
+
+    /// Builds the requests that a run begins with, and the first turns from `next_start` on.
+    pub(super) fn prepare(&self, queued: impl Iterator<Item = usize>, next_start: usize) {
+        self.lock().next_start = next_start;
+        self.want(queued);
+        drop(self.fill(self.lock()));
+    }
+
+    /// Has these requests built, before any first turn that was not asked for.
+    pub(super) fn want(&self, numbers: impl Iterator<Item = usize>) {
+        for number in numbers {
+            let mut shelf = self.lock();
+            shelf.awaited.insert(number);
+            shelf.wanted.push_back(number);
+            self.has_work.notify_one();
+        }
+    }
+
+    /// The body of request `number`, if it is ready. If not, it is the caller's to build.
+    pub(super) fn take(&self, number: usize) -> Option<Vec<u8>> {
+        let mut shelf = self.lock();
+        let kind = self.kind(number);
+        if kind == 0 {
+            shelf.next_start = shelf.next_start.max(number + 1);
+        }
+        shelf.awaited.remove(&number);
+        let body = shelf.ready.remove(&number);
+        shelf.bytes[kind] -= body.as_ref().map_or(0, room);
+        // Waking the builder for each short body would cost more than building it.
+        if shelf.bytes[0] <= AHEAD_BYTES / 8 * 7
+            && self.workload.start_from(shelf.next_start).is_some()
+            || !shelf.wanted.is_empty()
+        {
+            self.has_work.notify_one();
+        }
         body
     }
 
-    /// Builds the hint for the request at `position`.
-    pub(super) fn build_hint(&self, position: usize, ttl: Duration) -> Vec<u8> {
-        let request = &self.workload.trace().requests()[position];
-        self.template.hint(ttl, |body| self.prompts.write(position, request, body))
-    }
-
-    /// The body of the request at `position`, if it is ready. If not, it is the caller's to build.
-    pub(super) fn take(&self, position: usize) -> Option<Vec<u8>> {
-        let mut shelf = self.lock();
-        shelf.is_taken[position] = true;
-        let body = shelf.ready.remove(&position)?;
-        shelf.bytes -= body.capacity();
-        self.has_room.notify_one();
-        Some(body)
-    }
-
-    /// Builds bodies in the trace's order until the shelf is full. False if none is left to build.
-    pub(super) fn fill(&self) -> bool {
-        let mut shelf = self.lock();
-        while shelf.bytes < AHEAD_BYTES {
-            let next = (shelf.next..shelf.is_taken.len()).find(|&at| !shelf.is_taken[at]);
-            let Some(position) = next.filter(|_| !shelf.is_closed) else { return false };
-            shelf.next = position + 1;
-            drop(shelf);
-            let body = self.build(position);
-            shelf = self.lock();
-            if !shelf.is_taken[position] {
-                shelf.bytes += body.capacity();
-                shelf.ready.insert(position, body);
-            }
-        }
-        !shelf.is_closed
-    }
-
-    /// Fills the shelf whenever it has room, until all is built or it is closed.
+    /// Builds bodies whenever there is room for them, until the shelf is closed.
     pub(super) fn keep_filled(&self) {
-        while self.fill() {
-            let is_full = |shelf: &mut Shelf| shelf.bytes >= AHEAD_BYTES && !shelf.is_closed;
-            drop(self.has_room.wait_while(self.lock(), is_full));
+        let mut shelf = self.fill(self.lock());
+        while !shelf.is_closed {
+            shelf = self.fill(self.has_work.wait(shelf).unwrap_or_else(PoisonError::into_inner));
         }
     }
 
     pub(super) fn close(&self) {
         self.lock().is_closed = true;
-        self.has_room.notify_one();
+        self.has_work.notify_one();
+    }
+
+    fn fill<'a>(&'a self, mut shelf: MutexGuard<'a, Shelf>) -> MutexGuard<'a, Shelf> {
+        while !shelf.is_closed
+            && let Some(number) = self.next_to_build(&mut shelf)
+        {
+            drop(shelf);
+            let body = self.build(number);
+            shelf = self.lock();
+            if shelf.awaited.remove(&number) {
+                shelf.bytes[self.kind(number)] += room(&body);
+                shelf.ready.insert(number, body);
+            }
+        }
+        shelf
+    }
+
+    fn next_to_build(&self, shelf: &mut Shelf) -> Option<usize> {
+        while let Some(&number) = shelf.wanted.front() {
+            let is_awaited = shelf.awaited.contains(&number);
+            if is_awaited && shelf.bytes[self.kind(number)] >= AHEAD_BYTES {
+                break;
+            }
+            shelf.wanted.pop_front();
+            if is_awaited {
+                return Some(number);
+            }
+        }
+        let has_room = shelf.bytes[0] < AHEAD_BYTES;
+        let number = has_room.then(|| self.workload.start_from(shelf.next_start))??;
+        shelf.next_start = number + 1;
+        shelf.awaited.insert(number);
+        Some(number)
+    }
+
+    /// Zero for a first turn, and one for a later turn.
+    fn kind(&self, number: usize) -> usize {
+        usize::from(self.workload.request(number).follows.is_some())
     }
 
     fn lock(&self) -> MutexGuard<'_, Shelf> {
         self.shelf.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn room(body: &Vec<u8>) -> usize {
+    body.capacity().max(LEAST_BYTES)
 }

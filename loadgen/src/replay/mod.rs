@@ -1,14 +1,17 @@
-//! Replays a workload against a server on the wall clock.
+//! Replays a workload against one or several servers on the wall clock.
 
 mod bodies;
 mod dispatch;
 mod hinter;
 mod progress;
+mod router;
 mod settings;
+mod template;
 
 use std::num::NonZeroU32;
 use std::pin::pin;
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use terrace_traces::{Invalid, Trace};
@@ -16,15 +19,17 @@ use tokio::sync::watch;
 
 pub use self::progress::Progress;
 pub use self::settings::Settings;
-use crate::client::{Client, Served, SetupError};
-use crate::expected::ExpectedHits;
-use crate::load::{Load, Workload};
-use crate::prompt::{Counter, Lexicon, Prompts, Tokenizer};
-use crate::report::{Failure, HintReport, Outcome, Report, Tally, Targets};
+use crate::client::{Client, Endpoint, Served, SetupError, invalid};
+use crate::expected::Frame;
+use crate::load::Load;
+use crate::prompt::{Counter, Lexicon, Prompts, Texts, Tokenizer};
+use crate::report::{Failure, FailureKind, HintReport, Outcome, Report};
 use crate::sweep::{Sweep, SweepRun};
-use bodies::{Bodies, Template};
-use dispatch::{Dispatcher, Event, Gathered};
+use crate::workload::Workload;
+use bodies::Bodies;
+use dispatch::{Dispatcher, Event, News};
 use hinter::Hinter;
+use template::Template;
 
 const DEFAULT_TIMEOUT_S: f64 = 600.0;
 /// How long each question before a run may take, unless `--timeout` is given and longer. A wrong
@@ -41,6 +46,8 @@ pub trait Observer {
     fn failure(&mut self, _failure: &Failure) {}
     /// A hint has failed, for the first time in this run. The report counts them all.
     fn hint_failure(&mut self, _failure: &Failure) {}
+    /// A request has ended, well or not, in the warm-up or after it.
+    fn ended(&mut self, _outcome: &Outcome) {}
     /// Called ten times a second.
     fn progress(&mut self, _progress: Progress) {}
     /// A run of a sweep has ended.
@@ -49,31 +56,24 @@ pub trait Observer {
 
 impl Observer for () {}
 
-/// A run that has ended.
-#[derive(Debug, Clone)]
-pub struct Run {
-    /// Its figures.
-    pub report: Report,
-    /// Each request that was sent, in the order of the trace.
-    pub outcomes: Vec<Outcome>,
-}
-
-/// A server that has answered, and what is known about it.
+/// Servers that have answered, and what is known about them.
 pub struct Replay {
-    client: Arc<Client>,
+    clients: Arc<[Client]>,
     hinter: Arc<Hinter>,
-    served: Served,
+    /// What each serves. All are asked for the model of the first.
+    served: Vec<Served>,
     template: Template,
     lexicon: Arc<Lexicon>,
     block_size: NonZeroU32,
     timeout: Duration,
-    prompt_seed: Option<u64>,
-    targets: Targets,
+    settings: Settings,
+    has_run: AtomicBool,
 }
 
 impl Replay {
-    /// Checks that the server is there and finds out how to make prompts for it: from `tokenizer`,
-    /// or else from the server's `/tokenize`. It also raises the process's limit on open files.
+    /// Checks that the servers are there and finds out how to make prompts for them: from
+    /// `tokenizer`, or else from the first one's `/tokenize`. It also raises the process's limit on
+    /// open files.
     pub async fn connect(
         settings: &Settings,
         tokenizer: Option<&dyn Tokenizer>,
@@ -81,44 +81,50 @@ impl Replay {
         let timeout_s = settings.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S);
         let timeout =
             Duration::from_secs_f64(Invalid::unless_in("--timeout", timeout_s, 0.001..=1e6)?);
-        let targets = settings.targets.checked()?;
+        settings.targets.checked()?;
         // Each request in flight has a socket. If the limit stays, running out is a reported failure.
         rlimit::increase_nofile_limit(1 << 20).ok();
 
         let probe_timeout =
             settings.timeout_s.map_or(PROBE_TIMEOUT, |_| timeout.max(PROBE_TIMEOUT));
-        let new_client =
-            || Client::new(&settings.connection, timeout.max(probe_timeout), probe_timeout);
-        let client = new_client()?;
-        let served = client.served(settings.model.as_deref()).await?;
-        let model = served.model.as_deref();
+        let new_clients = || clients(settings, timeout.max(probe_timeout), probe_timeout);
+        let clients = new_clients()?;
+        let client = &clients[0];
+        let first = client.served(settings.model.as_deref()).await?;
+        let model = first.model.as_deref();
+        let mut served = vec![first.clone()];
+        for other in &clients[1..] {
+            served.push(other.served(model).await?);
+        }
         let template = Template::new(client.endpoint(), model, settings)?;
-        let counter = tokenizer.map_or(Counter::Server { client: &client, model }, Counter::Local);
+        let counter = tokenizer.map_or(Counter::Server { client, served: &first }, Counter::Local);
         let lexicon = Lexicon::discover(counter, client.endpoint(), settings.prompt_format).await?;
         let block_size = match settings.server_block_size {
             Some(size) => size,
-            None => client.block_size().await.unwrap_or(DEFAULT_BLOCK_SIZE),
+            None => client.block_size(&first).await.unwrap_or(DEFAULT_BLOCK_SIZE),
         };
         Ok(Self {
-            client: Arc::new(client),
-            hinter: Arc::new(Hinter::new(new_client()?, timeout)),
+            clients: clients.into(),
+            hinter: Arc::new(Hinter::new(new_clients()?, timeout)),
             served,
             template,
             lexicon: Arc::new(lexicon),
             block_size,
             timeout,
-            prompt_seed: settings.prompt_seed,
-            targets,
+            settings: settings.clone(),
+            has_run: AtomicBool::new(false),
         })
     }
 
-    /// Checks that the server takes hints, if `load` has them.
+    /// Checks that the servers take hints, if `load` has them.
     pub async fn check_hints(&self, load: &Load) -> Result<(), SetupError> {
-        if load.hint_lead_ms.is_none() {
-            return Ok(());
+        for client in self.hinter.clients.iter().filter(|_| load.hint_lead_ms.is_some()) {
+            let hint = self.template.hint(Duration::ZERO, |body| {
+                self.template.write_field(body, |body| self.lexicon.write(0..1, body));
+            });
+            client.try_hint(hint).await?;
         }
-        let hint = self.template.hint(Duration::ZERO, |body| self.lexicon.write(0..1, body));
-        self.hinter.client.try_hint(hint).await
+        Ok(())
     }
 
     /// Runs `workload` to its end, or until `stop` completes. Either way there is a report.
@@ -127,39 +133,41 @@ impl Replay {
         workload: Workload,
         stop: impl Future<Output = ()>,
         observer: &mut impl Observer,
-    ) -> Run {
+    ) -> Report {
         let mut warnings = self.warnings_about(&workload);
         warnings.iter().for_each(|warning| observer.warning(warning));
-        let workload = Arc::new(workload);
-        let (gathered, mut tally) = self.dispatch(Arc::clone(&workload), stop, observer).await;
-        let Gathered { mut outcomes, interrupted, was_capped, hints, first_hint_failure } =
-            gathered;
+        let (events, inbox) = mpsc::channel();
+        let dispatcher = Arc::new(self.dispatcher(workload, events.clone()));
+        // Real text is not shortened to make room for a template.
+        let frame = self.settings.send_text.map_or(self.lexicon.frame, |_| Frame::default());
+        let (shared, judging) =
+            (Arc::clone(&dispatcher), (self.settings.targets, self.block_size, frame));
+        let mut clock = tokio::task::spawn_blocking(move || shared.run(&inbox, judging));
 
-        let requests = workload.trace().requests();
-        let mut hits = ExpectedHits::new(workload.trace(), self.block_size, self.lexicon.frame);
-        outcomes.sort_unstable_by_key(|outcome| (outcome.sent, outcome.request));
-        for outcome in &mut outcomes {
-            if outcome.failure.is_none() {
-                outcome.expected_cached_tokens = hits.send(&requests[outcome.request]);
+        let events = EndsOnDrop(events);
+        let (mut stop, mut stopping) = (pin!(stop), false);
+        let mut told = Told::default();
+        let mut ticks = tokio::time::interval(PROGRESS_EVERY);
+        let mut report = loop {
+            tokio::select! {
+                ended = &mut clock => break ended.expect("the clock's thread does not panic"),
+                () = &mut stop, if !stopping => {
+                    stopping = true;
+                    events.0.send(Event::Stop).ok();
+                }
+                _ = ticks.tick() => told.tell(&dispatcher, observer),
             }
-            tally.record(outcome);
-        }
-        outcomes.sort_unstable_by_key(|outcome| outcome.request);
+        };
+        told.tell(&dispatcher, observer);
 
-        let mut report = tally.finish();
         warnings.append(&mut report.warnings);
-        if was_capped {
-            let cap = workload.max_in_flight;
-            warnings.push(format!("requests waited in the client for the cap of {cap} in flight"));
-        }
-        if let Some(HintReport { sent, failed, .. }) = hints
-            && let Some(Failure { kind, message }) = first_hint_failure
+        if let Some(HintReport { sent, failed: failed @ 1.., .. }) = report.hints
+            && let Some(Failure { kind, message }) = told.hint_failure
         {
             warnings
                 .push(format!("{failed} of {sent} hints failed, the first with {kind}: {message}"));
         }
-        let unsent = (requests.len() - outcomes.len()) as u64;
-        Run { report: Report { interrupted, unsent, hints, warnings, ..report }, outcomes }
+        Report { interrupted: report.interrupted || stopping, warnings, ..report }
     }
 
     /// Runs `trace` at the rates that `sweep` asks for, until it has its answer or `stop` completes.
@@ -173,93 +181,132 @@ impl Replay {
         let mut stop = pin!(stop);
         while let Some(rate) = sweep.next_rate() {
             let workload = Load { rate: Some(rate), ..load.clone() }.workload(trace.clone())?;
-            let run = self.run(workload, &mut stop, observer).await;
-            observer.step(sweep.record(rate, run.report));
+            let report = self.run(workload, &mut stop, observer).await;
+            observer.step(sweep.record(rate, report));
         }
         Ok(())
     }
 
-    async fn dispatch(
-        &self,
-        workload: Arc<Workload>,
-        stop: impl Future<Output = ()>,
-        observer: &mut impl Observer,
-    ) -> (Gathered, Tally) {
-        let total = workload.trace().requests().len() as u64;
-        let seed = self.prompt_seed.unwrap_or_else(rand::random);
+    fn dispatcher(&self, workload: Workload, events: mpsc::Sender<Event>) -> Dispatcher {
+        let seed = self.settings.prompt_seed.unwrap_or_else(rand::random);
         let prompts = Prompts::new(Arc::clone(&self.lexicon), workload.trace(), seed);
-        let (events, inbox) = mpsc::channel();
-        let (progress, latest) = watch::channel(Progress { total, ..Progress::default() });
-        let (failures, known_failures) = watch::channel(Vec::new());
-        let (hint_failure, mut known_hint_failure) = watch::channel(None);
-        let dispatcher = Arc::new(Dispatcher {
-            client: Arc::clone(&self.client),
+        let texts = self.settings.send_text.map(|_| Texts {
+            endpoint: self.clients[0].endpoint(),
+            seed,
+            reuses_cache: self.settings.prompt_seed.is_some(),
+            is_first_run: !self.has_run.swap(true, Ordering::Relaxed),
+            extra_body: self.settings.extra_body.clone(),
+        });
+        let total = workload.duration().is_none().then(|| workload.trace().requests().len() as u64);
+        let progress = Progress { total, ..Progress::default() };
+        Dispatcher {
+            clients: Arc::clone(&self.clients),
+            routing: self.settings.routing,
             hinter: Arc::clone(&self.hinter),
-            bodies: Arc::new(Bodies::new(workload, self.template.clone(), prompts)),
+            bodies: Arc::new(Bodies::new(workload.into(), self.template.clone(), prompts, texts)),
             timeout: self.timeout,
             runtime: tokio::runtime::Handle::current(),
-            events: events.clone(),
-            progress,
-            failures,
-            hint_failure,
+            events,
+            news: Mutex::new(News { progress, ..News::default() }),
             stopped: watch::Sender::new(false),
-        });
-        let mut tally = Tally::new(self.targets);
-        let mut clock =
-            tokio::task::spawn_blocking(move || (dispatcher.run(&inbox, &mut tally), tally));
-
-        let events = EndsOnDrop(events);
-        let (mut stop, mut stopping) = (pin!(stop), false);
-        let mut told_failures = 0;
-        let mut ticks = tokio::time::interval(PROGRESS_EVERY);
-        loop {
-            tokio::select! {
-                ended = &mut clock => {
-                    let (mut gathered, tally) = ended.expect("the clock's thread does not panic");
-                    gathered.interrupted |= stopping;
-                    return (gathered, tally);
-                }
-                () = &mut stop, if !stopping => {
-                    stopping = true;
-                    events.0.send(Event::Stop).ok();
-                }
-                Ok(()) = known_hint_failure.changed() => {
-                    known_hint_failure.borrow().iter().for_each(|failure| observer.hint_failure(failure));
-                }
-                _ = ticks.tick() => {
-                    let new = known_failures.borrow()[told_failures..].to_vec();
-                    told_failures += new.len();
-                    new.iter().filter(|_| !stopping).for_each(|failure| observer.failure(failure));
-                    let progress = *latest.borrow();
-                    observer.progress(progress);
-                }
-            }
         }
     }
 
     fn warnings_about(&self, workload: &Workload) -> Vec<String> {
         let mut warnings = workload.warnings().to_vec();
-        if self.served.model.is_none() {
+        if self.served[0].model.is_none() {
             warnings.push("the server lists no model, so requests name none; pass --model".into());
         }
-        if let Some(listed) = &self.served.listed_instead {
-            warnings.push(format!("--model is not among the server's models, such as {listed:?}"));
+        for (index, served) in self.served.iter().enumerate() {
+            let (name, model) = (self.clients[index].name(), served.model.as_deref().unwrap_or(""));
+            warnings.extend(served.listed_instead.iter().map(|listed| match index {
+                0 => format!("--model is not among the server's models, such as {listed:?}"),
+                _ => format!("{model:?} is not among the models of {name}, such as {listed:?}"),
+            }));
         }
-        if !self.lexicon.is_checked {
+        let requests = workload.trace().requests().iter();
+        let made_up = match self.settings.send_text {
+            Some(_) => requests.clone().filter(|request| request.text.is_none()).count(),
+            None => requests.len(),
+        };
+        if made_up > 0 && self.settings.send_text.is_some() {
+            warnings.push(format!(
+                "{made_up} requests have no text in the trace, and get made-up prompts"
+            ));
+        }
+        if made_up > 0 && !self.lexicon.is_checked {
             let guess =
                 "the server cannot count tokens for us, so each word is taken for one token";
             warnings.push(format!("{guess}; pass --tokenizer for exact prompt lengths"));
         }
-        let context = self.served.max_model_len.unwrap_or(u64::MAX);
-        let requests = workload.trace().requests().iter();
+        let context = self.served.iter().filter_map(|served| served.max_model_len).min();
+        let context = context.unwrap_or(u64::MAX);
         let too_long = requests.filter(|r| u64::from(r.input_tokens + r.output_tokens) > context);
         if let count @ 1.. = too_long.count() {
+            let advice = match self.settings.send_text {
+                Some(_) => String::new(),
+                None => format!("; pass --shrink-to {context}"),
+            };
             warnings.push(format!(
-                "{count} requests are longer than the server's context of {context} tokens; pass \
-                 --shrink-to {context}"
+                "{count} requests are longer than the server's context of {context} tokens{advice}"
             ));
         }
         warnings
+    }
+}
+
+/// A client for each server, of which there is at least one. All load the same route.
+fn clients(
+    settings: &Settings,
+    timeout: Duration,
+    probe_timeout: Duration,
+) -> Result<Vec<Client>, SetupError> {
+    let (connection, needed) =
+        (&settings.connection, settings.send_text.and_then(|text| text.endpoint));
+    let usual = needed.unwrap_or(Endpoint::Completions);
+    let client = |url: &String| Client::new((url, usual), connection, timeout, probe_timeout);
+    let clients = connection.urls.iter().map(client).collect::<Result<Vec<_>, _>>()?;
+    let endpoint = clients.first().ok_or_else(|| invalid("--url is missing".into()))?.endpoint();
+    if clients.iter().any(|client| client.endpoint() != endpoint) {
+        return Err(invalid(
+            "the addresses of --url name different routes; pass --endpoint".into(),
+        ));
+    }
+    match needed.filter(|&needed| needed != endpoint) {
+        Some(Endpoint::Chat) => Err(invalid("--send-text: messages need --endpoint chat".into())),
+        Some(_) => Err(invalid("--send-text: token ids need --endpoint completions".into())),
+        None => Ok(clients),
+    }
+}
+
+/// The failures that an observer has been told of.
+#[derive(Default)]
+struct Told {
+    kinds: Vec<FailureKind>,
+    hint_failure: Option<Failure>,
+}
+
+impl Told {
+    /// Passes on what has happened since the last call.
+    fn tell(&mut self, dispatcher: &Dispatcher, observer: &mut impl Observer) {
+        let mut news = dispatcher.news();
+        let elapsed = news.began.map_or(Duration::ZERO, |began| began.elapsed());
+        let progress = Progress { elapsed, ..news.progress };
+        let outcomes = std::mem::take(&mut news.outcomes);
+        let hint_failure = news.first_hint_failure.clone();
+        drop(news);
+        for outcome in &outcomes {
+            let failure = outcome.failure.as_ref().filter(|f| f.kind != FailureKind::Interrupted);
+            if let Some(failure) = failure.filter(|failure| !self.kinds.contains(&failure.kind)) {
+                self.kinds.push(failure.kind);
+                observer.failure(failure);
+            }
+            observer.ended(outcome);
+        }
+        if let Some(failure) = hint_failure.filter(|_| self.hint_failure.is_none()) {
+            observer.hint_failure(self.hint_failure.insert(failure));
+        }
+        observer.progress(progress);
     }
 }
 

@@ -4,15 +4,21 @@ use std::num::NonZeroU32;
 
 use serde_json::{Map, Value};
 
+use terrace_scheduler::Routing;
+
 use crate::client::Connection;
-use crate::prompt::PromptFormat;
+use crate::prompt::{PromptFormat, SendText};
 use crate::report::Targets;
 
 /// What to ask of the server, and how to judge its answers.
 #[derive(Clone, Default)]
 pub struct Settings {
-    /// The server.
+    /// The servers.
     pub connection: Connection,
+    /// How a request's server is chosen among several.
+    pub routing: Routing,
+    /// Send the trace's own text, in place of made-up prompts of its lengths.
+    pub send_text: Option<SendText>,
     /// The model to ask for. By default the first that the server lists.
     pub model: Option<String>,
     /// How prompts are sent to completions. By default as ids wherever those are known.

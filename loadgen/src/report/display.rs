@@ -3,15 +3,19 @@
 use std::fmt::{self, Formatter};
 
 use super::outcome::HitTokens;
-use super::{Latency, Report, Targets};
+use super::{Latency, Report, WindowReport};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { completed, failed, unsent, duration_s, .. } = self;
         write!(f, "Requests    {completed} completed, {failed} failed, in {duration_s:.2} s")?;
         if self.interrupted {
-            write!(f, "; interrupted with {unsent} unsent")?;
+            write!(f, "; interrupted")?;
         }
+        if *unsent > 0 {
+            write!(f, " with {unsent} unsent")?;
+        }
+        self.window.iter().try_for_each(|window| write!(f, "\nWindow      {window}"))?;
         writeln!(f, "\nTokens      {} input, {} output", self.input_tokens, self.output_tokens)?;
         writeln!(
             f,
@@ -20,6 +24,12 @@ impl fmt::Display for Report {
         )?;
         self.write_goodput(f)?;
         self.write_hits(f)?;
+        for (index, server) in self.servers.iter().enumerate() {
+            writeln!(f, "{:<12}{server}", if index == 0 { "Servers" } else { "" })?;
+        }
+        if let Some(count @ 1..) = self.tool_call_answers {
+            writeln!(f, "Tool calls  in {count} answers")?;
+        }
         self.hints.iter().try_for_each(|hints| writeln!(f, "{hints}"))?;
         write!(f, "\nMilliseconds      mean        p50        p90        p99        max")?;
         for (name, latency) in [
@@ -44,20 +54,21 @@ impl fmt::Display for Report {
     }
 }
 
+impl fmt::Display for WindowReport {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { from_s, warmup_requests, steady, .. } = self;
+        let verdict = if *steady { "steady" } else { "not steady" };
+        write!(f, "from {from_s:.2} s, after {warmup_requests} warm-up requests; {verdict}")
+    }
+}
+
 impl Report {
     fn write_goodput(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Targets { ttft_ms, tpot_ms, e2e_ms } = self.targets;
-        let named = [("TTFT", ttft_ms), ("TPOT", tpot_ms), ("end to end", e2e_ms)].into_iter();
-        let limits: Vec<_> =
-            named.filter_map(|(name, ms)| Some(format!("{name} {} ms", ms?))).collect();
-        if limits.is_empty() {
-            return Ok(());
-        }
+        let Some(limits) = self.targets.describe() else { return Ok(()) };
+        let (rate, percent) = (self.goodput_rps, 100.0 * self.on_target_share);
         writeln!(
             f,
-            "Goodput     {:.2} requests a second within {}",
-            self.goodput_rps,
-            limits.join(", ")
+            "Goodput     {rate:.2} requests a second within {limits}; {percent:.1}% on target"
         )
     }
 

@@ -7,6 +7,8 @@ mod hints;
 mod latency;
 mod outcome;
 mod rows;
+mod servers;
+mod steadiness;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -16,7 +18,8 @@ use serde::{Deserialize, Serialize};
 pub use hints::HintReport;
 pub use latency::Latency;
 pub use outcome::{Failure, FailureKind, Outcome, Targets};
-pub use rows::{RowFormat, write_rows};
+pub use rows::{RowFormat, Rows};
+pub use servers::ServerReport;
 pub use tally::Tally;
 
 pub use self::outcome::HitTokens;
@@ -24,7 +27,13 @@ pub use self::outcome::HitTokens;
 /// The version of the report and of the rows. Keys may be added without changing it.
 pub const VERSION: u32 = 1;
 
+/// How the warning starts that says why a window was not steady.
+pub const UNSTEADY: &str = "the window was not steady";
+
 /// What a run measured. A latency with no samples is `None`.
+///
+/// With a window, counts and latencies are those of the requests that were sent in it, and rates are
+/// those of the work that was done in it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
@@ -40,8 +49,17 @@ pub struct Report {
     pub interrupted: bool,
     /// The requests that were therefore never sent.
     pub unsent: u64,
-    /// The time from the start to the last end of a request.
+    /// The length of the window, or without one the time from the start to the last end of a request.
     pub duration_s: f64,
+    /// The part of the run that the figures cover, if not all of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<WindowReport>,
+    /// What each server was sent, if there were several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub servers: Vec<ServerReport>,
+    /// The answers that called a tool, if the trace's own text was sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_call_answers: Option<u64>,
     /// Prompt tokens as the server counted them, or else as the trace has them.
     pub input_tokens: u64,
     /// Answer tokens.
@@ -86,6 +104,34 @@ pub struct Report {
     pub error_examples: BTreeMap<String, String>,
     /// What a reader must know before trusting the figures.
     pub warnings: Vec<String>,
+}
+
+impl Report {
+    /// Whether the run ended, the server kept up, and `percentile` percent of requests were on target.
+    pub fn meets(&self, percentile: f64) -> bool {
+        let keeps_up = !self.window.is_some_and(|window| window.queue_grows);
+        !self.interrupted && keeps_up && self.on_target_share + 1e-12 >= percentile / 100.0
+    }
+}
+
+impl AsRef<Self> for Report {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+/// The measured part of a run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WindowReport {
+    /// When it opened, counted from the start of the run.
+    pub from_s: f64,
+    /// The requests that were sent before that.
+    pub warmup_requests: u64,
+    /// Whether its figures held still. If not, a warning says what moved.
+    pub steady: bool,
+    /// Whether requests came faster than the server answered them.
+    pub queue_grows: bool,
 }
 
 /// Differences between the server's count of prompt tokens and the trace's.

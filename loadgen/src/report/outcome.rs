@@ -9,8 +9,12 @@ use terrace_traces::Invalid;
 /// What became of one request. Times count from the start of the run.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Outcome {
-    /// Its position in the trace.
+    /// Its number: its position in the trace, counting on through the passes.
     pub request: usize,
+    /// Whether it was sent before the measured window.
+    pub is_warmup: bool,
+    /// Which of several servers it was sent to, from zero.
+    pub server: usize,
     /// When it should have been sent.
     pub due: Duration,
     /// When it was sent.
@@ -33,6 +37,8 @@ pub struct Outcome {
     pub hit_tokens: Option<HitTokens>,
     /// The prompt tokens that the trace predicts to be cached.
     pub expected_cached_tokens: u32,
+    /// Whether its answer called a tool.
+    pub calls_tool: bool,
     /// Why it failed, if it did.
     pub failure: Option<Failure>,
 }
@@ -131,6 +137,14 @@ impl Targets {
             Invalid::unless_in(flag, ms.unwrap_or(1.0), 0.001..=1e9)?;
         }
         Ok(self)
+    }
+
+    /// `TTFT 500 ms, TPOT 20 ms`, if there are any.
+    pub fn describe(&self) -> Option<String> {
+        let named = [("TTFT", self.ttft_ms), ("TPOT", self.tpot_ms), ("end to end", self.e2e_ms)];
+        let limits: Vec<_> =
+            named.iter().filter_map(|&(name, ms)| Some(format!("{name} {} ms", ms?))).collect();
+        (!limits.is_empty()).then(|| limits.join(", "))
     }
 
     /// Whether `outcome` completed within every target, with `wait` added before it was sent.

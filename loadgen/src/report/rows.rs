@@ -42,10 +42,12 @@ struct Row {
     expected_cached_tokens: u32,
     error: Option<String>,
     message: Option<String>,
+    stage: usize,
+    server: usize,
 }
 
 impl Row {
-    fn new(outcome: &Outcome) -> Self {
+    fn new(stage: usize, outcome: &Outcome) -> Self {
         let failure = outcome.failure.as_ref();
         Self {
             version: VERSION,
@@ -64,30 +66,51 @@ impl Row {
             expected_cached_tokens: outcome.expected_cached_tokens,
             error: failure.map(|failure| failure.kind.to_string()),
             message: failure.map(|failure| failure.message.clone()),
+            stage,
+            server: outcome.server,
         }
     }
 }
 
-/// Writes a row for each of `outcomes`.
-pub fn write_rows(outcomes: &[Outcome], format: RowFormat, out: impl Write) -> io::Result<()> {
-    let rows = outcomes.iter().map(Row::new);
-    if format == RowFormat::Csv {
-        let mut out = csv::Writer::from_writer(out);
-        for mut row in rows {
-            // A spreadsheet would run a server's message that starts like a formula.
-            if let Some(formula) =
-                row.message.as_mut().filter(|m| m.starts_with(['=', '+', '-', '@']))
-            {
-                formula.insert(0, '\'');
+/// Writes rows as requests end.
+pub struct Rows<W: Write>(Sink<W>);
+
+enum Sink<W: Write> {
+    Csv(Box<csv::Writer<W>>),
+    Jsonl(BufWriter<W>),
+}
+
+impl<W: Write> Rows<W> {
+    /// No rows yet.
+    pub fn new(format: RowFormat, out: W) -> Self {
+        Self(match format {
+            RowFormat::Csv => Sink::Csv(Box::new(csv::Writer::from_writer(out))),
+            RowFormat::Jsonl => Sink::Jsonl(BufWriter::new(out)),
+        })
+    }
+
+    /// Writes the row of a request in `stage`, which counts from zero.
+    pub fn write(&mut self, stage: usize, outcome: &Outcome) -> io::Result<()> {
+        let mut row = Row::new(stage, outcome);
+        match &mut self.0 {
+            Sink::Csv(out) => {
+                // A spreadsheet would run a server's message that starts like a formula.
+                let formula = row.message.as_mut().filter(|m| m.starts_with(['=', '+', '-', '@']));
+                formula.into_iter().for_each(|formula| formula.insert(0, '\''));
+                Ok(out.serialize(row)?)
             }
-            out.serialize(row)?;
+            Sink::Jsonl(out) => {
+                serde_json::to_writer(&mut *out, &row)?;
+                out.write_all(b"\n")
+            }
         }
-        return out.flush();
     }
-    let mut out = BufWriter::new(out);
-    for row in rows {
-        serde_json::to_writer(&mut out, &row)?;
-        out.write_all(b"\n")?;
+
+    /// Writes what is buffered, and gives the file back.
+    pub fn finish(self) -> io::Result<W> {
+        match self.0 {
+            Sink::Csv(out) => out.into_inner().map_err(|error| error.into_error()),
+            Sink::Jsonl(out) => out.into_inner().map_err(|error| error.into_error()),
+        }
     }
-    out.flush()
 }

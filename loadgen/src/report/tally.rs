@@ -3,10 +3,21 @@
 use std::time::Duration;
 
 use super::latency::Samples;
-use super::{Outcome, Report, Targets, VERSION};
+use super::steadiness::{Steadiness, Unsteadiness};
+use super::{Outcome, Report, Targets, UNSTEADY, VERSION, WindowReport};
+use crate::window::Window;
 
 /// A request that is sent later than this is late enough to bend the figures.
 const LATE: Duration = Duration::from_millis(10);
+
+/// The work that was done in the window. An answer that crosses its edge counts in part.
+#[derive(Debug, Clone, Copy, Default)]
+struct Work {
+    requests: f64,
+    good_requests: f64,
+    input_tokens: f64,
+    output_tokens: f64,
+}
 
 /// A report in the making.
 #[derive(Debug, Clone, Default)]
@@ -14,7 +25,11 @@ pub struct Tally {
     /// The counts so far. Rates and latencies are filled in at the end.
     report: Report,
     end: Duration,
-    good: u64,
+    window: Window,
+    /// `None` if the whole run is measured.
+    steadiness: Option<Steadiness>,
+    warmup_requests: u64,
+    work: Work,
     good_when_due: u64,
     late: u64,
     without_usage: u64,
@@ -35,10 +50,43 @@ impl Tally {
         }
     }
 
+    /// Measures only `window`. It may be set again until it opens, and be closed early after that.
+    pub fn set_window(&mut self, window: Window) {
+        if self.steadiness.is_none() || window.start != self.window.start {
+            let length =
+                (window.end < Duration::MAX).then(|| window.end.saturating_sub(window.start));
+            self.steadiness = Some(Steadiness::new(length.map(|length| length.as_secs_f64())));
+        }
+        self.window = window;
+    }
+
+    /// Takes prompts to be the trace's own text, whose lengths and answers are not dictated.
+    pub(crate) fn expect_text(&mut self) {
+        self.report.tool_call_answers = Some(0);
+    }
+
+    /// Notes that `requests` were due and had not ended when one was sent `now`.
+    pub(crate) fn record_backlog(&mut self, now: Duration, requests: f64) {
+        if let Some((steadiness, at)) =
+            self.steadiness.as_mut().zip(now.checked_sub(self.window.start))
+        {
+            steadiness.record_backlog(at.as_secs_f64(), requests);
+        }
+    }
+
     /// Counts a request that has ended.
     pub fn record(&mut self, outcome: &Outcome) {
-        self.report.requests += 1;
         self.end = self.end.max(outcome.end);
+        self.record_work(outcome);
+        if outcome.is_warmup {
+            self.warmup_requests += 1;
+            return;
+        }
+        if let Some(steadiness) = &mut self.steadiness {
+            steadiness
+                .record(outcome.sent.saturating_sub(self.window.start).as_secs_f64(), outcome);
+        }
+        self.report.requests += 1;
         self.send_lag.add(outcome.send_lag(), 1);
         self.late += u64::from(outcome.send_lag() > LATE);
         if let Some(failure) = &outcome.failure {
@@ -55,13 +103,27 @@ impl Tally {
         if let Some(tpot) = outcome.tpot() {
             self.tpot.add(tpot, 1);
         }
-        self.good += u64::from(self.report.targets.are_met(outcome, Duration::ZERO));
         self.good_when_due += u64::from(self.report.targets.are_met(outcome, outcome.send_lag()));
     }
 
     /// Counts `count` gaps of one length between the chunks of answers.
     pub fn record_gaps(&mut self, gap: Duration, count: u64) {
         self.itl.add(gap, count);
+    }
+
+    /// A prompt counts when its first token comes, and the rest evenly from then to the end.
+    fn record_work(&mut self, outcome: &Outcome) {
+        if outcome.failure.is_some() {
+            return;
+        }
+        let first = outcome.first_token.unwrap_or(outcome.end);
+        let share = self.window.share_of(first, outcome.end);
+        let input = outcome.input_tokens.unwrap_or(outcome.trace_input_tokens);
+        let is_good = self.report.targets.are_met(outcome, Duration::ZERO);
+        self.work.requests += share;
+        self.work.good_requests += share * f64::from(is_good);
+        self.work.input_tokens += f64::from(self.window.contains(first)) * f64::from(input);
+        self.work.output_tokens += share * f64::from(outcome.output_tokens);
     }
 
     fn record_tokens(&mut self, outcome: &Outcome) {
@@ -76,6 +138,10 @@ impl Tally {
         if let Some(hits) = outcome.hit_tokens {
             *report.hit_tokens.get_or_insert_default() += hits;
         }
+        report
+            .tool_call_answers
+            .iter_mut()
+            .for_each(|count| *count += u64::from(outcome.calls_tool));
         let drift = &mut report.prompt_drift;
         drift.requests += u64::from(input != outcome.trace_input_tokens);
         drift.tokens += i64::from(input) - i64::from(outcome.trace_input_tokens);
@@ -85,22 +151,43 @@ impl Tally {
     }
 
     /// The report.
-    pub fn finish(self) -> Report {
-        let duration_s = self.end.as_secs_f64();
-        let per_s = |count: u64| if duration_s > 0.0 { count as f64 / duration_s } else { 0.0 };
+    pub fn finish(mut self) -> Report {
+        let end = if self.window.end < Duration::MAX { self.window.end } else { self.end };
+        let duration_s = end.saturating_sub(self.window.start).as_secs_f64();
+        let per_s = |count: f64| if duration_s > 0.0 { count / duration_s } else { 0.0 };
+        let mut warnings = self.warnings();
+        let window = self.steadiness.take().map(|steadiness| {
+            let Unsteadiness { queue_grows, reasons } = steadiness.judge(duration_s);
+            let advice = match queue_grows {
+                true => "the server does not keep up with this load",
+                false => "try a longer --warmup or --duration",
+            };
+            if self.report.requests == 0 {
+                warnings.push("no request was sent after the warm-up, so none was measured".into());
+            } else if !reasons.is_empty() {
+                warnings.push(format!("{UNSTEADY}: {}; {advice}", reasons.join("; ")));
+            }
+            WindowReport {
+                from_s: self.window.start.min(end).as_secs_f64(),
+                warmup_requests: self.warmup_requests,
+                steady: self.report.requests > 0 && reasons.is_empty(),
+                queue_grows,
+            }
+        });
         Report {
             duration_s,
-            requests_per_s: per_s(self.report.completed),
-            input_tokens_per_s: per_s(self.report.input_tokens),
-            output_tokens_per_s: per_s(self.report.output_tokens),
-            goodput_rps: per_s(self.good),
+            requests_per_s: per_s(self.work.requests),
+            input_tokens_per_s: per_s(self.work.input_tokens),
+            output_tokens_per_s: per_s(self.work.output_tokens),
+            goodput_rps: per_s(self.work.good_requests),
             on_target_share: self.good_when_due as f64 / self.report.requests.max(1) as f64,
             ttft_ms: self.ttft.summary(),
             tpot_ms: self.tpot.summary(),
             itl_ms: self.itl.summary(),
             e2e_ms: self.e2e.summary(),
             send_lag_ms: self.send_lag.summary(),
-            warnings: self.warnings(),
+            window,
+            warnings,
             ..self.report
         }
     }
@@ -116,7 +203,8 @@ impl Tally {
                 self.send_lag.summary().unwrap_or_default().max
             ));
         }
-        if drift.requests > 0 {
+        let is_dictated = self.report.tool_call_answers.is_none();
+        if is_dictated && drift.requests > 0 {
             warnings.push(format!(
                 "prompt lengths drift from the trace's in {} of {completed} requests, by up to {} \
                  tokens and {:+} in all; either --tokenizer is not the server's, or prompts are \
@@ -131,7 +219,7 @@ impl Tally {
                 self.without_usage
             ));
         }
-        if self.other_length > 0 {
+        if is_dictated && self.other_length > 0 {
             warnings.push(format!(
                 "{} of {completed} answers have another length than was asked for; the server may \
                  not honour ignore_eos",

@@ -14,7 +14,7 @@ use crate::{Server, assert_warns, settings, users};
 async fn completed(settings: &Settings) -> Result<u64, String> {
     let replay = Replay::connect(settings, None).await.map_err(|error| error.to_string())?;
     let workload = users(1).workload(Trace::uniform(2, 8, 2).unwrap()).unwrap();
-    Ok(replay.run(workload, std::future::pending(), &mut ()).await.report.completed)
+    Ok(replay.run(workload, std::future::pending(), &mut ()).await.completed)
 }
 
 #[tokio::test]

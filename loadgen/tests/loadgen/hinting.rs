@@ -4,13 +4,12 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use terrace_loadgen::hints::Hints;
 use terrace_loadgen::load::Load;
 use terrace_loadgen::replay::Replay;
-use terrace_loadgen::report::{HintReport, HitTokens, Report};
-use terrace_loadgen::schedule::Schedule;
+use terrace_loadgen::report::{HintReport, HitTokens, Outcome, Report, Targets};
 use terrace_traces::Trace;
 
+use crate::virtual_time::driver;
 use crate::wire::{Reply, Request};
 use crate::{Server, assert_warns, trace, users};
 
@@ -30,19 +29,29 @@ fn hinted(load: Load) -> Load {
 /// The request and the millisecond of each hint, if an answer takes a second.
 fn hints_in_virtual_time(load: Load) -> (Vec<(usize, u128)>, HintReport) {
     let workload = hinted(load).workload(trace(CONVERSATIONS)).unwrap();
-    let (mut schedule, mut hints) = (Schedule::new(&workload), Hints::new(&workload).unwrap());
-    let (mut ends, mut sent) = (Vec::new(), Vec::new());
+    let mut driver = driver(&workload, Targets::default());
+    let (mut flights, mut sent) = (Vec::new(), Vec::new());
     for now in (0..20_000).map(Duration::from_millis) {
-        for (_, request) in ends.extract_if(.., |&mut (end, _)| end == now) {
-            schedule.finished_with(request, now, |turn| hints.expect(turn, now));
+        for outcome in flights.extract_if(.., |outcome: &mut Outcome| outcome.end == now) {
+            driver.end(&outcome);
         }
-        while let Some(due) = schedule.poll(now) {
-            ends.push((now + Duration::from_secs(1), due.request));
+        while let Some(outcome) = driver.next_request(now) {
+            flights.push(Outcome { end: now + Duration::from_secs(1), ..outcome });
         }
-        sent.extend(std::iter::from_fn(|| hints.poll(now)).map(|at| (at, now.as_millis())));
+        let hints = std::iter::from_fn(|| driver.next_hint(now));
+        sent.extend(hints.map(|hint| (hint.request, now.as_millis())));
     }
-    assert!(schedule.is_done());
-    (sent, hints.finish())
+    assert!(driver.is_done());
+    (sent, driver.finish().hints.unwrap())
+}
+
+#[test]
+fn hints_go_on_through_the_passes_and_are_counted_in_the_window() {
+    // A pass takes 8.125 s and a sixth of that.
+    let load = Load { warmup_s: Some(9.0), duration_s: Some(3.0), ..Load::default() };
+    let (sent, report) = hints_in_virtual_time(load);
+    assert_eq!(sent[5..], [(7, 8980), (8, 9230), (10, 10_730)]);
+    assert_eq!((report.sent, report.short_notice), (3, 1));
 }
 
 #[test]

@@ -2,10 +2,12 @@
 
 mod connecting;
 mod fetching;
+mod fleets;
 mod hinting;
 mod pitfalls;
 mod prompts;
 mod running;
+mod steady;
 mod virtual_time;
 mod waiting;
 #[path = "../../examples/mock_server/wire.rs"]
@@ -16,11 +18,25 @@ use std::sync::{Arc, Mutex};
 use terrace_loadgen::client::{Connection, Endpoint};
 use terrace_loadgen::load::Load;
 use terrace_loadgen::prompt::Tokenizer;
-use terrace_loadgen::replay::{Replay, Run, Settings};
-use terrace_loadgen::report::Report;
+use terrace_loadgen::replay::{Observer, Replay, Settings};
+use terrace_loadgen::report::{Outcome, Report};
 use terrace_traces::Trace;
 use terrace_traces::read::{self, ReadOptions, Source};
 use wire::{Reply, Request};
+
+/// A report, and the outcomes by their numbers.
+#[derive(Default)]
+struct Run {
+    report: Report,
+    outcomes: Vec<Outcome>,
+}
+
+impl Observer for Run {
+    fn ended(&mut self, outcome: &Outcome) {
+        let place = self.outcomes.partition_point(|other| other.request < outcome.request);
+        self.outcomes.insert(place, outcome.clone());
+    }
+}
 
 /// A server that lists one model, and keeps the requests to generate that it answered.
 struct Server {
@@ -63,7 +79,10 @@ impl Server {
 
     async fn run_with(&self, trace: Trace, load: &Load, tokenizer: Option<&dyn Tokenizer>) -> Run {
         let replay = Replay::connect(&self.settings, tokenizer).await.unwrap();
-        replay.run(load.workload(trace).unwrap(), std::future::pending(), &mut ()).await
+        let mut run = Run::default();
+        run.report =
+            replay.run(load.workload(trace).unwrap(), std::future::pending(), &mut run).await;
+        run
     }
 
     /// Sends the requests one after another.
@@ -87,7 +106,7 @@ impl Server {
 }
 
 fn settings(url: impl ToString) -> Settings {
-    let connection = Connection { url: url.to_string(), ..Connection::default() };
+    let connection = Connection { urls: vec![url.to_string()], ..Connection::default() };
     Settings { connection, ..Settings::default() }
 }
 

@@ -51,7 +51,9 @@ struct StopsAtThird(Option<oneshot::Sender<()>>);
 
 impl Observer for StopsAtThird {
     fn progress(&mut self, progress: Progress) {
-        self.0.take_if(|_| progress == Progress { total: 10, ended: 2, failed: 0, in_flight: 1 });
+        self.0.take_if(|_| {
+            matches!(progress, Progress { total: Some(10), ended: 2, failed: 0, in_flight: 1, .. })
+        });
     }
 }
 
@@ -69,7 +71,7 @@ async fn an_interrupted_run_reports_what_was_sent() {
     let workload = users(1).workload(Trace::uniform(10, 8, 2).unwrap()).unwrap();
     let (trigger, stop) = oneshot::channel();
     let stop = async { stop.await.unwrap_or(()) };
-    let report = replay.run(workload, stop, &mut StopsAtThird(Some(trigger))).await.report;
+    let report = replay.run(workload, stop, &mut StopsAtThird(Some(trigger))).await;
     assert_eq!((report.interrupted, report.completed, report.unsent), (true, 2, 7));
     assert_eq!(json!(report.errors), json!({"interrupted": 1}));
 }

@@ -1,49 +1,62 @@
 //! The schedule, the report and the sweep, driven as a simulation drives them.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use serde_json::json;
+use terrace_loadgen::driver::Driver;
+use terrace_loadgen::expected::Frame;
 use terrace_loadgen::load::Load;
+use terrace_loadgen::replay::Observer;
 use terrace_loadgen::report::{
-    Failure, FailureKind, Outcome, Report, RowFormat, Tally, Targets, write_rows,
+    Failure, FailureKind, Outcome, Report, RowFormat, Rows, Tally, Targets,
 };
-use terrace_loadgen::schedule::Schedule;
 use terrace_loadgen::sweep::Sweep;
+use terrace_loadgen::workload::Workload;
 use terrace_traces::Trace;
 
-use crate::{trace, users};
+use crate::{Run, trace, users};
 
-fn ms(count: u64) -> Duration {
+pub(crate) fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
+}
+
+/// For a server with blocks of 16 tokens.
+pub(crate) fn driver(workload: &Workload, targets: Targets) -> Driver<'_> {
+    Driver::new(workload, targets, NonZeroU32::new(16).unwrap(), Frame::default())
+}
+
+/// Runs `trace` against a server that fills in each outcome, and at least its end, as it is sent.
+pub(crate) fn drive(
+    trace: Trace,
+    load: &Load,
+    targets: Targets,
+    mut serve: impl FnMut(&mut Outcome),
+) -> Run {
+    let workload = load.workload(trace).unwrap();
+    let mut driver = driver(&workload, targets);
+    let (mut now, mut ends, mut run) = (Duration::ZERO, BTreeMap::new(), Run::default());
+    while !driver.is_done() {
+        let next_end = ends.keys().next().map(|&(end, _)| end);
+        now = now.max(driver.next_due().into_iter().chain(next_end).min().unwrap());
+        if next_end == Some(now) {
+            let (_, outcome) = ends.pop_first().unwrap();
+            driver.end(&outcome);
+            run.ended(&outcome);
+        } else if let Some(mut outcome) = driver.next_request(now) {
+            outcome.input_tokens = Some(outcome.trace_input_tokens);
+            outcome.output_tokens = outcome.trace_output_tokens;
+            serve(&mut outcome);
+            ends.insert((outcome.end, outcome.request), outcome);
+        }
+    }
+    Run { report: driver.finish(), ..run }
 }
 
 /// Runs `trace` against a server that takes `service` for each request, however many it has.
 fn simulate(trace: Trace, load: &Load, service: Duration) -> Vec<Outcome> {
-    let workload = load.workload(trace).unwrap();
-    let mut schedule = Schedule::new(&workload);
-    let (mut now, mut ends, mut outcomes) = (Duration::ZERO, BinaryHeap::new(), Vec::new());
-    while !schedule.is_done() {
-        let next_end = ends.peek().map(|&Reverse((end, _))| end);
-        now = now.max(schedule.next_due().into_iter().chain(next_end).min().unwrap());
-        if next_end == Some(now) {
-            let Reverse((_, request)) = ends.pop().unwrap();
-            schedule.finished(request, now);
-        } else if let Some(due) = schedule.poll(now) {
-            let end = now + service;
-            ends.push(Reverse((end, due.request)));
-            outcomes.push(Outcome {
-                request: due.request,
-                due: due.at,
-                sent: now,
-                end,
-                ..Outcome::default()
-            });
-        }
-    }
-    outcomes.sort_by_key(|outcome| outcome.request);
-    outcomes
+    drive(trace, load, Targets::default(), |outcome| outcome.end = outcome.sent + service).outcomes
 }
 
 /// When each request of two conversations is sent, if an answer takes a second.
@@ -157,20 +170,15 @@ fn a_report_with_fewer_or_more_keys_opens() {
 fn rows_carry_their_version_and_keep_a_servers_words_as_text() {
     let failure = Some(Failure::new(FailureKind::Http(400), "=1+1, \"twice\"\nover"));
     let rows = |format| {
-        let mut bytes = Vec::new();
-        write_rows(
-            &[Outcome { failure: failure.clone(), ..outcome(5, 100, 10) }],
-            format,
-            &mut bytes,
-        )
-        .unwrap();
-        String::from_utf8(bytes).unwrap()
+        let mut rows = Rows::new(format, Vec::new());
+        rows.write(2, &Outcome { failure: failure.clone(), ..outcome(5, 100, 10) }).unwrap();
+        String::from_utf8(rows.finish().unwrap()).unwrap()
     };
     assert_eq!(
         rows(RowFormat::Csv),
         "version,request,due_s,sent_s,send_lag_ms,ttft_ms,tpot_ms,e2e_ms,trace_input_tokens,\
-         trace_output_tokens,input_tokens,output_tokens,cached_tokens,expected_cached_tokens,error,message\n\
-         1,0,0.0,0.005,5.0,100.0,10.0,200.0,100,11,100,11,32,48,http_400,\"'=1+1, \"\"twice\"\" over\"\n"
+         trace_output_tokens,input_tokens,output_tokens,cached_tokens,expected_cached_tokens,error,message,stage,server\n\
+         1,0,0.0,0.005,5.0,100.0,10.0,200.0,100,11,100,11,32,48,http_400,\"'=1+1, \"\"twice\"\" over\",2,0\n"
     );
     let row: serde_json::Value = rows(RowFormat::Jsonl).parse().unwrap();
     assert_eq!((&row["version"], &row["message"]), (&json!(1), &json!("=1+1, \"twice\" over")));

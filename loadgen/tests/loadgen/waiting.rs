@@ -43,7 +43,7 @@ impl Write for Stalling {
 async fn run(settings: &Settings, requests: usize, input: u32) -> Report {
     let replay = Replay::connect(settings, None).await.unwrap();
     let workload = users(requests).workload(Trace::uniform(requests, input, 2).unwrap()).unwrap();
-    replay.run(workload, std::future::pending(), &mut ()).await.report
+    replay.run(workload, std::future::pending(), &mut ()).await
 }
 
 #[tokio::test]

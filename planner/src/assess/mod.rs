@@ -9,7 +9,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::report::Report;
+use terrace_loadgen::workload::Workload;
 use terrace_spec::ModelSpec;
 use terrace_timing::profile::{Adjustment, Traits};
 use terrace_timing::{Deployment, Options, Part, Profile};
@@ -102,14 +103,17 @@ impl Scenario {
         deployment.check_stack()?;
         let widest = deployment.pools.iter().map(|pool| pool.layout.devices()).max();
         let spare_chips = self.what_if.failures.spare_chips(&profile, widest.unwrap_or(1))?;
-        let requests = workload.trace().requests().len();
-        let mut watch = Watch::new(&deployment, requests, self.goal, may_give_up, observer);
+        let most = may_give_up.then(|| workload.most_requests()).flatten();
+        let give_up_after = most.map_or(usize::MAX, |most| self.goal.allowed_misses(most));
+        let usual = workload.usual_requests();
+        let mut watch = Watch::new(&deployment, usual, self.goal, give_up_after, observer);
         let settings = Settings { targets: self.goal.targets, shortcuts: self.shortcuts };
         let result = simulate_what_if(&deployment, workload, &settings, &self.what_if, &mut watch);
 
         let Watch { mut history, queues, misses, .. } = watch;
         let [prefill, decode] = [0, 1].map(|pool| queues.iter().map(|q| q[pool]).sum::<usize>());
-        let progress = history.samples.len() as f64 / requests as f64;
+        let stopped_at = most.filter(|_| result.is_err());
+        let progress = stopped_at.map_or(1.0, |most| history.samples.len() as f64 / most as f64);
         let attempt =
             Attempt { assessment: None, progress, misses, decode_queues: decode > prefill };
         let mut simulation = match result {
@@ -122,10 +126,13 @@ impl Scenario {
         let queue: Vec<_> = queue.map(|[prefill, decode]| prefill + decode).collect();
         let losses: Vec<_> = self.what_if.failures.losses.iter().map(|loss| loss.at).collect();
         let report = &mut simulation.report;
-        for at_s in losses.iter().map(|at| at.as_secs_f64()).filter(|&at| at > report.duration_s) {
+        let end_s = report.window.map_or(0.0, |window| window.from_s) + report.duration_s;
+        for at_s in losses.iter().map(|at| at.as_secs_f64()).filter(|&at| at > end_s) {
             report.warnings.push(format!("the run ended before the failure at {at_s} s"));
         }
-        let service = Service::new(&history.samples, &queue, &losses, self.goal);
+        let queue_grows = service::grows(&queue, history.samples.len())
+            || report.window.is_some_and(|window| window.queue_grows);
+        let service = Service::new(&history.samples, queue_grows, &losses, self.goal);
         let assessment = Assessment {
             bottleneck: bottleneck::name(&simulation, &service, attempt.decode_queues),
             cost: self.terms.cost(&deployment, spare_chips, &simulation.report),
@@ -187,6 +194,12 @@ impl Assessment {
         lines.push(("Cost", self.cost.as_ref().map_or_else(unknown, Cost::hourly)));
         lines.extend(self.cost.iter().filter_map(|cost| Some(("Tokens cost", cost.per_token()?))));
         lines
+    }
+}
+
+impl AsRef<Report> for Assessment {
+    fn as_ref(&self) -> &Report {
+        &self.simulation.report
     }
 }
 

@@ -154,14 +154,14 @@ pub struct Service {
 }
 
 impl Service {
-    /// `samples` are in order of time, and so are the lengths of the `queue` as requests came.
+    /// `samples` are in order of time.
     pub(crate) fn new(
         samples: &[Sample],
-        queue: &[usize],
+        queue_grows: bool,
         losses: &[Duration],
         goal: Goal,
     ) -> Self {
-        let (whole, queue_grows) = (Span::new(samples, &goal), grows(queue, samples.len()));
+        let whole = Span::new(samples, &goal);
         let (ms, limits, misses) = (whole.ms(), goal.limits(), goal.misses(whole.ms()));
         let failed = samples.iter().filter(|s| s.ms[2] == Some(f64::INFINITY)).count();
         let miss = |at: usize| {
@@ -172,6 +172,7 @@ impl Service {
         if ms.contains(&Some(f64::INFINITY)) {
             missed.push(format!("{} requests were refused or lost", number(failed as f64)));
         }
+        missed.extend(samples.is_empty().then(|| "no request was measured".into()));
         missed.extend(queue_grows.then(|| "the queue keeps growing".into()));
         let window = |from_s: f64| {
             let [from, to] =
@@ -182,7 +183,8 @@ impl Service {
         let mut starts: Vec<_> =
             samples.iter().map(|s| (s.due_s / WINDOW_STEP_S).floor() * WINDOW_STEP_S).collect();
         starts.dedup();
-        starts.retain(|start| last_s > WINDOW_S && start + WINDOW_S <= last_s + WINDOW_STEP_S);
+        let is_long = last_s - starts.first().unwrap_or(&0.0) > WINDOW_S;
+        starts.retain(|start| is_long && start + WINDOW_S <= last_s + WINDOW_STEP_S);
         let windows = starts.into_iter().map(window).filter(|w| w.requests >= WINDOW_REQUESTS);
         let badness =
             |span: &Span| if goal.is_set() { span.strain } else { span.ttft_ms.unwrap_or(0.0) };
@@ -219,7 +221,7 @@ impl Service {
 
 /// Whether the queue is longer in each quarter of the arrivals than in the one before, as it is when
 /// more than one in a hundred of them pile up.
-fn grows(queue: &[usize], requests: usize) -> bool {
+pub(super) fn grows(queue: &[usize], requests: usize) -> bool {
     let size = queue.len() / 4;
     let [a, b, c, d] = [0, 1, 2, 3].map(|quarter| {
         queue[quarter * size..][..size].iter().sum::<usize>() as f64 / size.max(1) as f64
@@ -239,7 +241,7 @@ mod tests {
     /// One request a second, with this latency.
     fn service(requests: usize, ms: impl Fn(usize) -> f64) -> Service {
         let sample = |at: usize| Sample { due_s: at as f64, ms: [Some(ms(at)); 3] };
-        Service::new(&(0..requests).map(sample).collect::<Vec<_>>(), &[], &[], GOAL)
+        Service::new(&(0..requests).map(sample).collect::<Vec<_>>(), false, &[], GOAL)
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use terrace_kvcache::{Occupancy, PerTier, RankId};
 use terrace_loadgen::report::Outcome;
+use terrace_loadgen::window::Window;
 use terrace_scheduler::{Role, Scheduler};
 use terrace_timing::Deployment;
 use terrace_timing::cluster::Cluster;
@@ -40,11 +41,13 @@ impl Snapshot {
     /// The gigabytes a second over all links of a kind, since an earlier snapshot.
     pub(crate) fn link_rate(&self, earlier: &Self, kind: &str) -> f64 {
         let bytes = |snapshot: &Self| snapshot.link_bytes.get(kind).copied().unwrap_or(0.0);
-        (bytes(self) - bytes(earlier)) / (self.at_s - earlier.at_s).max(1e-9) / 1e9
+        // The count starts again when the window opens.
+        let before = Some(bytes(earlier)).filter(|&before| before <= bytes(self)).unwrap_or(0.0);
+        (bytes(self) - before) / (self.at_s - earlier.at_s).max(1e-9) / 1e9
     }
 }
 
-/// What happened in a run, request by request and over time.
+/// What happened in a run's window, request by request and over time.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct History {
     pub(crate) samples: Vec<Sample>,
@@ -54,6 +57,8 @@ pub(crate) struct History {
 pub(super) struct Watch<'a> {
     inner: &'a mut dyn Observer,
     goal: Goal,
+    /// `None` until it opens.
+    window: Option<Window>,
     /// With more misses of one target than this, the run is stopped.
     give_up_after: usize,
     pub(super) misses: [usize; 3],
@@ -72,9 +77,9 @@ pub(super) struct Watch<'a> {
 impl<'a> Watch<'a> {
     pub(super) fn new(
         deployment: &Deployment,
-        requests: usize,
+        usual_requests: usize,
         goal: Goal,
-        may_give_up: bool,
+        give_up_after: usize,
         inner: &'a mut dyn Observer,
     ) -> Self {
         let ranks = |counts: fn(Role) -> bool| {
@@ -84,12 +89,13 @@ impl<'a> Watch<'a> {
         Self {
             inner,
             goal,
-            give_up_after: if may_give_up { goal.allowed_misses(requests) } else { requests },
+            window: None,
+            give_up_after,
             misses: [0; 3],
             ranks: [ranks(|role| role == Role::Prefill), ranks(|_| true)],
             entered: 0,
             next_count: 1,
-            count_every: requests.div_ceil(QUEUE_SAMPLES),
+            count_every: usual_requests.div_ceil(QUEUE_SAMPLES),
             queues: Vec::new(),
             interval: Duration::from_millis(10),
             next_snapshot: Duration::ZERO,
@@ -99,6 +105,15 @@ impl<'a> Watch<'a> {
 }
 
 impl Observer for Watch<'_> {
+    fn opened(&mut self, window: Window) {
+        self.window = Some(window);
+        self.inner.opened(window);
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.inner.is_interrupted()
+    }
+
     fn entered(&mut self, request: usize) {
         self.entered += 1;
         self.inner.entered(request);
@@ -109,12 +124,15 @@ impl Observer for Watch<'_> {
     }
 
     fn ended(&mut self, outcome: &Outcome) {
+        self.inner.ended(outcome);
+        if outcome.is_warmup {
+            return;
+        }
         let sample = Sample::of(outcome);
         for (count, missed) in self.misses.iter_mut().zip(self.goal.misses(sample.ms)) {
             *count += usize::from(missed);
         }
         self.history.samples.push(sample);
-        self.inner.ended(outcome);
     }
 
     fn step(&mut self, step: &FinishedStep) {
@@ -122,17 +140,18 @@ impl Observer for Watch<'_> {
     }
 
     fn moment(&mut self, now: Duration, core: &Scheduler, cluster: &Cluster) -> ControlFlow<()> {
-        if self.entered >= self.next_count {
+        let window = self.window.filter(|window| window.contains(now));
+        if window.is_some() && self.entered >= self.next_count {
             self.next_count = self.entered + self.count_every;
             let pools = [0..self.ranks[0], self.ranks[0]..self.ranks[1]];
             let waiting = |rank| core.rank_stats(RankId(rank)).waiting;
             self.queues.push(pools.map(|ranks| ranks.map(waiting).sum()));
         }
-        if now >= self.next_snapshot {
+        if let Some(window) = window.filter(|_| now >= self.next_snapshot) {
             let snapshots = &mut self.history.snapshots;
             if snapshots.len() == SNAPSHOTS {
                 *snapshots = std::mem::take(snapshots).into_iter().step_by(2).collect();
-                self.interval = now / (SNAPSHOTS / 2) as u32;
+                self.interval = (now - window.start) / (SNAPSHOTS / 2) as u32;
             }
             snapshots.push(Snapshot::take(now, core, cluster));
             self.next_snapshot = now + self.interval;

@@ -100,7 +100,8 @@ fn rank(mut runs: Vec<Run>, reader: &dyn Reader) -> Result<Comparison, PlannerEr
     let best =
         runs.first().ok_or_else(|| PlannerError::Invalid("there is nothing to compare".into()))?;
     let scenario = reader.scenario(&best.flags)?;
-    let bounds = variants::bounds(&best.flags, &scenario, &reader.workload(&best.flags)?);
+    let load = (&reader.workload(&best.flags)?, best.report.as_ref());
+    let bounds = variants::bounds(&best.flags, &scenario, load);
     let mut machines = Vec::new();
     for report in runs.iter().map(|run| &run.report).filter(|report| report.service.meets) {
         if machines.iter().all(|&(name, _)| name != report.hardware()) {

@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use terrace_kvcache::{Size, Tier};
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::report::Report;
+use terrace_loadgen::workload::Workload;
 use terrace_timing::Pool;
 
 use crate::PlannerError;
@@ -171,8 +172,18 @@ impl Ladder {
 
 /// `flags` with a cache that evicts by foresight, and with one that never evicts. In that one all
 /// workers can read all blocks, or routing would still cost hits.
-pub(super) fn bounds(flags: &Flags, scenario: &Scenario, workload: &Workload) -> [Variant; 2] {
-    let prompts: u64 = workload.trace().requests().iter().map(|r| u64::from(r.input_tokens)).sum();
+pub(super) fn bounds(
+    flags: &Flags,
+    scenario: &Scenario,
+    (workload, report): (&Workload, &Report),
+) -> [Variant; 2] {
+    let requests = workload.trace().requests();
+    let mut prompts: u64 = requests.iter().map(|r| u64::from(r.input_tokens)).sum();
+    if let Some(window) = workload.duration().and(report.window) {
+        // A better cache gets further through the trace than the run of `report` did.
+        let sent = 4 * (report.requests + window.warmup_requests);
+        prompts = prompts.max(prompts / requests.len() as u64 * sent);
+    }
     let pools = scenario.deployment().map(|deployment| deployment.pools).unwrap_or_default();
     let workers: usize = pools.iter().map(|pool| pool.workers.len()).sum();
     let ranks = pools.iter().map(|pool| pool.layout.dp).max().unwrap_or(1);

@@ -102,9 +102,10 @@ impl Terms {
         let (chips, usd_per_hour) = self.bill(hardware, chips)?;
         let racks = chips as f64 / unit as f64;
         let kw = racks * machine.kw.value * self.prices.site.pue.value;
-        let (output, all) = (report.output_tokens, report.input_tokens + report.output_tokens);
-        let per_million = |per_s: f64, tokens: u64| {
-            (tokens > 0).then(|| per_s * report.duration_s * 1e6 / tokens as f64)
+        let (output, all) =
+            (report.output_tokens_per_s, report.input_tokens_per_s + report.output_tokens_per_s);
+        let per_million = |per_s: f64, tokens_per_s: f64| {
+            (tokens_per_s > 0.0).then(|| per_s * 1e6 / tokens_per_s)
         };
         Some(Cost {
             rented: self.rented,

@@ -2,25 +2,26 @@
 
 mod chart;
 mod labels;
+mod samples;
 mod sections;
+mod stages;
 
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
-use terrace_loadgen::report::{Outcome, Report};
+use terrace_loadgen::report::Report;
+use terrace_loadgen::stages::Stages;
 use terrace_traces::stats::Reuse;
 
 use chart::{FULL, Mark, Plot, Series};
-use sections::{Section, assumptions, breakdown, hits, latencies, usage};
+pub use samples::Samples;
+use sections::{MAX_LINES, Section, assumptions, breakdown, hits, latencies, usage};
 
-use crate::assess::{Assessment, Goal, Sample, Service};
+use crate::assess::{Assessment, Goal, Service};
 use crate::compare::Comparison;
 use crate::cost::Terms;
 use crate::flags::simulate_command;
 use crate::plan::{Plan, PlanCandidate, frontier};
 use crate::words::{counted, dollars, number, percent};
-
-/// More lines than this cannot be told apart.
-const MAX_LINES: usize = 10;
 
 /// What a report is about.
 #[derive(Debug)]
@@ -47,25 +48,17 @@ pub fn simulation(subject: &Subject, run: &Assessment, terms: &Terms) -> String 
 }
 
 /// The report of `terrace replay`.
-pub fn replay(subject: &Subject, report: &Report, outcomes: &[Outcome], percentile: f64) -> String {
+pub fn replay(subject: &Subject, report: &Report, samples: &Samples, percentile: f64) -> String {
     let goal = Goal { targets: report.targets, percentile };
-    let mut samples: Vec<_> = outcomes.iter().map(Sample::of).collect();
-    samples.sort_by(|one, other| one.due_s.total_cmp(&other.due_s));
-    let service = Service::new(&samples, &[], &[], goal);
+    let (limits, samples) = (clients_view(samples), samples.sorted());
+    let queue_grows = report.window.is_some_and(|window| window.queue_grows);
+    let service = Service::new(&samples, queue_grows, &[], goal);
     let mut lines = counts(report);
     lines.extend(service.lines());
+    lines.extend(report.servers.iter().map(|server| ("Servers", server.to_string())));
     lines.extend(
         report.error_examples.iter().map(|(kind, text)| ("Failure", format!("{kind}: {text}"))),
     );
-    let limits = Section {
-        title: "Assumptions",
-        text:
-            "These times were measured by the client, from when each request was due. The parts of \
-               TTFT, the tiers' occupancy and the links cannot be seen from there; a simulation \
-               predicts them."
-                .into(),
-        ..Section::default()
-    };
     let sections = [
         summary(lines, &[report]),
         latencies(&[("measured", &samples)], &goal),
@@ -73,6 +66,46 @@ pub fn replay(subject: &Subject, report: &Report, outcomes: &[Outcome], percenti
         limits,
     ];
     page("replay", subject, &format!("On this server, {}.", verdict(&service)), &sections)
+}
+
+/// The report of `terrace replay` in stages, with the samples of each.
+pub fn replayed_stages(subject: &Subject, runs: &Stages<Report>, samples: &[Samples]) -> String {
+    let sorted: Vec<_> = samples.iter().map(Samples::sorted).collect();
+    let fullest = samples.iter().max_by_key(|samples| samples.caveat().len());
+    let mut sections = vec![
+        Section { warnings: runs.warnings(), ..Section::default() },
+        stages::curve(runs),
+        stages::distributions(runs, &sorted.iter().map(Vec::as_slice).collect::<Vec<_>>()),
+    ];
+    sections.extend(fullest.map(clients_view));
+    page("replay", subject, &runs.answer(), &sections)
+}
+
+/// The report of `terrace simulate` in stages.
+pub fn simulated_stages(subject: &Subject, runs: &Stages<Assessment>, terms: &Terms) -> String {
+    let names: Vec<_> = runs.reports().map(|(level, _)| level.to_string()).collect();
+    let named: Vec<_> =
+        names.iter().zip(&runs.stages).map(|(name, stage)| (&**name, &stage.run)).collect();
+    let samples: Vec<_> = named.iter().map(|(_, run)| &run.history.samples[..]).collect();
+    let first = named[0].1;
+    let lines = vec![("Deployment", format!("{} on {}", first.layout(), first.hardware()))];
+    let sections = [
+        Section { lines, warnings: runs.warnings(), ..Section::default() },
+        stages::curve(runs),
+        stages::distributions(runs, &samples),
+        breakdown(&named),
+        assumptions(&[first], terms),
+    ];
+    page("simulation", subject, &runs.answer(), &sections)
+}
+
+fn clients_view(samples: &Samples) -> Section {
+    let text = format!(
+        "These times were measured by the client, from when each request was due. The parts of TTFT, \
+         the tiers' occupancy and the links cannot be seen from there; a simulation predicts them.{}",
+        samples.caveat()
+    );
+    Section { title: "Assumptions", text, ..Section::default() }
 }
 
 /// The report of `terrace compare`.
@@ -266,7 +299,9 @@ fn counts(report: &Report) -> Vec<(&'static str, String)> {
             share(report.expected_cached_tokens)
         )
     });
-    [("Requests", requests)].into_iter().chain(hits.map(|hits| ("Cache hits", hits))).collect()
+    let window = report.window.map(|window| ("Window", window.to_string()));
+    let hits = hits.map(|hits| ("Cache hits", hits));
+    [("Requests", requests)].into_iter().chain(window).chain(hits).collect()
 }
 
 fn page(kind: &str, subject: &Subject, answer: &str, sections: &[Section]) -> String {

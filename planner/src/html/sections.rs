@@ -11,6 +11,8 @@ use crate::sim::Breakdown;
 use crate::table::Table;
 use crate::words::{number, percent};
 
+/// More lines than this cannot be told apart.
+pub(super) const MAX_LINES: usize = 10;
 /// The points of a distribution, and of a latency over time.
 const QUANTILES: usize = 200;
 const PERIODS: usize = 40;

@@ -1,7 +1,7 @@
 //! How far to trust a choice: what it has to spare for more load and for the error of the model.
 
 use serde::Serialize;
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 
 use super::candidate::PlanCandidate;
 use super::search::{Point, Search};
@@ -60,7 +60,7 @@ pub(super) fn cautions(best: &PlanCandidate, asked: &Flags, workload: &Workload)
     });
     let e2e_s = best.report.simulation.report.e2e_ms.map_or(0.0, |e2e| e2e.mean / 1e3);
     let last_s = best.report.history.samples.last().map_or(0.0, |last| last.due_s);
-    let short = (workload.users().is_none() && last_s < SETTLED * e2e_s).then(|| {
+    let short = (workload.users().is_none() && !workload.has_window() && last_s < SETTLED * e2e_s).then(|| {
         format!(
             "all requests arrive within {} s and one takes {} s, so a lasting load may need more; \
              plan on more requests",
@@ -78,7 +78,7 @@ pub(super) fn headroom(
     reader: &dyn Reader,
 ) -> Result<Headroom, PlannerError> {
     let given = flags.get("scale").and_then(|text| text.parse().ok()).unwrap_or(1.0);
-    let most = (MOST_REQUESTS / workload.trace().requests().len() as f64).max(2.0);
+    let most = (MOST_REQUESTS / workload.usual_requests() as f64).max(2.0);
     let (mut holds_scale, mut fails_scale, mut halvings) = (given, None, 0..HALVINGS);
     let mut larger = LOADS.into_iter().take_while(|&factor| factor <= most);
     while let Some(scale) = match fails_scale {

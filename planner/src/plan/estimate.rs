@@ -4,10 +4,11 @@
 //! favour: every cache hit is granted, nothing waits, and a margin is left.
 
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use terrace_kvcache::Tier;
 use terrace_loadgen::expected::{ExpectedHits, Frame};
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 use terrace_timing::{Load, StepModel};
 
 use crate::PlannerError;
@@ -57,19 +58,34 @@ impl Demand {
     pub(crate) fn new(workload: &Workload, goal: Goal) -> Self {
         let (trace, requests) = (workload.trace(), workload.trace().requests());
         let mut hits = ExpectedHits::new(trace, NonZeroU32::MIN, Frame::default());
-        let lengths = requests.iter().map(|request| Lengths {
-            cached: hits.send(request) as usize,
-            prompt: request.input_tokens as usize,
-            output: request.output_tokens as usize,
-        });
-        let mut all: Vec<_> = lengths.collect();
+        let mut all: Vec<_> = requests
+            .iter()
+            .map(|request| Lengths {
+                cached: hits.send(0, request) as usize,
+                prompt: request.input_tokens as usize,
+                output: request.output_tokens as usize,
+            })
+            .collect();
+        // A window may cover only a part of a trace that is played on the clock.
+        let window = workload.window_after(Duration::ZERO);
+        let [from, to] =
+            [window.start, window.end].map(|at| requests.partition_point(|r| r.arrival < at));
+        let is_part = workload.users().is_none()
+            && from < to
+            && (to < all.len() || workload.duration().is_none());
+        if is_part {
+            all = all.drain(from..to).collect();
+        }
         all.sort_by_key(|one| one.prompt - one.cached);
         let sum = |of: fn(&Lengths) -> usize| all.iter().map(of).sum::<usize>() as f64;
         let (count, size) = (all.len(), all.len().min(SAMPLE));
         let aims = [0, 1].map(|at| goal.limits()[at].map_or(USUAL[at], |ms| ms / 1e3));
-        let (mean_output, duration) =
-            (sum(|one| one.output) / count as f64, trace.duration().as_secs_f64());
-        let is_clocked = workload.users().is_none() && requests.iter().all(|r| r.follows.is_none());
+        let mean_output = sum(|one| one.output) / count as f64;
+        let duration = trace.duration().min(window.end).saturating_sub(window.start).as_secs_f64();
+        let thinks = requests.iter().filter_map(|request| workload.think(request));
+        let mean_think = thinks.map(|think| think.as_secs_f64()).sum::<f64>() / count as f64;
+        let latency = aims[0] / 2.0 + mean_output * aims[1];
+        let is_clocked = is_part && requests.iter().all(|r| r.follows.is_none());
         let needed = all[..count - goal.allowed_misses(count)].iter();
         let needed = needed.map(|one| one.prompt - one.cached).sum::<usize>() as f64;
         let deadline = goal.targets.ttft_ms.filter(|_| is_clocked).map(|ms| duration + ms / 1e3);
@@ -81,9 +97,13 @@ impl Demand {
             sure: Goal { percentile: eased.max(0.0), ..goal },
             goal,
             aims,
-            per_s: match workload.users() {
-                Some(users) => users.min(count) as f64 / (aims[0] / 2.0 + mean_output * aims[1]),
-                None => count as f64 / (duration + aims[0]),
+            per_s: match (workload.users(), workload.requests_per_s()) {
+                (Some(users), _) if workload.duration().is_some() => {
+                    users as f64 / (latency + mean_think)
+                }
+                (Some(users), _) => users.min(count) as f64 / latency,
+                (None, Some(per_s)) if !is_part => per_s,
+                (None, _) => count as f64 / (duration + aims[0]),
             },
             mean_output,
             context: (sum(|one| one.output * (one.prompt + one.output / 2)) / sum(|one| one.output))

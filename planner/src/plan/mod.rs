@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde::Serialize;
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 
 pub use checks::{Headroom, Robustness};
 use estimate::Demand;
@@ -109,7 +109,7 @@ pub fn plan(
         return Err(invalid(&format!("--hardware has two profiles named {}", names[at])));
     }
     let effort = if demand.is_uniform { UNIFORM_EFFORT } else { EFFORT };
-    let usual = (effort / workload.trace().requests().len()).clamp(SIMULATIONS.0, SIMULATIONS.1);
+    let usual = (effort / workload.usual_requests()).clamp(SIMULATIONS.0, SIMULATIONS.1);
     let budget = question.simulations.unwrap_or(usual);
     let searches = spaces.into_par_iter().map(|space| Search::run(space, workload, reader, budget));
     let searches: Vec<_> = searches.collect::<Result<_, _>>()?;

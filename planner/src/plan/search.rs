@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rayon::prelude::*;
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 
 use super::space::{Counts, DECODE, Family, PREFILL, SEQS, Space, TIERS};
 use crate::PlannerError;
@@ -304,7 +304,7 @@ impl<'a> Search<'a> {
         let quickest = least(plain, |family| self.space.floor(family).unwrap_or(f64::MAX));
         let roomy = quickest.and_then(|family| {
             let fewest = self.space.ranges(family).map(|range| *range.start());
-            let most = self.workload.trace().requests().len().min(64) as f64;
+            let most = self.workload.usual_requests().min(64) as f64;
             let wanted = self.space.guess(family).map(|count| (2.0 * count).min(most));
             Some((family, self.fill(family, fewest, wanted, f64::INFINITY)?))
         });

@@ -8,13 +8,10 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use terrace_kvcache::{BlockHash, PerTier};
-use terrace_loadgen::expected::{ExpectedHits, Frame};
-use terrace_loadgen::hints::Hints;
-use terrace_loadgen::load::Workload;
-use terrace_loadgen::report::{
-    Failure, FailureKind, HintReport, HitTokens, Outcome, Report, Tally,
-};
-use terrace_loadgen::schedule::{Due, Schedule};
+use terrace_loadgen::driver::Driver;
+use terrace_loadgen::expected::Frame;
+use terrace_loadgen::report::{Failure, FailureKind, HitTokens, Outcome, Report};
+use terrace_loadgen::workload::Workload;
 use terrace_scheduler::{
     Content, Event, FinishReason, Hint, Limits, Refusal, Request, RequestId, Sampling, Scheduler,
     Stopping,
@@ -38,24 +35,20 @@ struct Flight {
     last_token: Option<Duration>,
 }
 
-/// The time of all completed requests in the front end, in a queue, computing their prompts and being
+/// The time of all measured requests in the front end, in a queue, computing their prompts and being
 /// handed over.
 pub(super) type Phases = [Duration; 4];
 
 pub(super) struct Clients<'a> {
     workload: &'a Workload,
-    schedule: Schedule<'a>,
+    pub(super) driver: Driver<'a>,
     limits: Limits,
-    hints: Option<Hints>,
-    failed_hints: u64,
     sampling: Arc<Sampling>,
-    expected: ExpectedHits,
     /// The requests in the front end, by when they leave it.
     entering: BinaryHeap<Reverse<(Duration, usize)>>,
     flights: FxHashMap<usize, Flight>,
     /// Equal gaps come in runs, which are counted at once.
     gaps: (Duration, u64),
-    tally: Tally,
     phases: Phases,
     /// Whether answers stay in the cache and are never hit, as they do when a trace is replayed.
     pub(super) caches_answers: bool,
@@ -73,16 +66,12 @@ impl<'a> Clients<'a> {
         let block_size = NonZeroU32::new(limits.block_size as u32).expect("a block has a token");
         Self {
             workload,
-            schedule: Schedule::new(workload),
+            driver: Driver::new(workload, settings.targets, block_size, Frame::default()),
             limits,
-            hints: Hints::new(workload),
-            failed_hints: 0,
             sampling: Arc::default(),
-            expected: ExpectedHits::new(workload.trace(), block_size, Frame::default()),
             entering: BinaryHeap::new(),
             flights: FxHashMap::default(),
             gaps: Default::default(),
-            tally: Tally::new(settings.targets),
             phases: Phases::default(),
             caches_answers: false,
             future: None,
@@ -90,34 +79,28 @@ impl<'a> Clients<'a> {
         }
     }
 
-    pub(super) fn is_done(&self) -> bool {
-        self.schedule.is_done()
-    }
-
-    pub(super) fn in_flight(&self) -> usize {
-        self.schedule.in_flight()
-    }
-
     /// When [`act`](Self::act) next has something to do.
     pub(super) fn next_due(&self) -> Option<Duration> {
         let entering = self.entering.peek().map(|&Reverse((at, _))| at);
-        let hint = self.hints.as_ref().and_then(Hints::next_due);
-        [self.schedule.next_due(), entering, hint].into_iter().flatten().min()
+        self.driver.next_due().into_iter().chain(entering).min()
     }
 
     /// Sends the hints and requests that are due, and lets in those that have passed the front end.
     pub(super) fn act(&mut self, core: &mut Scheduler, cluster: &Cluster, now: Duration) {
-        while let Some((index, ttl)) =
-            self.hints.as_mut().and_then(|hints| Some((hints.poll(now)?, hints.ttl())))
-        {
-            let taken = self.check(index).is_ok()
-                && core
-                    .hint(Hint::Prefetch(ttl), Arc::new(self.block_hashes(index, false)))
-                    .is_ok();
-            self.failed_hints += u64::from(!taken);
+        while let Some(hint) = self.driver.next_hint(now) {
+            let hashes = || Arc::new(self.block_hashes(hint.request, false));
+            if self.check(hint.request).is_err()
+                || core.hint(Hint::Prefetch(hint.ttl), hashes()).is_err()
+            {
+                self.driver.hint_failed(hint);
+            }
         }
-        while let Some(due) = self.schedule.poll(now) {
-            self.send(due, cluster, now);
+        while let Some(outcome) = self.driver.next_request(now) {
+            let at = now + cluster.front_end(outcome.trace_input_tokens as usize);
+            self.entering.push(Reverse((at, outcome.request)));
+            let flight =
+                Flight { outcome, hits: PerTier::default(), marks: [None; 3], last_token: None };
+            self.flights.insert(flight.outcome.request, flight);
         }
         while let Some(&Reverse((_, index))) = self.entering.peek().filter(|next| next.0.0 <= now) {
             self.entering.pop();
@@ -147,6 +130,7 @@ impl<'a> Clients<'a> {
                     self.future.iter().for_each(|future| future.pass(index));
                 }
                 Event::Token(_) => match flight.last_token.replace(now) {
+                    Some(_) if flight.outcome.is_warmup => {}
                     Some(last) => {
                         self.gap(first - last, 1);
                         repeated += u64::from(repeats - 1);
@@ -175,27 +159,7 @@ impl<'a> Clients<'a> {
 
     pub(super) fn finish(mut self) -> (Report, Phases) {
         self.gap(Duration::MAX, 0);
-        let hints =
-            self.hints.map(|hints| HintReport { failed: self.failed_hints, ..hints.finish() });
-        (Report { hints, ..self.tally.finish() }, self.phases)
-    }
-
-    fn send(&mut self, due: Due, cluster: &Cluster, now: Duration) {
-        let request = &self.workload.trace().requests()[due.request];
-        let outcome = Outcome {
-            request: due.request,
-            due: due.at,
-            sent: now,
-            trace_input_tokens: request.input_tokens,
-            trace_output_tokens: request.output_tokens,
-            expected_cached_tokens: self.expected.send(request),
-            ..Outcome::default()
-        };
-        let flight =
-            Flight { outcome, hits: PerTier::default(), marks: [None; 3], last_token: None };
-        self.flights.insert(due.request, flight);
-        let at = now + cluster.front_end(request.input_tokens as usize);
-        self.entering.push(Reverse((at, due.request)));
+        (self.driver.finish(), self.phases)
     }
 
     fn enter(&mut self, index: usize, core: &mut Scheduler, now: Duration) {
@@ -240,23 +204,21 @@ impl<'a> Clients<'a> {
             let [device, host, remote, disk] = hits.0.map(|tokens| tokens as u64);
             outcome.hit_tokens = Some(HitTokens { device, host, remote, disk });
             let (first, mut last) = (outcome.first_token.unwrap_or(now), outcome.sent);
-            for (sum, mark) in self.phases.iter_mut().zip(marks.into_iter().chain([None])) {
+            let marks = marks.into_iter().chain([None]).filter(|_| !outcome.is_warmup);
+            for (sum, mark) in self.phases.iter_mut().zip(marks) {
                 let mark = mark.unwrap_or(first).clamp(last, first);
                 *sum += mark - std::mem::replace(&mut last, mark);
             }
         }
-        self.tally.record(&outcome);
         self.observer.ended(&outcome);
-        let hints = &mut self.hints;
-        self.schedule
-            .finished_with(index, now, |turn| hints.iter_mut().for_each(|h| h.expect(turn, now)));
+        self.driver.end(&outcome);
     }
 
     fn gap(&mut self, gap: Duration, count: u64) {
         if gap != self.gaps.0 {
             let (gap, count) = std::mem::replace(&mut self.gaps, (gap, 0));
             if count > 0 {
-                self.tally.record_gaps(gap, count);
+                self.driver.record_gaps(gap, count);
             }
         }
         self.gaps.1 += count;
@@ -264,20 +226,13 @@ impl<'a> Clients<'a> {
 
     /// The lengths of a request, if the scheduler could take it.
     fn check(&self, index: usize) -> Result<(usize, usize), Refusal> {
-        let request = &self.workload.trace().requests()[index];
+        let request = self.workload.request(index);
         let (prompt, output) = (request.input_tokens as usize, request.output_tokens as usize);
         self.limits.check(prompt, output).map(|()| (prompt, output))
     }
 
     fn block_hashes(&self, index: usize, with_answer: bool) -> Vec<BlockHash> {
-        let trace = self.workload.trace();
-        block_hashes::of_request(
-            &trace.requests()[index],
-            index,
-            trace.block_size(),
-            self.limits.block_size,
-            with_answer,
-        )
+        block_hashes::of_request(self.workload, index, self.limits.block_size, with_answer)
     }
 
     fn flight(&mut self, index: usize) -> &mut Flight {

@@ -4,6 +4,7 @@ mod block_hashes;
 mod clients;
 mod failures;
 mod future;
+mod meter;
 mod observer;
 mod report;
 mod settings;
@@ -13,16 +14,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use terrace_kvcache::Oracle;
-use terrace_loadgen::load::Workload;
+use terrace_loadgen::workload::Workload;
 use terrace_scheduler::{Command, Scheduler};
 use terrace_timing::Deployment;
 use terrace_timing::cluster::Cluster;
 pub use terrace_timing::cluster::{FinishedStep, Shortcuts};
+use terrace_traces::MAX_REQUESTS;
 
 use clients::Clients;
 use failures::Outages;
 pub use failures::{Failures, Loss, Unit};
-use future::Future;
+use future::{Future, Rehearsal};
+use meter::Meter;
 pub use report::{Breakdown, Described, PoolReport, Simulation, TierReport};
 pub use trust::Trust;
 
@@ -48,32 +51,45 @@ pub fn simulate_what_if(
     what_if: &WhatIf,
     observer: &mut dyn Observer,
 ) -> Result<Simulation, PlannerError> {
+    if workload.users().is_none() && workload.usual_requests() > MAX_REQUESTS {
+        let limit = format!("a simulation takes at most {MAX_REQUESTS} requests");
+        return Err(PlannerError::Invalid(format!("{limit}; lower the rate or --duration")));
+    }
     let mut outages = Outages::new(&what_if.failures, deployment)?;
     let (mut cluster, config) = Cluster::new(deployment, settings.shortcuts)?;
     let mut clients = Clients::new(workload, config.limits(), settings, observer);
     clients.caches_answers = deployment.profile.measured.is_some();
     let mut core = Scheduler::new(config);
     if what_if.oracle {
-        let future = Arc::new(Future::new(workload.trace()));
+        let future = Arc::new(Future::new(workload, &order(deployment, workload, settings)?));
         core.foresee(&(future.clone() as Arc<dyn Oracle>));
         clients.future = Some(future);
     }
-    let mut usage = vec![report::Usage::default(); deployment.pools.len()];
+    let mut meter = Meter::new(deployment.pools.len());
     let mut now = Duration::ZERO;
-    while !clients.is_done() {
+    while !clients.driver.is_done() {
+        if clients.observer.is_interrupted() {
+            clients.driver.interrupt(now);
+            break;
+        }
         let next = [cluster.next_due(), clients.next_due(), core.next_timer(), outages.next_due()]
             .into_iter()
             .flatten()
             .min();
-        now = now.max(next.ok_or_else(|| {
-            let stuck = clients.in_flight();
+        let next = next.ok_or_else(|| {
+            let stuck = clients.driver.in_flight();
             PlannerError::Invalid(format!(
                 "the simulation stalled with {stuck} requests in flight; please report this"
             ))
-        })?);
+        })?;
+        let window = clients.driver.window();
+        now = now.max(meter.next_due(window).map_or(next, |edge| edge.min(next)));
+        if meter.act(window, &core, &mut cluster, now) {
+            clients.observer.opened(window);
+        }
         core.set_time(now);
         while let Some(step) = cluster.finish(&mut core, now) {
-            usage[step.pool].add(&step);
+            meter.add(&step, window);
             clients.observer.step(&step);
             clients.hear(&mut core, Some(&step), now);
         }
@@ -91,6 +107,23 @@ pub fn simulate_what_if(
         }
     }
     let (report, phases) = clients.finish();
-    let end = report::End { report, phases, usage, core: &core, links: cluster.link_use(now) };
+    let (usage, reading) =
+        meter.finish(&core, &cluster, Duration::from_secs_f64(report.duration_s));
+    let end = report::End { report, phases, usage, reading, core: &core };
     Ok(Simulation::new(deployment, workload, end))
+}
+
+/// The order in which an oracle expects the requests. The passes of a looping trace overlap, so
+/// theirs is taken from a run without the oracle, which is longer because it gets less far.
+fn order(
+    deployment: &Deployment,
+    workload: &Workload,
+    settings: &Settings,
+) -> Result<Vec<usize>, PlannerError> {
+    if workload.duration().is_none() {
+        return Ok((0..workload.trace().requests().len()).collect());
+    }
+    let mut rehearsal = Rehearsal::default();
+    simulate(deployment, &workload.clone().lengthened(2), settings, &mut rehearsal)?;
+    Ok(rehearsal.0)
 }

@@ -4,11 +4,20 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use terrace_loadgen::report::Outcome;
+use terrace_loadgen::window::Window;
 use terrace_scheduler::Scheduler;
 use terrace_timing::cluster::{Cluster, FinishedStep};
 
-/// Is told of a simulation as it goes. Requests are positions in the trace; `()` ignores all.
+/// Is told of a simulation as it goes. Requests are known by their numbers; `()` ignores all.
 pub trait Observer {
+    /// The measured window has opened. Without a warm-up that is the first thing to happen.
+    fn opened(&mut self, _window: Window) {}
+
+    /// Whether the run is to end now, with a report of what has been measured.
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
     /// A request has reached the scheduler.
     fn entered(&mut self, _request: usize) {}
 

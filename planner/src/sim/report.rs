@@ -5,15 +5,16 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use terrace_kvcache::{Bytes, Tier};
-use terrace_loadgen::load::Workload;
+use terrace_kvcache::{Bytes, Tier, TierStats};
 use terrace_loadgen::report::Report;
+use terrace_loadgen::workload::Workload;
 use terrace_scheduler::{Role, Scheduler};
 use terrace_timing::links::LinkUse;
 use terrace_timing::{Deployment, Pool};
 
+use super::Trust;
 use super::clients::Phases;
-use super::{FinishedStep, Trust};
+use super::meter::{Reading, Usage};
 use crate::words::counted;
 
 /// What a simulation predicts.
@@ -108,46 +109,38 @@ pub struct TierReport {
     pub prefetch_wasted_tokens: u64,
 }
 
-/// The steps of a pool and their time.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Usage(u64, Duration);
-
-impl Usage {
-    pub(super) fn add(&mut self, step: &FinishedStep) {
-        *self = Self(self.0 + u64::from(step.repeats), self.1 + step.duration);
-    }
-}
-
 /// What is known when a run has ended.
 pub(super) struct End<'a> {
     pub(super) report: Report,
     pub(super) phases: Phases,
     pub(super) usage: Vec<Usage>,
     pub(super) core: &'a Scheduler,
-    pub(super) links: BTreeMap<String, LinkUse>,
+    pub(super) reading: Reading,
 }
 
 impl Simulation {
     pub(super) fn new(deployment: &Deployment, workload: &Workload, end: End) -> Self {
-        let End { mut report, phases, usage, core, links } = end;
+        let End { mut report, phases, usage, core, reading } = end;
         report.hit_tokens.get_or_insert_default();
         // A simulated client is late only when its cap on requests in flight holds it back.
         report.send_lag_ms = report.send_lag_ms.filter(|lag| lag.max > 0.0);
         report.warnings.extend(workload.warnings().iter().chain(&deployment.warnings).cloned());
 
-        let (stats, block_size) = (core.cache().stats(), deployment.options.block_size as u64);
+        let block_size = deployment.options.block_size as u64;
         let mean = |sum: Duration| 1e3 * sum.as_secs_f64() / report.completed.max(1) as f64;
         let [front_end, waiting, computing, handoff] = phases.map(mean);
-        let loading =
-            mean(Tier::LOWER.iter().map(|&tier| stats.tiers[tier].stalled).sum()).min(waiting);
+        let stalled = Tier::LOWER.map(|tier| reading.growth(|at| at.cache.tiers[tier].stalled));
+        let loading = mean(stalled.iter().sum()).min(waiting);
         let tier = |tier: Tier| {
-            let own = stats.tiers[tier];
+            let tokens = |of: fn(&TierStats) -> u64| {
+                block_size * reading.growth(|at| of(&at.cache.tiers[tier]))
+            };
             let report = TierReport {
                 capacity_tokens: core.cache().total_occupancy(tier).total() as u64 * block_size,
-                stored_tokens: own.stored.blocks * block_size,
-                loaded_tokens: own.loaded.blocks * block_size,
-                prefetch_used_tokens: own.prefetch_used * block_size,
-                prefetch_wasted_tokens: own.prefetch_wasted * block_size,
+                stored_tokens: tokens(|own| own.stored.blocks),
+                loaded_tokens: tokens(|own| own.loaded.blocks),
+                prefetch_used_tokens: tokens(|own| own.prefetch_used),
+                prefetch_wasted_tokens: tokens(|own| own.prefetch_wasted),
             };
             (report.capacity_tokens > 0).then(|| (tier.name().to_owned(), report))
         };
@@ -169,10 +162,10 @@ impl Simulation {
                 computing,
                 handoff,
             },
-            preemptions: core.stats().preemptions,
+            preemptions: reading.growth(|at| at.preemptions),
             tiers: Tier::LOWER.into_iter().filter_map(tier).collect(),
-            handoff_tokens: stats.handoff.blocks * block_size,
-            links,
+            handoff_tokens: reading.growth(|at| at.cache.handoff.blocks) * block_size,
+            links: reading.links,
             trust: Trust::new(deployment, workload.trace().requests()),
             report,
         }
@@ -180,7 +173,7 @@ impl Simulation {
 }
 
 impl PoolReport {
-    fn new(pool: &Pool, block_size: u64, Usage(steps, busy): Usage, duration_s: f64) -> Self {
+    fn new(pool: &Pool, block_size: u64, Usage { steps, busy }: Usage, duration_s: f64) -> Self {
         let role = match pool.role {
             Role::Both => "both",
             Role::Prefill => "prefill",
@@ -197,7 +190,7 @@ impl PoolReport {
             kv_device_tokens: u64::from(pool.blocks[Tier::Device])
                 * block_size
                 * pool.layout.dp as u64,
-            steps,
+            steps: steps.round() as u64,
             busy_share: busy.as_secs_f64() / (duration_s * pool.workers.len() as f64).max(1e-9),
         }
     }

@@ -6,7 +6,8 @@ mod laws;
 
 use std::path::{Path, PathBuf};
 
-use terrace_loadgen::load::{Load, Workload};
+use terrace_loadgen::load::Load;
+use terrace_loadgen::workload::Workload;
 use terrace_planner::sim::{Observer, Settings, Simulation, simulate};
 use terrace_spec::{ModelSpec, WeightFormat};
 use terrace_timing::{Deployment, Options, PoolOptions, Pools, Profile};

@@ -4,15 +4,11 @@ use terrace_kvcache::{BlockHash, PerTier, RankId, Tier};
 
 use super::Scheduler;
 use crate::rank::Rank;
-use crate::routing::Routing;
+use crate::routing::RankLoad;
 use crate::{Content, Role};
 
-/// A token of context that a rank holds weighs this many times less than one that it must compute.
-const CONTEXT_DISCOUNT: usize = 16;
-/// The same for a token that it must load.
+/// A token that a rank must load weighs this many times less than one that it must compute.
 const LOAD_DISCOUNT: usize = 8;
-/// A request weighs this many tokens of context, beside its prompt.
-const REQUEST_TOKENS: usize = 1024;
 
 impl Scheduler {
     /// The best rank of the prefill pool or of the others, and the prompt tokens that it lacks.
@@ -29,19 +25,18 @@ impl Scheduler {
             let cached = own.total().max(remote);
             (content.known().saturating_sub(cached * size), (cached - own[Tier::Device]) * size)
         };
-        let load = |rank: &Rank| {
-            rank.backlog + (rank.context + rank.requests() * REQUEST_TOKENS) / CONTEXT_DISCOUNT
-        };
         // A rank that is handed its blocks saves only a copy by having them.
         let handed = !prefill && self.prefill_limits.is_some();
-        let cost = |rank: &&Rank| match self.strategy.routing {
-            Routing::CacheAware => {
-                let (computed, loaded) = work(rank.id);
-                let computed = if handed { computed / LOAD_DISCOUNT } else { computed };
-                computed + loaded / LOAD_DISCOUNT + load(rank)
-            }
-            Routing::LeastLoaded => load(rank),
-            Routing::RoundRobin => 0,
+        let cost = |rank: &&Rank| {
+            let Rank { backlog, context, .. } = **rank;
+            self.strategy.routing.cost(
+                RankLoad { backlog, context, requests: rank.requests() },
+                || {
+                    let (computed, loaded) = work(rank.id);
+                    (if handed { computed / LOAD_DISCOUNT } else { computed })
+                        + loaded / LOAD_DISCOUNT
+                },
+            )
         };
         // Ties go to the rank that has waited longest for a request, which spreads the cache.
         let pool = self.ranks.iter().filter(|rank| (rank.role == Role::Prefill) == prefill);

@@ -30,7 +30,7 @@ impl FromStr for BackendKind {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda),
-            "timing" => Ok(Self::Timing),
+            "timing" | "sim" => Ok(Self::Timing),
             _ => Err("expected auto, cpu, cuda or timing".into()),
         }
     }

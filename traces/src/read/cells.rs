@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use super::blank::is_blank;
+use super::body::Body;
 use super::date::Dates;
 use super::error::{Fault, Place, Problem, excerpt};
 use super::format::Format;
@@ -22,6 +23,10 @@ pub(crate) trait Cells {
     fn place(&self, role: Role) -> Place;
     /// The line that the row starts on.
     fn line(&self) -> u64;
+    /// The prompt that the row holds beside its counts, if any.
+    fn body(&self) -> Option<Body> {
+        None
+    }
 }
 
 /// Reads the rows of one file.
@@ -94,6 +99,7 @@ impl RowReader {
             scan.check_block_count(names.len(), prefix + input, line).map_err(fault)?;
         }
         self.numbers.assumption.take().into_iter().for_each(|note| scan.note(note));
+        let text = scan.keep_text(|| cells.body());
         if self.layout.is_sessions {
             let names = names.unwrap_or_default();
             self.held.push(Written {
@@ -106,11 +112,12 @@ impl RowReader {
                 turn,
                 round,
                 wait,
+                text,
             });
             return Ok(());
         }
         let blocks = names.map_or_else(Vec::new, |names| scan.chain(0, names));
-        let row = Row { micros: micros.unwrap_or(0), input, output, blocks, turn };
+        let row = Row { micros: micros.unwrap_or(0), input, output, blocks, turn, text };
         scan.push(row, line).map_err(|fault| fault.at(cells.place(Role::Time)))
     }
 

@@ -75,6 +75,13 @@ pub struct Place {
     pub name: Option<String>,
 }
 
+impl Place {
+    /// The start of a line.
+    pub(crate) fn of_line(line: u64) -> Self {
+        Self { line, column: 1, name: None }
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "line {}, column {}", self.line, self.column)?;

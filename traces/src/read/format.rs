@@ -26,6 +26,12 @@ pub enum Format {
     ShareGpt,
     /// The input file of OpenAI's batch API.
     OpenAiBatch,
+    /// Requests to OpenAI's API, one on each line.
+    Requests,
+    /// OpenTelemetry's GenAI spans in OTLP JSON.
+    OpenTelemetry,
+    /// LiteLLM's logging payloads or spend logs.
+    LiteLlm,
     /// Any other rows, read by their column names.
     Mapped,
 }
@@ -38,6 +44,9 @@ impl fmt::Display for Format {
             Self::Weka => f.write_str("WEKA"),
             Self::ShareGpt => f.write_str("ShareGPT"),
             Self::OpenAiBatch => f.write_str("OpenAI batch"),
+            Self::Requests => f.write_str("API requests"),
+            Self::OpenTelemetry => f.write_str("OpenTelemetry GenAI"),
+            Self::LiteLlm => f.write_str("LiteLLM"),
             Self::Mapped => f.write_str("mapped columns"),
             Self::Terrace | Self::Mooncake | Self::Azure | Self::Vidur | Self::TraceLab => {
                 write!(f, "{self:?}")
@@ -55,6 +64,8 @@ pub struct Origin {
     pub timed: bool,
     /// The tokens in a block, if it has block ids.
     pub block_size: Option<u32>,
+    /// The prompt tokens that the server found in its cache, if the file is a log that says so.
+    pub cached_tokens: Option<u64>,
     /// What was passed over, sorted or assumed. Show these to the user.
     pub notes: Vec<String>,
 }

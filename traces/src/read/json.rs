@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::io::BufRead;
 
+use super::body::Body;
 use super::cells::{Cells, RowReader};
 use super::comment::{COMMENTS, is_comment};
 use super::error::{Fault, Place, Problem, excerpt};
@@ -13,7 +14,7 @@ use super::object::Object;
 use super::options::{ReadOptions, Role};
 use super::records::{Record, Records};
 use super::scan::Scan;
-use super::{text, weka, wrapper};
+use super::{litellm, otel, text, weka, wrapper};
 use crate::write::VERSION;
 
 /// The key of our own header, whose value is the version.
@@ -25,15 +26,18 @@ enum Kind {
     Header,
     Rows(Box<ColumnLayout>),
     Weka,
-    ShareGpt,
-    Batch,
+    /// One of the formats that hold text and no counts.
+    Text(Format),
+    OpenTelemetry,
+    LiteLlm,
 }
 
 enum Reader {
     Rows(Box<(ColumnLayout, RowReader)>),
     Weka,
-    ShareGpt,
-    Batch,
+    Text(Format),
+    OpenTelemetry(Box<otel::Spans>),
+    LiteLlm(Box<litellm::Log>),
 }
 
 /// Whether JSON records could start on `line`. A bracket may also open a title such as "[Export]".
@@ -112,13 +116,13 @@ impl File {
                     }
                     Some(Kind::Rows(layout)) => rows(*layout, scan),
                     Some(Kind::Weka) => Reader::Weka,
-                    Some(Kind::ShareGpt) => {
-                        text::begin(Format::ShareGpt, scan);
-                        Reader::ShareGpt
+                    Some(Kind::Text(format)) => {
+                        text::begin(format, object, scan);
+                        Reader::Text(format)
                     }
-                    Some(Kind::Batch) => {
-                        text::begin(Format::OpenAiBatch, scan);
-                        Reader::Batch
+                    Some(Kind::OpenTelemetry) => Reader::OpenTelemetry(Box::default()),
+                    Some(Kind::LiteLlm) => {
+                        Reader::LiteLlm(Box::new(litellm::Log::new(scan.options)))
                     }
                     None => return Err(no_known_kind(object, scan.options)),
                 })
@@ -139,8 +143,11 @@ impl File {
                 })
             }
             Reader::Weka => weka::read(object, scan),
-            Reader::ShareGpt => text::read_sharegpt(object, scan),
-            Reader::Batch => text::read_batch(object, scan),
+            Reader::Text(Format::ShareGpt) => text::read_conversation(object, scan),
+            Reader::Text(Format::OpenAiBatch) => text::read_batch(object, scan),
+            Reader::Text(_) => text::read_request(object, scan),
+            Reader::OpenTelemetry(spans) => spans.read(object, scan),
+            Reader::LiteLlm(log) => log.read(object, scan),
         }
     }
 
@@ -152,6 +159,8 @@ impl File {
         }
         match self.reader {
             Some(Reader::Rows(rows)) => rows.1.finish(scan),
+            Some(Reader::OpenTelemetry(spans)) => spans.finish(scan),
+            Some(Reader::LiteLlm(log)) => log.finish(scan),
             _ => Ok(()),
         }
     }
@@ -166,6 +175,10 @@ fn kind(first: &Object, options: &ReadOptions) -> Option<Kind> {
     let has = |name: &str| first.json(name).is_some();
     if has(HEADER_KEY) {
         Some(Kind::Header)
+    } else if options.columns.0.is_empty() && has(otel::RESOURCE_SPANS) {
+        Some(Kind::OpenTelemetry)
+    } else if options.columns.0.is_empty() && litellm::KEYS.into_iter().all(has) {
+        Some(Kind::LiteLlm)
     } else if let Some(layout) =
         ColumnLayout::detect(options, |name| may_have(first, name, options))
     {
@@ -174,10 +187,8 @@ fn kind(first: &Object, options: &ReadOptions) -> Option<Kind> {
         None
     } else if has("requests") && has("block_size") {
         Some(Kind::Weka)
-    } else if has("conversations") {
-        Some(Kind::ShareGpt)
     } else {
-        (has("custom_id") && has("body")).then_some(Kind::Batch)
+        text::format_of(first).map(Kind::Text)
     }
 }
 
@@ -235,5 +246,9 @@ impl Cells for JsonRow<'_> {
 
     fn line(&self) -> u64 {
         self.object.line()
+    }
+
+    fn body(&self) -> Option<Body> {
+        Body::of(&self.object.whole())
     }
 }

@@ -4,6 +4,8 @@
 //! [`Origin::notes`], and what could mean two things is an error that names the flag to settle it.
 
 mod blank;
+mod body;
+mod calls;
 mod cells;
 mod collect;
 mod comment;
@@ -13,9 +15,12 @@ mod format;
 mod history;
 mod json;
 mod layout;
+mod litellm;
 pub(crate) mod number;
 mod object;
 mod options;
+mod otel;
+mod prefixes;
 mod records;
 mod scan;
 mod sessions;

@@ -38,6 +38,11 @@ impl<'a> Object<'a> {
         self.record.line
     }
 
+    /// All of it, parsed. Null if it has what no string can hold, such as half a surrogate pair.
+    pub(crate) fn whole(&self) -> serde_json::Value {
+        serde_json::from_slice(self.json).unwrap_or_default()
+    }
+
     /// Each key, with its value's JSON.
     pub(crate) fn fields(&self) -> impl Iterator<Item = (&str, &'a str)> {
         self.fields.0.iter().map(|(Key(key), json)| (&**key, json.get()))

@@ -30,6 +30,8 @@ pub struct ReadOptions<'a> {
     /// Keep only what arrives up to this long after the earliest request. Later rows are still
     /// checked.
     pub until: Option<Duration>,
+    /// Keep the prompts, messages and tools of the formats that hold them.
+    pub keep_text: bool,
     /// Counts the tokens of formats that hold text. Without it they are estimated.
     pub encode: Option<Encode<'a>>,
 }

@@ -1,13 +1,16 @@
 //! The state of one reading: where rows go, the blocks named so far, and what to tell the user.
 
+use std::borrow::Borrow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::body::{Body, Texts};
 use super::error::{Fault, Problem};
 use super::format::{Format, Origin};
 use super::options::ReadOptions;
-use crate::{BlockId, MAX_SPAN};
+use crate::{BlockId, MAX_SPAN, Text};
 
 pub(crate) const OUT_OF_ORDER: &str = "rows out of time order, now sorted";
 
@@ -19,6 +22,7 @@ pub(crate) struct Row {
     pub(crate) output: u32,
     pub(crate) blocks: Vec<BlockId>,
     pub(crate) turn: Turn,
+    pub(crate) text: Option<Arc<Text>>,
 }
 
 /// What a row says about its conversation. See [`Role`](super::Role).
@@ -55,6 +59,7 @@ pub(crate) struct Scan<'a> {
     /// The earliest and the latest arrival so far.
     extent: Option<(i64, i64)>,
     scopes: u32,
+    texts: Texts,
 }
 
 impl<'a> Scan<'a> {
@@ -66,6 +71,7 @@ impl<'a> Scan<'a> {
                 format: Format::Mapped,
                 timed: false,
                 block_size: None,
+                cached_tokens: None,
                 notes: vec![],
             },
             blocks: FxHashMap::default(),
@@ -77,6 +83,7 @@ impl<'a> Scan<'a> {
             rows: 0,
             extent: None,
             scopes: 0,
+            texts: Texts::default(),
         }
     }
 
@@ -143,8 +150,26 @@ impl<'a> Scan<'a> {
 
     /// An id for a block that the file has no name for.
     pub(crate) fn new_block(&mut self) -> BlockId {
-        self.block_count += 1;
-        BlockId::new(self.block_count - 1)
+        BlockId::new(self.new_blocks(1))
+    }
+
+    /// The index of the first of `count` such ids in a row.
+    pub(crate) fn new_blocks(&mut self, count: usize) -> usize {
+        self.block_count += count;
+        self.block_count - count
+    }
+
+    /// The text of a request, if the user wants it and it has one.
+    pub(crate) fn keep_text<B: Borrow<Body>>(
+        &mut self,
+        body: impl FnOnce() -> Option<B>,
+    ) -> Option<Arc<Text>> {
+        self.options.keep_text.then(body)?.map(|body| self.texts.keep(body.borrow()))
+    }
+
+    /// Counts prompt tokens that a log says were cached.
+    pub(crate) fn count_cached(&mut self, tokens: u32) {
+        *self.origin.cached_tokens.get_or_insert(0) += u64::from(tokens);
     }
 
     /// Whether any block has an id yet.

@@ -4,6 +4,7 @@
 //! held until the file ends, since a session's rows can stand anywhere in it, and then become
 //! requests with whole prompts, times and block ids.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -12,7 +13,7 @@ use super::collect::Links;
 use super::error::{Fault, Place, Problem};
 use super::history::{HistoryBlocks, block_size};
 use super::scan::{OUT_OF_ORDER, Row, Scan, Turn};
-use crate::MAX_TOKENS;
+use crate::{MAX_TOKENS, Text};
 
 /// What the `input` of a later turn counts.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +39,7 @@ pub(crate) struct Written {
     pub(crate) round: Option<u32>,
     /// The pause between its answer and the next turn.
     pub(crate) wait: Option<Duration>,
+    pub(crate) text: Option<Arc<Text>>,
 }
 
 /// The rows of a file that wait for its end.
@@ -117,7 +119,9 @@ impl Sessions {
                 None => scan.chain(0, names),
             };
             let turn = Turn { think, ..row.turn };
-            let request = Row { micros, input: prompt, output: row.output, blocks, turn };
+            // The text of a row that only adds to its session is not its whole prompt.
+            let text = row.text.take().filter(|_| self.history != History::Appended || prefix == 0);
+            let request = Row { micros, input: prompt, output: row.output, blocks, turn, text };
             let result = scan.push(request, row.line).map_err(|fault| at_line(fault, row.line));
             scan.tolerate(result)?;
         }
@@ -225,5 +229,5 @@ impl Sessions {
 }
 
 fn at_line(fault: Fault, line: u64) -> Problem {
-    fault.at(Place { line, column: 1, name: None })
+    fault.at(Place::of_line(line))
 }

@@ -106,7 +106,8 @@ impl Agent {
         let after = self.awaited(arrival, think).map(|earlier| earlier.id);
         let turn = Turn { session: None, id: Some(id), after, think, elapsed };
         let blocks = scan.chain(self.scope, names);
-        let row = Row { micros: arrival.as_micros() as i64, input, output, blocks, turn };
+        let row =
+            Row { micros: arrival.as_micros() as i64, input, output, blocks, turn, text: None };
         scan.push(row, entry.line()).map_err(|fault| fault.at(entry.place("t")))?;
         self.last = Some(Earlier { id, ended: arrival + elapsed.unwrap_or_default() });
         self.is_new = false;

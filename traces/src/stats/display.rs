@@ -24,7 +24,9 @@ impl fmt::Display for Stats {
         )?;
         write_lengths(f, "input", self.input_tokens, &self.input_length)?;
         write_lengths(f, "output", self.output_tokens, &self.output_length)?;
-        self.write_reuse(f)
+        self.write_reuse(f)?;
+        self.logged_hit_ratio
+            .map_or(Ok(()), |ratio| write!(f, "\n{:>19}{:>19.2}%", "as logged", 100.0 * ratio))
     }
 }
 

@@ -48,6 +48,8 @@ pub struct Stats {
     pub distinct_blocks: Option<usize>,
     /// The share of prompt tokens that a cache without limit would hold.
     pub ideal_hit_ratio: Option<f64>,
+    /// The share that the server found in its cache, if the trace is a log that says so.
+    pub logged_hit_ratio: Option<f64>,
     /// The size of cache that was asked about.
     pub cache_tokens: Option<u64>,
     /// The share of prompt tokens that an LRU cache of `cache_tokens` would hold.
@@ -77,7 +79,7 @@ struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, Row { micros, input, output, blocks, turn }: Row) {
+    fn add(&mut self, Row { micros, input, output, blocks, turn, .. }: Row) {
         self.micros.push(micros);
         self.input.add(input);
         self.output.add(output);
@@ -123,6 +125,7 @@ impl Stats {
             block_size: origin.block_size,
             distinct_blocks: reuse.map(Reuse::distinct_blocks),
             ideal_hit_ratio: reuse.map(Reuse::ideal_hit_ratio),
+            logged_hit_ratio: origin.cached_tokens.map(|n| n as f64 / input_tokens.max(1) as f64),
             cache_tokens,
             lru_hit_ratio: reuse.zip(cache_tokens).map(|(reuse, size)| reuse.lru_hit_ratio(size)),
             hit_curve: reuse.map(Reuse::curve).unwrap_or_default(),

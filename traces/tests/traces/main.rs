@@ -2,6 +2,7 @@
 
 mod editing;
 mod formats;
+mod logs;
 mod messy_files;
 mod properties;
 mod public_traces;

@@ -208,6 +208,11 @@ impl Cluster {
         self.traffic.usage(duration)
     }
 
+    /// Has [`link_use`](Self::link_use) count from now.
+    pub fn restart_link_use(&mut self) {
+        self.traffic.restart_usage();
+    }
+
     /// The worker and the memory of one end of a transfer.
     fn locate(&self, place: Place) -> (usize, links::Place) {
         let (rank, memory): (RankId, _) = match place {

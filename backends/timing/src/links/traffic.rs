@@ -148,6 +148,14 @@ impl<T> Traffic<T> {
         self.landing.first_entry().filter(|entry| entry.key().0 <= now).map(|entry| entry.remove())
     }
 
+    /// Counts the links' use from zero again.
+    pub fn restart_usage(&mut self) {
+        for (link, state) in self.topology.links().iter().zip(&mut self.links) {
+            let rate = if state.streams.is_empty() { 0.0 } else { link.rate - state.spare };
+            (state.bytes, state.peak) = (0.0, rate);
+        }
+    }
+
     /// What each kind of link carried in `duration`.
     pub fn usage(&self, duration: Duration) -> BTreeMap<String, LinkUse> {
         let mut kinds = BTreeMap::<String, LinkUse>::new();

@@ -1,0 +1,109 @@
+//! Spreads requests over several servers, by the policies that route among a server's own workers.
+//!
+//! A client cannot see into a cache. It takes a server to hold every prefix that it was sent.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use terrace_scheduler::{RankLoad, Routing};
+
+use crate::expected::{ExpectedHits, Frame};
+use crate::report::{FailureKind, Outcome, ServerReport};
+use crate::workload::Workload;
+
+/// A server that refuses a connection is passed over for this long. With no requests it would
+/// otherwise look the least loaded, and be sent all of them.
+const DOWN_FOR: Duration = Duration::from_secs(1);
+
+struct Server {
+    load: RankLoad,
+    sent: ExpectedHits,
+    /// Its latest request, counting those of all servers from one.
+    last_chosen: u64,
+    down_until: Duration,
+    report: ServerReport,
+}
+
+pub(super) struct Router<'a> {
+    workload: &'a Workload,
+    routing: Routing,
+    /// Empty if there is only one, and so no choice.
+    servers: Vec<Server>,
+    /// The uncached prompt tokens of each request that has no first token yet.
+    backlogs: FxHashMap<usize, usize>,
+    routed: u64,
+}
+
+impl<'a> Router<'a> {
+    pub(super) fn new(
+        workload: &'a Workload,
+        routing: Routing,
+        urls: Vec<String>,
+        block_size: NonZeroU32,
+    ) -> Self {
+        let server = |url| Server {
+            load: RankLoad::default(),
+            sent: ExpectedHits::new(workload.trace(), block_size, Frame::default()),
+            last_chosen: 0,
+            down_until: Duration::ZERO,
+            report: ServerReport { url, ..ServerReport::default() },
+        };
+        let servers = if urls.len() > 1 { urls.into_iter().map(server).collect() } else { vec![] };
+        Self { workload, routing, servers, backlogs: FxHashMap::default(), routed: 0 }
+    }
+
+    /// The server for request `number`, which is sent `now`.
+    pub(super) fn route(&mut self, number: usize, now: Duration) -> usize {
+        let (pass, request) = (self.workload.pass(number), self.workload.request(number));
+        let prompt = request.input_tokens as usize;
+        let best = self.servers.iter_mut().enumerate().min_by_key(|(_, server)| {
+            let uncached = || prompt - server.sent.lookup(pass, request) as usize;
+            (now < server.down_until, self.routing.cost(server.load, uncached), server.last_chosen)
+        });
+        let Some((index, server)) = best else { return 0 };
+        let backlog = prompt - server.sent.send(pass, request) as usize;
+        self.routed += 1;
+        self.backlogs.insert(number, backlog);
+        server.last_chosen = self.routed;
+        server.load.backlog += backlog;
+        server.load.context += prompt;
+        server.load.requests += 1;
+        index
+    }
+
+    /// The server that was sent most of the prompt of request `number`, and so gets its hint.
+    pub(super) fn richest(&self, number: usize) -> usize {
+        let (pass, request) = (self.workload.pass(number), self.workload.request(number));
+        let servers = self.servers.iter().enumerate().rev();
+        servers.max_by_key(|(_, server)| server.sent.lookup(pass, request)).map_or(0, |(at, _)| at)
+    }
+
+    /// Notes that `server` has computed the prompt of request `number`.
+    pub(super) fn first_token(&mut self, server: usize, number: usize) {
+        if let Some(backlog) = self.backlogs.remove(&number) {
+            self.servers[server].load.backlog -= backlog;
+        }
+    }
+
+    /// Notes a request that has ended, and with it perhaps a pass.
+    pub(super) fn end(&mut self, outcome: &Outcome, ended_pass: Option<usize>) {
+        self.first_token(outcome.server, outcome.request);
+        let Some(server) = self.servers.get_mut(outcome.server) else { return };
+        server.load.context -= outcome.trace_input_tokens as usize;
+        server.load.requests -= 1;
+        if outcome.failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Connect) {
+            server.down_until = outcome.end + DOWN_FOR;
+        }
+        if !outcome.is_warmup {
+            server.report.record(outcome);
+        }
+        if let Some(pass) = ended_pass {
+            self.servers.iter_mut().for_each(|server| server.sent.forget(pass));
+        }
+    }
+
+    pub(super) fn finish(self) -> Vec<ServerReport> {
+        self.servers.into_iter().map(|server| server.report).collect()
+    }
+}
