@@ -10,6 +10,7 @@ Hugging Face cache: `hf download HuggingFaceTB/SmolLM2-135M-Instruct`.
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -114,15 +115,19 @@ def verdict(line: str, met: bool) -> bool:
 
 
 def request_rate(tools: Tools) -> bool:
-    """Each tool's own figure, which leaves out its start-up. Both run for several seconds."""
-    shape = Shape(concurrency=32, output_tokens=16)
+    """Each tool's own figure, which leaves out its start-up, on one core beside the server's."""
+    shape, cores = Shape(concurrency=32, output_tokens=16), os.sched_getaffinity(0)
+    load = f"--isl {shape.input_tokens} --osl {shape.output_tokens} --warmup 1 --duration 5"
+    os.sched_setaffinity(0, cores - {max(cores)} or cores)
     with tools.mock(0, 0) as url:
+        os.sched_setaffinity(0, {max(cores)})
         theirs = tools.aiperf_loop(url, shape, 3000)["request_throughput"]["avg"]
-        ours = tools.terrace_loop(url, shape, 100_000)["requests_per_s"]
+        ours = tools.terrace(url, f"{load} --concurrency {shape.concurrency}")["requests_per_s"]
+    os.sched_setaffinity(0, cores)
     return verdict(
-        f"requests a second: terrace {ours:.0f}, aiperf {theirs:.0f}, "
-        f"{ours / theirs:.1f}x (target: 10x)",
-        ours >= 10 * theirs,
+        f"requests a second on one core: terrace {ours:.0f}, aiperf {theirs:.0f}, "
+        f"{ours / theirs:.1f}x (target: 20x)",
+        ours >= 20 * theirs,
     )
 
 

@@ -1,4 +1,4 @@
-//! Every example in the pages on traces and replay runs as it is written.
+//! Every example in the pages on traces, replay and steady state runs as it is written.
 
 use std::path::Path;
 use std::process::Command;
@@ -28,7 +28,10 @@ fn every_example_runs() {
         let output = shell.env("PATH", &search_path).current_dir(desk.path("")).output().unwrap();
         assert!(output.status.success(), "{command}: {}", stderr(&output));
     };
-    let (traces, replays) = (commands("docs/traces.md"), commands("docs/replay.md"));
+    let (traces, replays) = (
+        commands("docs/traces.md"),
+        [commands("docs/replay.md"), commands("docs/steady-state.md")].concat(),
+    );
     assert!(!traces.is_empty() && !replays.is_empty());
     // A replay mostly waits for its clock, so they run side by side.
     std::thread::scope(|scope| {
