@@ -15,7 +15,7 @@ use terrace_model::KvDtype;
 use crate::process::{Served, TINY, terrace};
 use crate::reference::{mean_difference, prompt_logprobs};
 
-pub(crate) const LAYOUTS: [&str; 13] = [
+pub(crate) const LAYOUTS: [&str; 14] = [
     "fp8-tensor",
     "fp8-rows",
     "fp8-blocks",
@@ -29,6 +29,7 @@ pub(crate) const LAYOUTS: [&str; 13] = [
     "qwen3_moe-fp8-blocks",
     "mixtral-nvfp4",
     "granitemoe-fp8",
+    "gpt_oss",
 ];
 
 /// What another tool read from a checkpoint.
@@ -144,6 +145,12 @@ async fn every_quantized_layout_agrees() {
 }
 
 #[tokio::test]
+async fn a_wrapped_model_in_the_mixed_precision_of_model_optimizer_agrees() {
+    let name = "qwen3_5_moe-fp8-nvfp4";
+    assert_agrees(name, &serve(&fixture(name), ""), 0.04).await;
+}
+
+#[tokio::test]
 async fn model_optimizer_is_known_by_either_of_its_files() {
     let [old, new] = [(); 2].map(|()| altered("modelopt-nvfp4", "mlp.up_proj.weight", |_, _| {}));
     set_config(old.path(), "quantization_config", Value::Null);
@@ -166,6 +173,10 @@ async fn a_scale_a_bias_a_norm_or_a_setting_makes_another_model_for_the_cache() 
     let mut yarn =
         json!({"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 64});
     (yarn["rope_theta"], yarn["attention_factor"]) = (1000.into(), 2.into());
+    let by_layer = json!({
+        "sliding_attention": {"rope_theta": 100},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1e3, "partial_rotary_factor": 0.5},
+    });
     let cases = [
         ("fp8-rows", altered("fp8-rows", "mlp.up_proj.weight_scale", nudge)),
         ("fp8-blocks", altered("fp8-blocks", "mlp.up_proj.weight_scale", nudge)),
@@ -175,6 +186,21 @@ async fn a_scale_a_bias_a_norm_or_a_setting_makes_another_model_for_the_cache() 
         ("qwen3", altered("qwen3", "self_attn.k_norm.weight", nudge)),
         ("llama", altered("llama", "mlp.down_proj.bias", nudge)),
         ("mixtral", altered("mixtral", "block_sparse_moe.gate.weight", nudge)),
+        ("gpt_oss", altered("gpt_oss", "self_attn.sinks", nudge)),
+        ("gpt_oss", altered("gpt_oss", "mlp.experts.down_proj_bias", nudge)),
+        ("gemma4", altered("gemma4", "layer_scalar", nudge)),
+        ("gemma4-moe", altered("gemma4-moe", "router.per_expert_scale", nudge)),
+        ("qwen3_5", altered("qwen3_5", "linear_attn.A_log", nudge)),
+        ("qwen3_5", altered("qwen3_5", "linear_attn.in_proj_a.weight", nudge)),
+        with("gpt_oss", "swiglu_limit", json!(2)),
+        with("gpt_oss", "swiglu_alpha", json!(2)),
+        with("gemma4", "final_logit_softcapping", json!(4)),
+        with("gemma4", "rope_parameters", by_layer),
+        with(
+            "qwen3_5_moe",
+            "rope_parameters",
+            json!({"rope_theta": 1e3, "partial_rotary_factor": 0.5}),
+        ),
         with("mistral", "sliding_window", json!(12)),
         with("llama", "rope_parameters", yarn),
         with("smollm3", "no_rope_layers", json!([0, 1])),
@@ -197,7 +223,7 @@ fn a_damaged_or_foreign_tensor_is_refused_by_name() {
     type Change = fn(&mut Dtype, &mut Vec<u8>);
     let (remove, ones, keep): (Change, Change, Change) =
         (|_, bytes| bytes.clear(), |_, bytes| bytes.fill(0xff), |_, _| {});
-    let cases: [(&str, &str, Change, &str); 17] = [
+    let cases: [(&str, &str, Change, &str); 22] = [
         ("qwen2", "self_attn.k_proj.bias", remove, "is missing"),
         ("qwen3", "self_attn.q_norm.weight", remove, "is missing"),
         ("mixtral", "block_sparse_moe.experts.5.w3.weight", remove, "is missing"),
@@ -205,6 +231,11 @@ fn a_damaged_or_foreign_tensor_is_refused_by_name() {
         ("qwen2", "self_attn.q_norm.weight", keep, "is not part of the model"),
         ("qwen2", "self_attn.sinks", keep, "is not part of the model"),
         ("mixtral", "block_sparse_moe.experts.6.w1.weight", keep, "is not part of the model"),
+        ("gpt_oss", "mlp.experts.down_proj_scales", remove, "is missing"),
+        ("gpt_oss", "mlp.experts.down_proj_scales", ones, "holds a scale that is negative or NaN"),
+        ("qwen3_5", "linear_attn.conv1d.bias", keep, "is not part of the model"),
+        ("gemma4", "layer_scalar", remove, "is missing"),
+        ("gemma4", "router.scale", keep, "is not part of the model"),
         ("fp8-rows", "mlp.up_proj.weight_scale", remove, "is missing"),
         ("nvfp4", "mlp.up_proj.weight_global_scale", remove, "is missing"),
         ("nvfp4", "mlp.up_proj.weight_global_scale", |_, bytes| bytes.fill(0), "must be one"),

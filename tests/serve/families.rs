@@ -2,11 +2,15 @@
 //!
 //! `TERRACE_TEST_BACKEND` can put these on a GPU.
 
-use serde_json::json;
-use terrace_model::{LoadFormat, Weights, reference};
+use std::path::Path;
 
-use crate::checkpoints::{Expected, assert_agrees, fixture, serve};
+use serde_json::json;
+use terrace_model::{Format, LoadFormat, Weights, reference};
+use terrace_spec::{ModelSpec, Purpose};
+
+use crate::checkpoints::{Expected, assert_agrees, difference, fixture, serve};
 use crate::process::{Served, shape};
+use crate::quality::report;
 use crate::tiers::converse;
 
 const FAMILIES: [&str; 21] = [
@@ -60,6 +64,66 @@ async fn every_family_agrees_whole_in_chunks_and_a_token_at_a_time() {
                 _ => 0.002,
             };
             assert_agrees(name, &serve(&fixture(name), flags), tolerance).await;
+        }
+    }
+}
+
+/// One of each family whose layers are not all alike.
+pub(crate) const HYBRIDS: [&str; 5] =
+    ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4-moe", "gpt_oss-bf16"];
+
+#[tokio::test]
+async fn hybrids_stay_close_with_an_fp8_cache_or_fp8_weights() {
+    for name in HYBRIDS {
+        for flags in ["--kv-cache-dtype fp8", "--quant fp8"] {
+            let server = serve(&fixture(name), &format!("{flags} --max-num-batched-tokens 25"));
+            let found = difference(name, &server).await;
+            assert!((0.003..0.25).contains(&found), "{name} {flags}: {found}");
+        }
+    }
+}
+
+#[test]
+fn hybrids_are_benchmarked_on_dummy_weights() {
+    for name in HYBRIDS.into_iter().chain(["gpt_oss", "qwen3_5_moe-fp8-nvfp4"]) {
+        let flags = "--load-format dummy --backend cpu --threads 1 --prompt 40 --gen 4";
+        let found = report(&format!("bench {} {flags}", fixture(name).display()));
+        assert!(found["decode_tokens_per_s"].as_f64().is_some_and(|speed| speed > 0.0), "{found}");
+    }
+}
+
+#[test]
+fn published_hybrids_have_the_sizes_and_formats_that_their_makers_state() {
+    use Format::{Bf16, Fp8, Mxfp4, Nvfp4};
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/models");
+    if !folder.exists() {
+        return crate::skip(format_args!("{} is absent", folder.display()));
+    }
+    // Billions of weights in the text model, and the formats of attention and then of the rest.
+    let models: [(_, _, &[Format]); 9] = [
+        ("Qwen3.5-27B", 26.9, &[Bf16]),
+        ("Qwen3.5-35B-A3B", 34.7, &[Bf16]),
+        ("Qwen3.5-397B-A17B", 397.0, &[Bf16]),
+        ("Qwen3.6-27B-NVFP4", 26.9, &[Fp8, Nvfp4, Bf16]),
+        ("Qwen3.6-35B-A3B-NVFP4", 34.7, &[Fp8, Nvfp4, Bf16]),
+        ("gemma-4-26B-A4B", 25.2, &[Bf16]),
+        ("Gemma-4-31B-IT-NVFP4", 30.7, &[Bf16, Nvfp4]),
+        ("gpt-oss-20b", 20.9, &[Bf16, Mxfp4]),
+        ("gpt-oss-120b", 116.8, &[Bf16, Mxfp4]),
+    ];
+    for (name, billions, formats) in models {
+        let weights = Weights::open(&folder.join(name), LoadFormat::Dummy, None).unwrap();
+        let (spec, simulated) =
+            (weights.spec(), ModelSpec::from_folder(&folder.join(name), Purpose::Simulate));
+        assert!(
+            (spec.parameters() / 1e9 / billions - 1.0).abs() < 0.005,
+            "{name}: {}",
+            spec.parameters()
+        );
+        assert_eq!(weights.formats().unwrap(), formats, "{name}");
+        assert_eq!(simulated.unwrap().layers, spec.layers, "{name}");
+        if formats == [Bf16] {
+            assert_eq!(weights.code_bytes().unwrap().0 as f64, 2.0 * spec.parameters(), "{name}");
         }
     }
 }

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::checkpoints::{Expected, LAYOUTS, altered, assert_agrees, fixture, rewritten, serve};
 use crate::client::until;
+use crate::families::HYBRIDS;
 use crate::process::{TINY, terrace};
 use crate::quality::report;
 
@@ -97,9 +98,10 @@ fn the_output_is_a_whole_model_that_eval_compares_with_its_original() {
 }
 
 #[test]
-fn experts_and_a_head_of_its_own_are_written_as_they_are_converted_at_load() {
+fn experts_hybrids_and_a_head_of_its_own_are_written_as_they_are_converted_at_load() {
     let text = "--text LICENSE --window 100";
-    for name in ["granitemoeshared", "mixtral", "mixtral-fused", "qwen3_moe", "own-head"] {
+    let names = ["granitemoeshared", "mixtral", "mixtral-fused", "qwen3_moe", "own-head"];
+    for name in names.into_iter().chain(HYBRIDS) {
         for quant in ["fp8", "nvfp4", "mxfp4"] {
             let (original, output) = (with_tokenizer(name), tempfile::tempdir().unwrap());
             quantize(original.path(), &format!("--quant {quant}"), output.path());
@@ -109,6 +111,31 @@ fn experts_and_a_head_of_its_own_are_written_as_they_are_converted_at_load() {
             assert!(number(&found, "kl") > 0.0, "{found}");
         }
     }
+}
+
+#[tokio::test]
+async fn the_parts_beside_a_text_model_are_copied_and_left_out_of_its_quantization() {
+    let (name, output) = ("qwen3_5_moe-wrapped", tempfile::tempdir().unwrap());
+    quantize(fixture(name), "--quant fp8", output.path());
+    let [original, written] =
+        [&fixture(name), output.path()].map(|it| fs::read(it.join("model.safetensors")).unwrap());
+    let [original, written] = [&original, &written].map(|it| SafeTensors::deserialize(it).unwrap());
+    let vision: Vec<_> = original.iter().filter(|(name, _)| name.contains("visual")).collect();
+    assert!(
+        !vision.is_empty() && vision.iter().all(|(name, it)| written.tensor(name).unwrap() == *it)
+    );
+    let config: Value =
+        serde_json::from_slice(&fs::read(output.path().join("config.json")).unwrap()).unwrap();
+    let ignored = config["quantization_config"]["ignore"].as_array().unwrap();
+    let layer = "model.language_model.layers.0";
+    for module in [
+        "model.visual.blocks.0.attn.qkv",
+        &format!("{layer}.linear_attn.in_proj_a"),
+        &format!("{layer}.mlp.shared_expert_gate"),
+    ] {
+        assert!(ignored.contains(&module.into()), "{module}");
+    }
+    assert_agrees(name, &serve(output.path(), ""), 0.2).await;
 }
 
 fn with_tokenizer(name: &str) -> tempfile::TempDir {
@@ -127,10 +154,10 @@ fn split_text(folder: &Path) -> [String; 2] {
 }
 
 #[test]
-fn calibration_lowers_the_divergence_of_experts_whether_stacked_or_not() {
+fn calibration_lowers_the_divergence_of_hybrids_and_of_experts_whether_stacked_or_not() {
     let folder = tempfile::tempdir().unwrap();
     let [calibration, unseen] = split_text(folder.path());
-    for name in ["granitemoeshared", "mixtral"] {
+    for name in ["granitemoeshared", "mixtral", "qwen3_5_moe", "gemma4", "gpt_oss-bf16"] {
         let (original, mut last) = (with_tokenizer(name), f64::INFINITY);
         for flags in [
             "--quant nvfp4",

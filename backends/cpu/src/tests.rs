@@ -5,12 +5,12 @@ use std::sync::Arc;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use terrace_kvcache::Size;
-use terrace_model::{Capacity, KvDtype, Model, Quant, Weights, reference};
+use terrace_model::{Capacity, KvDtype, Model, Probe, Quant, Weights, reference};
 use terrace_scheduler::{Batch, BlockTables, Chunk};
 use terrace_spec::{ModelSpec, Purpose};
 
 use crate::cache::{BlockLayout, KvCache};
-use crate::{CpuBackend, CpuOptions, Isa};
+use crate::{CpuBackend, CpuOptions, CpuProbe, Isa};
 
 const TOKENS: usize = 70;
 const VOCAB: usize = 300;
@@ -44,7 +44,7 @@ fn tokens() -> Vec<u32> {
 
 /// The logits of one sequence, computed `step` tokens at a time.
 fn logits(weights: &Weights, isa: Isa, threads: usize, step: usize) -> Vec<f32> {
-    let (kv_device, kv_dtype) = (Some(Size::Tokens(80)), KvDtype::Auto);
+    let (kv_device, kv_dtype) = (Some(Size::Tokens(1024)), KvDtype::Auto);
     let capacity =
         Capacity { block_size: 16, kv_device, kv_dtype, max_tokens: TOKENS, max_seqs: 1 };
     let options = CpuOptions { threads, isa, round_like_cuda: false };
@@ -102,6 +102,24 @@ fn experts_states_and_windows_give_the_same_bits_in_any_step_and_on_any_number_o
                 logits(&weights, Isa::detect(), threads, step) == whole,
                 "{model} {quant:?} {threads} {step}"
             );
+        }
+    }
+}
+
+#[test]
+fn sequences_that_take_turns_a_layer_at_a_time_end_as_they_do_in_one_pass() {
+    for keys in MODELS {
+        let (weights, tokens) = (weights(keys, Quant::Bf16), tokens());
+        let whole = logits(&weights, Isa::detect(), 1, TOKENS);
+        let options = CpuOptions { threads: 1, ..CpuOptions::default() };
+        let mut probe = CpuProbe::load(&weights, options).unwrap();
+        let mut streams = [&tokens[..], &tokens[9..]].map(|tokens| probe.embed(tokens).unwrap());
+        for layer in 0..weights.spec().layers.len() {
+            let found = probe.finish(layer, None, &streams).unwrap();
+            assert!(found[..whole.len()] == whole, "{keys} from layer {layer}");
+            for stream in &mut streams {
+                probe.advance(layer, stream, &mut |_, _, _| {}).unwrap();
+            }
         }
     }
 }

@@ -50,7 +50,10 @@ impl Footprint {
         let (hidden, tp) = (model.hidden as f64, layout.tp);
         let tables = if model.tied_embeddings { 1.0 } else { 2.0 };
         let mut weights = tables * 2.0 * hidden * model.vocab.div_ceil(tp) as f64;
-        let mut widest = 0.0_f64;
+        // Per-layer inputs have a table, and three matrices for each layer.
+        let per_layer = 3 * model.layers.len() * model.per_layer_input * model.hidden;
+        weights += 2.0 * (model.per_layer_table().div_ceil(tp) + per_layer) as f64;
+        let mut widest = (model.layers.len() * model.per_layer_input) as f64;
         for (mixer, layers) in model.mixers() {
             let layers = layers as f64;
             for (n, k) in mixer.matrices(model.hidden, tp) {

@@ -103,6 +103,15 @@ fn what_cannot_run_is_refused_by_name() {
         ),
         (json!({"model_type": "granite", "logits_scaling": 0}), "logits_scaling"),
         (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "no_rope_layers"),
+        (json!({"model_type": "llava", "text_config": {"model_type": "llama"}}), "`llava`"),
+        (json!({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}), "output_gate_type"),
+        (json!({"model_type": "qwen3_5_text", "linear_num_key_heads": 5}), "5 key heads"),
+        (
+            json!({"model_type": "qwen3_5_text", "full_attention_interval": 9}),
+            "no layer of attention",
+        ),
+        (json!({"model_type": "qwen3_5_text", "head_dim": 12}), "RoPE 3 dimensions"),
+        (json!({"model_type": "gpt_oss", "swiglu_limit": 0}), "swiglu_limit"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_key_value_heads": 3}), "3 key-value heads"),
         (json!({"hidden_size": "wide"}), "hidden_size"),
@@ -139,4 +148,49 @@ fn a_key_that_the_family_would_ignore_is_refused_unless_it_changes_nothing() {
             plain
         );
     }
+}
+
+fn gemma(mut changes: Value) -> Result<ModelSpec, String> {
+    changes["model_type"] = "gemma4_text".into();
+    changes["num_hidden_layers"] = 14.into();
+    changes.as_object_mut().unwrap().entry("vocab_size_per_layer_input").or_insert(100.into());
+    with(changes)
+}
+
+#[test]
+fn gemma_shares_the_keys_of_the_last_layer_of_each_kind() {
+    let spec = gemma(json!({"num_kv_shared_layers": 3, "use_double_wide_mlp": true})).unwrap();
+    let layers = [5, 10, 11, 12, 13].map(|layer| {
+        let it = spec.attention(layer);
+        (it.window, it.heads.dim, it.kv_from, spec.layers[layer].mlp.dense_width())
+    });
+    let expected = [
+        (None, 512, None, 96),
+        (Some(512), 256, None, 96),
+        (None, 512, Some(5), 192),
+        (Some(512), 256, Some(10), 192),
+        (None, 512, Some(5), 192),
+    ];
+    assert_eq!(layers, expected);
+    let frequencies = spec.attention(5).rope.unwrap().frequencies(512);
+    assert_eq!((frequencies.len(), frequencies.iter().rposition(|&it| it > 0.0)), (256, Some(63)));
+}
+
+#[test]
+fn what_gemma_cannot_run_is_refused_by_name() {
+    let partial = json!({"rope_theta": 1e4, "partial_rotary_factor": 0.5});
+    for (key, value) in [
+        ("use_bidirectional_attention", json!("all")),
+        ("hidden_activation", json!("silu")),
+        ("attn_logit_softcapping", json!(50)),
+        ("num_kv_shared_layers", json!(10)),
+        ("vocab_size_per_layer_input", json!(50)),
+        ("per_layer_config", json!({"03": {"intermediate_size": 8}})),
+        ("layer_types", json!(vec!["sliding_attention"; 14])),
+    ] {
+        let error = gemma(json!({key: value})).unwrap_err();
+        assert!(error.contains(key), "{error}");
+    }
+    let error = gemma(json!({"rope_parameters": {"sliding_attention": partial}})).unwrap_err();
+    assert!(error.contains("partial_rotary_factor"), "{error}");
 }

@@ -269,6 +269,15 @@ fn stored_parts(
     runs.map(move |(index, run)| (index * width, &mut run[..keys * width]))
 }
 
+/// Copies as many values as both have. A whole strip takes no call.
+#[inline(always)]
+fn copy_strip(from: &[f32], to: &mut [f32]) {
+    match (from.first_chunk::<STRIP>(), to.first_chunk_mut()) {
+        (Some(from), Some(to)) => *to = *from,
+        _ => to.iter_mut().zip(from).for_each(|(to, from)| *to = *from),
+    }
+}
+
 /// Some tokens of one head of a sequence.
 struct Tokens<'a> {
     queries: &'a [f32],
@@ -303,7 +312,7 @@ impl Tokens<'_> {
                 let mut padded = [[0.0; LANES]; PANELS];
                 for token in self.range.clone() {
                     let ((decay, strength), value) = (self.gates[token], value(token));
-                    padded.as_flattened_mut()[..value.len()].copy_from_slice(value);
+                    copy_strip(value, padded.as_flattened_mut());
                     let mut change = recalled;
                     for p in 0..PANELS {
                         let error =
@@ -325,7 +334,7 @@ impl Tokens<'_> {
                         }
                     }
                     let sums: [_; PANELS] = from_fn(|p| simd.store(sums[p]));
-                    output(token).copy_from_slice(&sums.as_flattened()[..value.len()]);
+                    copy_strip(sums.as_flattened(), output(token));
                 }
             },
         );

@@ -43,6 +43,7 @@ impl Bill {
 pub(super) struct Layers {
     hidden: usize,
     vocab: usize,
+    per_layer_input: usize,
     /// Each kind, and how many layers have it.
     mixers: Vec<(Mixer, usize)>,
     mlps: Vec<(Mlp, usize)>,
@@ -83,6 +84,7 @@ impl Layers {
             collectives: Collectives::new(profile, setup.wiring)?,
             hidden: model.hidden,
             vocab: model.vocab,
+            per_layer_input: model.per_layer_input,
             mixers: model.mixers(),
             mlps: model.mlps(),
             formats,
@@ -110,8 +112,19 @@ impl Layers {
                 self.linear(&mut bill, tokens, matrix, self.formats.feed_forward, layers);
             }
         }
-        let layers = self.mlps.iter().map(|(_, layers)| layers).sum::<usize>() as f64;
-        let stream = tokens * hidden as f64;
+        let layers: usize = self.mlps.iter().map(|(_, layers)| layers).sum();
+        if let width @ 1.. = self.per_layer_input {
+            // The projection of the embedding, and then each layer's gate and down projection.
+            let all = [
+                ((layers * width, hidden), 1),
+                ((width, hidden), layers),
+                ((hidden, width), layers),
+            ];
+            for (matrix, times) in all {
+                self.linear(&mut bill, tokens, matrix, WeightFormat::Bf16, times);
+            }
+        }
+        let (layers, stream) = (layers as f64, tokens * hidden as f64);
         bill.parts[Part::Launch] += layers * SMALL_KERNELS * SMALL_KERNEL_S;
         bill.parts[Part::Pointwise] += layers * self.device.stream(POINTWISE_BYTES * stream).memory;
         bill.parts += self.collectives.all_reduce(tp, 2.0 * stream) * (2.0 * layers);
