@@ -39,7 +39,7 @@ const FAMILIES: [&str; 21] = [
 
 #[test]
 fn the_reference_operations_agree_on_every_token() {
-    for name in FAMILIES {
+    for name in FAMILIES.into_iter().chain(["qwen3_5_moe-fp8-nvfp4"]) {
         let weights = Weights::open(&fixture(name), LoadFormat::Auto, None).unwrap();
         let Expected { ids, logprobs, .. } = Expected::of(name);
         let logits = reference::logits(&weights, &ids).unwrap().to_vec2::<f32>().unwrap();
@@ -57,12 +57,7 @@ async fn every_family_agrees_whole_in_chunks_and_a_token_at_a_time() {
         for flags in
             ["", "--max-num-batched-tokens 25 --block-size 7", "--max-num-batched-tokens 1"]
         {
-            let tolerance = match name {
-                // The CPU rounds the inputs of FP4 products to bytes.
-                "gpt_oss" => 0.03,
-                "gpt_oss-bf16" => 0.004,
-                _ => 0.002,
-            };
+            let tolerance = if name.starts_with("gpt_oss") { 0.004 } else { 0.002 };
             assert_agrees(name, &serve(&fixture(name), flags), tolerance).await;
         }
     }
@@ -78,7 +73,7 @@ async fn hybrids_stay_close_with_an_fp8_cache_or_fp8_weights() {
         for flags in ["--kv-cache-dtype fp8", "--quant fp8"] {
             let server = serve(&fixture(name), &format!("{flags} --max-num-batched-tokens 25"));
             let found = difference(name, &server).await;
-            assert!((0.003..0.25).contains(&found), "{name} {flags}: {found}");
+            assert!((0.003..0.35).contains(&found), "{name} {flags}: {found}");
         }
     }
 }

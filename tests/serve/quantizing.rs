@@ -13,6 +13,7 @@ use crate::client::until;
 use crate::families::HYBRIDS;
 use crate::process::{TINY, terrace};
 use crate::quality::report;
+use crate::reference::prompt_logprobs;
 
 fn quantize(model: impl AsRef<Path>, flags: &str, output: &Path) -> Value {
     report(&format!("quantize {} {flags} --output {}", model.as_ref().display(), output.display()))
@@ -135,7 +136,9 @@ async fn the_parts_beside_a_text_model_are_copied_and_left_out_of_its_quantizati
     ] {
         assert!(ignored.contains(&module.into()), "{module}");
     }
-    assert_agrees(name, &serve(output.path(), ""), 0.2).await;
+    let [written, original] = [output.path(), &fixture(name)].map(|it| serve(it, "--quant fp8"));
+    let ids = Expected::of(name).ids;
+    assert_eq!(prompt_logprobs(&written, &ids).await, prompt_logprobs(&original, &ids).await);
 }
 
 fn with_tokenizer(name: &str) -> tempfile::TempDir {
