@@ -8,6 +8,7 @@ mod bench;
 mod chat;
 mod engine;
 mod eval;
+mod frontend;
 mod grammar;
 mod measure;
 mod metrics;

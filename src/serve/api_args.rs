@@ -33,6 +33,9 @@ pub(super) struct ApiArgs {
     /// Connections that may be open; further ones wait
     #[arg(long, value_name = "N", default_value_t = ApiOptions::default().max_connections, value_parser = count(1..=1 << 20))]
     max_connections: usize,
+    /// Memory for the answers of /v1/responses that `previous_response_id` can name; 0 keeps none
+    #[arg(long, value_name = "MIB", default_value_t = ApiOptions::default().response_store_bytes >> 20, value_parser = count(0..=1 << 20))]
+    response_store_mib: usize,
 
     /// Sampling defaults: auto reads the model's generation_config.json, DIR another's, and vllm none
     #[arg(long, value_name = "auto|vllm|DIR", default_value = "auto", help_heading = "Chat")]
@@ -79,6 +82,7 @@ impl ApiArgs {
         options.client_timeout = Duration::from_secs(self.client_timeout as u64);
         options.shutdown_timeout = Duration::from_secs(self.shutdown_timeout as u64);
         options.max_connections = self.max_connections;
+        options.response_store_bytes = self.response_store_mib << 20;
         options.call_format = self.tool_call_parser;
         options.reasoning_format = self.reasoning_parser;
         options.template_variables = self.default_chat_template_kwargs.clone().unwrap_or_default();

@@ -74,8 +74,12 @@ impl Family {
     }
 
     pub(crate) async fn saying(&self, text: &str) -> Client {
+        self.saying_in_turn(&[text]).await
+    }
+
+    pub(crate) async fn saying_in_turn(&self, texts: &[&str]) -> Client {
         let tokenizer = Tokenizer::from_folder(self.folder().path()).unwrap();
-        let tokens = tokenizer.encode(text, false).unwrap();
+        let tokens = texts.iter().map(|text| tokenizer.encode(text, false).unwrap()).collect();
         Setup { tokenizer, ..Setup::roomy() }.start_with_tokens("script", tokens).await.0
     }
 

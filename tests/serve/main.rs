@@ -1,8 +1,10 @@
 //! The server as its clients and operators meet it: over HTTP, and from the command line.
 
 mod access;
+mod agents;
 mod checkpoints;
 mod client;
+mod dialects;
 mod downloads;
 mod draining;
 mod fairness;

@@ -21,7 +21,9 @@ pub(crate) const LIMITS: Limits = Limits {
 };
 
 struct Script {
-    tokens: Vec<u32>,
+    /// One for each longer prompt in turn. The last is for all further ones.
+    answers: VecDeque<Vec<u32>>,
+    prompt_len: Option<usize>,
     /// Each step waits for a message, until the sender is dropped.
     permits: Receiver<Result<(), BackendError>>,
     steps: VecDeque<Vec<ChunkOutput>>,
@@ -36,11 +38,16 @@ impl Backend for Script {
         let output = |chunk: &Chunk| {
             let sampled = chunk.sample.as_ref().map(|sample| {
                 let at = chunk.start + chunk.len - sample.prompt_len;
-                SampledToken { token: self.tokens[at % self.tokens.len()], logprobs: None }
+                let before = self.prompt_len.replace(sample.prompt_len);
+                if self.answers.len() > 1 && before.is_some_and(|len| len < sample.prompt_len) {
+                    self.answers.pop_front();
+                }
+                SampledToken { token: self.answers[0][at % self.answers[0].len()], logprobs: None }
             });
             ChunkOutput { prompt_logprobs: Vec::new(), sampled }
         };
-        self.steps.push_back(batch.chunks.iter().map(output).collect());
+        let outputs = batch.chunks.iter().map(output).collect();
+        self.steps.push_back(outputs);
         Ok(())
     }
 
@@ -85,12 +92,16 @@ impl Setup {
     }
 
     pub(crate) async fn start(self, name: &str, bytes: &[u8]) -> (Client, Gate) {
-        self.start_with_tokens(name, bytes.iter().map(|&byte| byte.into()).collect()).await
+        self.start_with_tokens(name, [bytes.iter().map(|&byte| byte.into()).collect()].into()).await
     }
 
-    pub(crate) async fn start_with_tokens(self, name: &str, tokens: Vec<u32>) -> (Client, Gate) {
+    pub(crate) async fn start_with_tokens(
+        self,
+        name: &str,
+        answers: VecDeque<Vec<u32>>,
+    ) -> (Client, Gate) {
         let (gate, permits) = channel();
-        let backend = Script { tokens, permits, steps: VecDeque::new() };
+        let backend = Script { answers, prompt_len: None, permits, steps: VecDeque::new() };
         (self.serve(name, Box::new(backend)).await, gate)
     }
 

@@ -125,6 +125,26 @@ async fn a_llama_template_is_recognized_and_its_call_has_no_content() {
 }
 
 #[tokio::test]
+async fn several_calls_can_be_sent_back_to_a_template_that_takes_one() {
+    let check = "{% for m in messages if m.tool_calls and m.tool_calls[1] %}{{ raise_exception('one') }}{% endfor %}";
+    let [f, g] = ["f", "g"].map(|name| format!(r#"{{"name": "{name}", "parameters": {{}}}}"#));
+    let client = saying(Some(&format!("{check}{LLAMA}")), &format!("{f}; {g}")).await;
+    let prompt = rendered(&client, second_turn(&client, None).await).await;
+    assert!(prompt.ends_with(&format!("?{f}42{g}42")), "{prompt}");
+}
+
+#[tokio::test]
+async fn content_beside_a_call_is_reasoning_to_a_gemma_template_that_ends_each_message() {
+    let template = include_str!("fixtures/templates/gemma.jinja");
+    let template =
+        template.replace("{{- m.content }}", "{{- m.content ~ '<turn|>' if m.content }}");
+    let call = "<|tool_call>call:f{}<tool_call|>";
+    let client = saying(Some(&template), &format!("Wait.{call}{call}")).await;
+    let prompt = rendered(&client, second_turn(&client, None).await).await;
+    assert!(prompt.contains(&format!("thought\nWait.\n<channel|>{call}")), "{prompt}");
+}
+
+#[tokio::test]
 async fn calls_and_results_reach_the_prompt_even_if_the_template_knows_no_tools() {
     let call =
         json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"a\":1}"}});
@@ -225,6 +245,7 @@ async fn bad_tools_and_unsupported_fields_are_named() {
     for (more, field) in [
         (json!({"tools": [{"type": "custom"}]}), "tools[0].type"),
         (json!({"tools": [7]}), "tools[0].function"),
+        (json!({"tools": [{"function": ["f", null, null]}]}), "tools[0].function"),
         (json!({"tools": [f, f]}), "tools[1].function.name"),
         (json!({"tools": [tool("a \"b", Value::Null)]}), "tools[0].function.name"),
         (json!({"tools": [tool("f", json!({"type": "array"}))]}), "tools[0].function.parameters"),

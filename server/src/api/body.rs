@@ -73,7 +73,7 @@ async fn read(app: &App, request: Request) -> ApiResult<(Vec<u8>, Held)> {
         let earned = Duration::from_secs_f64(bytes.len() as f64 / SLOWEST_BYTES_PER_S);
         let left = (client_timeout + earned).saturating_sub(start.elapsed()).min(client_timeout);
         let next = timeout(left, stream.next()).await.map_err(|_| {
-            app.metrics.timed_out.increment(1);
+            app.frontend.metrics.timed_out.increment(1);
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body arrived too slowly")
         })?;
         let Some(chunk) = next else { return Ok((bytes, held)) };

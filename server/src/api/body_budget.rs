@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::lanes::Lanes;
+use crate::frontend::Lanes;
 
 /// The largest request body.
 pub const MAX_BODY_BYTES: usize = 8 << 20;

@@ -14,7 +14,8 @@ use super::app::App;
 use super::body;
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::params;
+use super::{messages, params, prompts};
+use crate::frontend::RequestError;
 
 const MAX_TTL_S: f64 = 3600.0;
 
@@ -58,36 +59,40 @@ async fn follow(
         Ok((hint(fields)?, fields.flag("wait", false)?, content(app, fields)?))
     };
     let (hint, wait, content) = body::parse(app, request, parse).await?;
-    let accepted = app.worker.core.hint(hint, content.block_hashes().clone()).await;
-    let end = accepted.ok_or_else(ApiError::worker_stopped)?.map_err(|refusal| {
+    let accepted = app.frontend.worker.core.hint(hint, content.block_hashes().clone()).await;
+    let end = accepted.ok_or_else(RequestError::worker_stopped)?.map_err(|refusal| {
         let status = match refusal {
             HintRefusal::TooMany => StatusCode::TOO_MANY_REQUESTS,
             HintRefusal::NoLowerTier => StatusCode::BAD_REQUEST,
         };
         ApiError::new(status, refusal.to_string())
     })?;
-    let held = if wait { Some(end.await.map_err(|_| ApiError::worker_stopped())?) } else { None };
+    let held =
+        if wait { Some(end.await.map_err(|_| RequestError::worker_stopped())?) } else { None };
     let mut answer = whereabouts(app, &content).await?;
     if let (Hint::Prefetch(_), Some(blocks)) = (hint, held) {
-        answer["held_tokens"] = (blocks * app.limits.block_size).into();
+        answer["held_tokens"] = (blocks * app.frontend.limits.block_size).into();
     }
     Ok(Json(answer))
 }
 
 async fn whereabouts(app: &App, content: &Content) -> ApiResult<Value> {
     let hashes = content.block_hashes().clone();
-    let found = app.worker.core.ask(move |scheduler| scheduler.lookup(&hashes).1).await;
-    let blocks = found.ok_or_else(ApiError::worker_stopped)?;
-    let cached = by_tier(PerTier(blocks.0.map(|blocks| blocks * app.limits.block_size)));
+    let found = app.frontend.worker.core.ask(move |scheduler| scheduler.lookup(&hashes).1).await;
+    let blocks = found.ok_or_else(RequestError::worker_stopped)?;
+    let cached = by_tier(PerTier(blocks.0.map(|blocks| blocks * app.frontend.limits.block_size)));
     Ok(json!({"tokens": content.known(), "cached": cached}))
 }
 
 /// The prompt, tokenized and hashed as a completion of it would be.
 fn content(app: &App, fields: &mut Fields) -> ApiResult<Content> {
-    let hasher = app.namespace.hasher(params::cache_salt(fields)?.as_deref());
+    let hasher = app.frontend.namespace.hasher(params::cache_salt(fields)?.as_deref());
     let prompt = match fields.take("messages")? {
-        Some(messages) => app.within_context("messages", app.chat_prompt(messages, fields)?.0)?,
-        None => app.take_prompts(fields, 1)?.remove(0),
+        Some(messages) => app.frontend.within_context(
+            "messages",
+            app.frontend.chat_prompt(messages::conversation(messages, fields)?)?,
+        )?,
+        None => prompts::take(&app.frontend, fields, 1)?.remove(0),
     };
     Ok(Content::from_tokens(Arc::unwrap_or_clone(prompt.tokens), hasher))
 }

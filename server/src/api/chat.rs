@@ -8,18 +8,14 @@ use serde_json::{Value, json};
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
 use super::app::App;
-use super::choice::{Delta, TokenLogprobs};
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::params::Params;
 use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
-use super::request::ParsedRequest;
-use super::structured_output;
+use super::{messages, structured_output};
 use crate::Tokenizer;
-use crate::chat::{AnswerParts, CallPart, Splitter};
-use crate::grammar::Grammar;
-use crate::schema::Obstacles;
+use crate::chat::{AnswerParts, CallPart};
+use crate::frontend::{Delta, GenerationRequest, Params, TokenLogprobs};
 
 const CHAT: Dialect = Dialect {
     id_prefix: "chatcmpl",
@@ -35,8 +31,7 @@ pub(super) async fn create(State(app): State<Arc<App>>, request: Request) -> Api
     answer(app, request, &CHAT).await
 }
 
-fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
-    let mut params = Params::take(app, fields)?;
+fn parse(app: &App, fields: &mut Fields, mut params: Params) -> ApiResult<GenerationRequest> {
     params.sampling.logprobs = match (
         fields.flag("logprobs", false)?,
         fields.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?,
@@ -50,23 +45,9 @@ fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
     if fields.flag("echo", false)? {
         return Err(ApiError::invalid("echo", "only /v1/completions can echo its prompt"));
     }
-    let (prompt, tools, thinking) = app.chat_prompt(fields.require("messages")?, fields)?;
-    let mut obstacles = Obstacles::default();
-    let (field, content) = structured_output::take(fields, &mut obstacles)?.unzip();
-    let (sought, calls) = tools.calls(&app.chat, content.is_some(), &mut obstacles)?;
-    let field = field.or(calls.is_some().then(|| "tools".into()));
-    let (shows_reasoning, has_grammar) = (fields.flag("include_reasoning", true)?, field.is_some());
-    let splitter = Splitter { thinking, calls: sought, shows_reasoning, has_grammar }.if_needed();
-    Ok(ParsedRequest {
-        field: "messages",
-        prompts: vec![prompt],
-        params,
-        echo: false,
-        default_max_tokens: usize::MAX,
-        grammar: field.map(|field| (field, Grammar { thinking, calls, content })),
-        obstacles,
-        splitter,
-    })
+    let conversation = messages::conversation(fields.require("messages")?, fields)?;
+    let output = structured_output::take(fields)?;
+    Ok(GenerationRequest::chat(&app.frontend, conversation, output, params)?)
 }
 
 fn content(delta: Delta, streamed: bool) -> (&'static str, Value) {

@@ -8,18 +8,13 @@ use serde_json::{Value, json};
 use terrace_scheduler::{MAX_TOP_LOGPROBS, TokenId};
 
 use super::app::App;
-use super::choice::TokenLogprobs;
 use super::error::ApiResult;
 use super::fields::Fields;
-use super::params::Params;
 use super::pieces::Pieces;
 use super::reply::{Dialect, answer};
-use super::request::ParsedRequest;
-use super::structured_output;
+use super::{prompts, structured_output};
 use crate::Tokenizer;
-use crate::chat::Thinking;
-use crate::grammar::Grammar;
-use crate::schema::Obstacles;
+use crate::frontend::{GenerationRequest, Params, TokenLogprobs};
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -38,26 +33,13 @@ pub(super) async fn create(State(app): State<Arc<App>>, request: Request) -> Api
     answer(app, request, &COMPLETIONS).await
 }
 
-fn parse(app: &App, fields: &mut Fields) -> ApiResult<ParsedRequest> {
-    let (mut params, echo) = (Params::take(app, fields)?, fields.flag("echo", false)?);
+fn parse(app: &App, fields: &mut Fields, mut params: Params) -> ApiResult<GenerationRequest> {
+    let echo = fields.flag("echo", false)?;
+    params.default_max_tokens = DEFAULT_MAX_TOKENS;
     params.sampling.logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
     params.sampling.prompt_logprobs = params.sampling.logprobs.filter(|_| echo);
-    let prompts = app.take_prompts(fields, app.max_choices / params.n)?;
-    let mut obstacles = Obstacles::default();
-    let grammar = structured_output::take(fields, &mut obstacles)?.map(|(field, output)| {
-        (field, Grammar { thinking: Thinking::Never, calls: None, content: Some(output) })
-    });
-    let (field, default_max_tokens) = ("prompt", DEFAULT_MAX_TOKENS);
-    Ok(ParsedRequest {
-        field,
-        prompts,
-        params,
-        echo,
-        default_max_tokens,
-        grammar,
-        obstacles,
-        splitter: None,
-    })
+    let prompts = prompts::take(&app.frontend, fields, app.frontend.max_choices / params.n)?;
+    Ok(GenerationRequest::completion(prompts, structured_output::take(fields)?, params, echo))
 }
 
 fn logprobs(token_logprobs: Vec<TokenLogprobs>, tokenizer: Arc<Tokenizer>) -> Pieces {

@@ -25,6 +25,7 @@ const MAX_VALUES: usize = 250_000;
 const RAW_FIELDS: [&str; 2] = ["prompt", "tokens"];
 
 /// The fields of a body that have not been taken yet. `null` counts as absent.
+#[derive(Default)]
 pub(super) struct Fields {
     /// Who sent them.
     pub(super) tenant: Tenant,
@@ -66,6 +67,16 @@ impl Fields {
             Some(slot) => slot.take().map_or(Ok(None), |raw| convert_raw(name, &raw)),
             None => self.parsed.swap_remove(name).map_or(Ok(None), |value| convert(name, value)),
         }
+    }
+
+    /// A copy of a field that is left to be taken.
+    pub(super) fn peek(&self, name: &str) -> Value {
+        self.parsed.get(name).cloned().unwrap_or_default()
+    }
+
+    /// All that are left, to be read on another thread.
+    pub(super) fn take_all(&mut self) -> Self {
+        std::mem::take(self)
     }
 
     pub(super) fn require<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<T> {

@@ -11,6 +11,7 @@ use axum::response::{IntoResponse, Response};
 use super::app::App;
 use super::body;
 use super::error::ApiError;
+use crate::frontend::RequestError;
 use crate::peer;
 
 /// A request that passes carries its [`Tenant`](super::keys::Tenant) as an extension.
@@ -25,13 +26,13 @@ pub(super) async fn pass(
     }
     let refusal = match app.options.keys.admit(request.headers()) {
         None => {
-            app.metrics.unauthorized.increment(1);
-            let problem = "this server needs a valid API key, sent as `Authorization: Bearer KEY`";
+            app.frontend.metrics.unauthorized.increment(1);
+            let problem = "this server needs a valid API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`";
             ApiError::new(StatusCode::UNAUTHORIZED, problem).with_code("invalid_api_key")
         }
         // Peers may still come for blocks that were prefilled for them.
-        Some(_) if path != peer::ROUTE && app.draining.load(Ordering::Relaxed) => {
-            ApiError::shutting_down()
+        Some(_) if path != peer::ROUTE && app.frontend.draining.load(Ordering::Relaxed) => {
+            RequestError::shutting_down().into()
         }
         Some(tenant) => {
             request.extensions_mut().insert(tenant);

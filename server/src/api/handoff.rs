@@ -1,5 +1,5 @@
-//! The server's part in a handoff between processes: the `kv_transfer_params` that a router relays,
-//! and the route by which peers connect.
+//! The HTTP side of a handoff between processes: what a prefill request answers with, and the route
+//! by which peers connect.
 
 use std::sync::Arc;
 
@@ -7,148 +7,23 @@ use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde::Deserialize;
-use serde_json::{Value, json};
-use terrace_kvcache::PeerId;
-use terrace_scheduler::{RequestId, RequestPart, Role};
+use serde_json::Value;
 
-use super::app::{App, MAX_CHOICES};
+use super::app::App;
 use super::error::{ApiError, ApiResult};
-use super::fields::Fields;
-use crate::peer::{Network, PROTOCOL};
-use crate::worker::Core;
+use crate::frontend::{Generation, TRANSFER_FIELD};
+use crate::peer::PROTOCOL;
 
-const FIELD: &str = "kv_transfer_params";
-/// The most leases that a refused request ends. Any more run out by themselves.
-const MAX_LEASES: usize = 128;
-
-/// Whether a request is a prefill or a decode request, by what the router put in it.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct TransferParams {
-    do_remote_decode: Option<bool>,
-    do_remote_prefill: Option<bool>,
-    remote_engine_id: Option<String>,
-    /// The lease of each choice. Blocks themselves are asked for by hash.
-    remote_block_ids: Option<Vec<u64>>,
-    remote_host: Option<String>,
-    remote_port: Option<u16>,
-    /// The prompt tokens that the prefill worker found in its cache.
-    remote_cached_tokens: Option<usize>,
-    /// Whether the prefill worker gives each API key its own cache namespace.
-    remote_keys_isolated: Option<bool>,
+/// The address that a request was sent to.
+pub(super) fn host(request: &Request) -> Option<Authority> {
+    request.headers().get(header::HOST)?.as_bytes().try_into().ok()
 }
 
-/// A request's part in a handoff. If the request is refused, dropping this ends its leases.
-pub(super) struct Handover {
-    params: TransferParams,
-    /// The configured peer that had the prefill request. Any other is not contacted.
-    source: Option<(PeerId, Core)>,
-}
-
-impl Drop for Handover {
-    fn drop(&mut self) {
-        if let Some((peer, core)) = &self.source {
-            let leases = self.params.remote_block_ids.iter().flatten().take(MAX_LEASES);
-            leases.for_each(|&lease| core.end_lease(*peer, lease));
-        }
-    }
-}
-
-impl Handover {
-    pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Self> {
-        let mut params: TransferParams = fields.take(FIELD)?.unwrap_or_default();
-        // A request may wait long, and must not keep more of its body than it needs.
-        let [engine, host] = [&mut params.remote_engine_id, &mut params.remote_host]
-            .map(|text| text.take().unwrap_or_default());
-        if let Some(leases) = &mut params.remote_block_ids {
-            leases.truncate(MAX_CHOICES);
-            leases.shrink_to_fit();
-        }
-        let mut handover = Self { params, source: None };
-        if handover.is_prefill() {
-            return match app.open_network()?.role {
-                Role::Decode => {
-                    Err(ApiError::invalid(FIELD, "this server runs with --role decode"))
-                }
-                _ => Ok(handover),
-            };
-        }
-        if let (Some(network), Some(true)) = (&app.network, handover.params.do_remote_prefill) {
-            let peer =
-                network.find(&engine, &host, handover.params.remote_port.unwrap_or_default());
-            let isolated = handover.params.remote_keys_isolated.unwrap_or(false);
-            if peer.is_none() {
-                tracing::warn!(
-                    "a request was prefilled by a worker that is no --kv-peer; computing it again"
-                );
-            } else if isolated != app.options.keys.are_isolated() {
-                tracing::warn!(
-                    "a request was prefilled in another cache namespace; computing it again (give all workers the same API keys)"
-                );
-            }
-            handover.source = peer.map(|peer| (peer, app.worker.core.clone()));
-        }
-        Ok(handover)
-    }
-
-    /// The id for a choice. That of a prefill request names its lease, which any client could end
-    /// if it could guess it. It stays below 2^53, as a router may read numbers as floats.
-    pub(super) fn new_id(&self, app: &App) -> RequestId {
-        match self.is_prefill() {
-            true => RequestId(rand::random_range(1 << 52..1 << 53)),
-            false => app.worker.new_id(),
-        }
-    }
-
-    pub(super) fn is_prefill(&self) -> bool {
-        self.params.do_remote_decode == Some(true)
-    }
-
-    /// The part of a choice that this process has.
-    pub(super) fn part(&self, index: usize) -> RequestPart {
-        match self.source {
-            Some((peer, _)) => {
-                let lease =
-                    self.params.remote_block_ids.as_ref().and_then(|leases| leases.get(index));
-                RequestPart::Decode { peer, lease: lease.copied().unwrap_or(u64::MAX) }
-            }
-            None if self.is_prefill() => RequestPart::Prefill,
-            None => RequestPart::Whole,
-        }
-    }
-
-    /// Leaves the leases to the scheduler, which has the request now.
-    pub(super) fn submitted(&mut self) {
-        self.source = None;
-    }
-
-    /// The prompt tokens that neither worker computed, of a request that found `cached` here and
-    /// pulled `pulled` more.
-    pub(super) fn reused(&self, cached: usize, pulled: usize) -> usize {
-        self.params.remote_cached_tokens.unwrap_or(0).clamp(cached, cached + pulled)
-    }
-
-    /// What a prefill request answers with. `host` is the address that the router reached it by.
-    pub(super) fn reply(
-        &self,
-        app: &App,
-        host: Option<&Authority>,
-        leases: &[RequestId],
-        cached_tokens: usize,
-    ) -> Option<(&'static str, Value)> {
-        let network = app.network.as_ref().filter(|_| self.is_prefill())?;
-        let params = json!({
-            "do_remote_decode": false,
-            "do_remote_prefill": true,
-            "remote_engine_id": network.engine(),
-            "remote_block_ids": leases.iter().map(|id| id.0).collect::<Vec<_>>(),
-            "remote_host": host.map(Authority::host),
-            "remote_port": host.map(|host| host.port_u16().unwrap_or(80)),
-            "remote_cached_tokens": cached_tokens,
-            "remote_keys_isolated": app.options.keys.are_isolated(),
-        });
-        Some((FIELD, params))
+/// Adds what a router passes on to the decode request, if this is a prefill request.
+pub(super) fn add_to_reply(reply: &mut Value, generation: &Generation, host: Option<&Authority>) {
+    let host = host.map(|host| (host.host(), host.port_u16().unwrap_or(80)));
+    if let Some(params) = generation.handover(host) {
+        reply[TRANSFER_FIELD] = params;
     }
 }
 
@@ -157,30 +32,14 @@ pub(super) async fn connect(
     State(app): State<Arc<App>>,
     mut request: Request,
 ) -> ApiResult<Response> {
-    let network = app.open_network()?.clone();
+    let network = app.frontend.open_network()?.clone();
     if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != PROTOCOL) {
         let problem = format!("this route is for peers, which upgrade to {PROTOCOL}");
         return Err(ApiError::new(StatusCode::UPGRADE_REQUIRED, problem));
     }
-    if !network.accept(hyper::upgrade::on(&mut request), app.worker.core.clone()) {
+    if !network.accept(hyper::upgrade::on(&mut request), app.frontend.worker.core.clone()) {
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many peers are connected"));
     }
     let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
-}
-
-impl App {
-    /// The network, if peers may connect.
-    fn open_network(&self) -> ApiResult<&Arc<Network>> {
-        let closed = |why| Err(ApiError::new(StatusCode::FORBIDDEN, why));
-        match &self.network {
-            Some(network) if network.has_secret || self.on_loopback.get() == Some(&true) => {
-                Ok(network)
-            }
-            Some(_) => closed(
-                "this server is not on loopback, so it hands over blocks only with --kv-secret-file",
-            ),
-            None => closed("this backend has no blocks to hand over"),
-        }
-    }
 }

@@ -45,21 +45,33 @@ impl ApiKeys {
         if self.hashes.is_empty() {
             return Some(Tenant::default());
         }
-        let (scheme, key) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        let offered = blake3::hash(key.trim().as_bytes());
+        let text = |name: &str| headers.get(name)?.to_str().ok();
+        let bearer = text(header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        // Anthropic's clients send either header, and some both.
+        let mut offered = bearer.map(|(_, key)| key).into_iter().chain(text("x-api-key"));
+        offered.find_map(|key| self.tenant_of(blake3::hash(key.trim().as_bytes())))
+    }
+
+    fn tenant_of(&self, offered: blake3::Hash) -> Option<Tenant> {
         let is_known = self.hashes.iter().fold(false, |any, key| any | (*key == offered));
         // Only the key itself goes in, so it has the same namespace on every worker and after a
         // restart, whichever other keys there are.
         let namespace =
             || blake3::derive_key("terrace key namespace, version 1", offered.as_bytes());
-        (is_known && scheme.eq_ignore_ascii_case("bearer"))
-            .then(|| Tenant(self.are_isolated().then(|| namespace().into())))
+        let namespace = self.are_isolated().then(|| namespace().into());
+        is_known.then_some(Tenant { key: Some(offered), namespace })
     }
 }
 
-/// Whose cached blocks a request may use. The default is the namespace that is no key's own.
+/// Who sent a request. The default is anyone, on a server with no keys.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tenant(Option<blake3::Hash>);
+pub(super) struct Tenant {
+    /// The hash of the API key.
+    pub(super) key: Option<blake3::Hash>,
+    /// Whose cached blocks it may use. `None` is the namespace that is no key's own.
+    namespace: Option<blake3::Hash>,
+}
 
 impl Tenant {
     /// The salt for the blocks of a request that asks for `cache_salt`.
@@ -67,7 +79,7 @@ impl Tenant {
     /// Lookups, hints, routing, handoff and recordings all know a prompt only by its salted block
     /// hashes. The tenant's part has a fixed length, so no `cache_salt` leads into another's.
     pub(super) fn salt(self, cache_salt: Option<String>) -> Option<String> {
-        let Some(namespace) = self.0 else { return cache_salt };
+        let Some(namespace) = self.namespace else { return cache_salt };
         Some(cache_salt.map_or_else(|| namespace.to_string(), |salt| format!("{namespace}/{salt}")))
     }
 }

@@ -36,7 +36,7 @@ pub(super) async fn serve(
     let upkeep = async {
         loop {
             sleep(METRICS_UPKEEP).await;
-            app.metrics.registry.run_upkeep();
+            app.frontend.metrics.registry.run_upkeep();
         }
     };
     let end = async {
@@ -61,14 +61,15 @@ async fn accept(
     while let Ok(place) = room.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let closing = (!app.draining.load(Ordering::Relaxed)).then(|| closing.subscribe());
+                let closing =
+                    (!app.frontend.draining.load(Ordering::Relaxed)).then(|| closing.subscribe());
                 let (app, router) = (app.clone(), router.clone());
                 tokio::spawn(async move {
-                    app.metrics.connections.increment(1);
+                    app.frontend.metrics.connections.increment(1);
                     if let Err(error) = converse(&app, router, stream, closing).await {
                         tracing::debug!("a connection ended: {error}");
                     }
-                    app.metrics.connections.decrement(1);
+                    app.frontend.metrics.connections.decrement(1);
                     drop(place);
                 });
             }
@@ -98,8 +99,11 @@ async fn converse(
     let mut builder = http1::Builder::new();
     // The time for a head starts when the answer before it ends, so it covers idleness too.
     builder.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(BUFFER_BYTES);
-    let stream =
-        TokioIo::new(WriteTimeout::new(stream, client_timeout, app.metrics.timed_out.clone()));
+    let stream = TokioIo::new(WriteTimeout::new(
+        stream,
+        client_timeout,
+        app.frontend.metrics.timed_out.clone(),
+    ));
     let connection = builder.serve_connection(stream, TowerToHyperService::new(router));
     let mut connection = pin!(connection.with_upgrades());
     let Some(mut closing) = closing else { return connection.await };
@@ -113,19 +117,20 @@ async fn converse(
 async fn drain(app: &App, closing: &watch::Sender<()>) {
     let limit = app.options.shutdown_timeout;
     tracing::info!("shutting down; requests in progress have {} seconds", limit.as_secs());
-    app.draining.store(true, Ordering::Relaxed);
+    app.frontend.draining.store(true, Ordering::Relaxed);
     closing.send_replace(());
     let settled = async {
         closing.closed().await;
         // Peers have yet to pull leased blocks, and the disk tier may be writing.
-        while app.worker.core.ask(|core| core.leases() == 0 && core.is_idle()).await == Some(false)
+        while app.frontend.worker.core.ask(|core| core.leases() == 0 && core.is_idle()).await
+            == Some(false)
         {
             sleep(Duration::from_millis(20)).await;
         }
     };
     if timeout(limit, settled).await.is_err() {
         tracing::warn!("the time to shut down is over; cutting off what is still in progress");
-        app.worker.stop();
+        app.frontend.worker.stop();
         timeout(LAST_WORDS, closing.closed()).await.ok();
     }
 }

@@ -1,29 +1,28 @@
 //! The HTTP server and its routes.
 
+mod anthropic;
 mod app;
+mod blocks;
 mod body;
 mod body_budget;
 mod cache;
 mod chat;
-mod choice;
-mod compile;
-mod compiler;
 mod completions;
+mod content;
 mod error;
 mod fields;
 mod gate;
-mod generation;
 mod handoff;
 mod keys;
-mod lanes;
 mod listen;
 mod messages;
 mod options;
 mod params;
 mod pieces;
-mod prompt;
+mod prompts;
 mod reply;
-mod request;
+mod response_store;
+mod responses;
 mod sampling;
 mod sampling_defaults;
 mod status;
@@ -35,8 +34,7 @@ mod unsupported;
 mod write_timeout;
 
 use std::io;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
@@ -46,19 +44,16 @@ use tokio::net::TcpListener;
 use self::app::App;
 use self::body_budget::Budget;
 pub use self::body_budget::MAX_BODY_BYTES;
-use self::compiler::Compiler;
 use self::error::ApiError;
 pub use self::keys::ApiKeys;
 pub use self::options::ApiOptions;
+use self::response_store::ResponseStore;
 pub use self::sampling_defaults::SamplingDefaults;
-use crate::chat::ChatFormat;
-use crate::grammar::Grammars;
-use crate::metrics::Metrics;
+use crate::frontend::{Frontend, FrontendOptions};
 use crate::peer;
-use crate::worker::Worker;
 use crate::{Engine, Recording, Tokenizer};
 
-/// A running engine behind the OpenAI API.
+/// A running engine behind OpenAI's and Anthropic's APIs.
 pub struct Server(Arc<App>);
 
 impl Server {
@@ -66,47 +61,29 @@ impl Server {
     pub fn new(
         name: String,
         engine: Engine,
-        mut tokenizer: Tokenizer,
+        tokenizer: Tokenizer,
         options: ApiOptions,
     ) -> io::Result<Self> {
-        let Engine { namespace, vocab, .. } = engine;
-        let (limits, max_requests) = (engine.config.limits(), engine.config.max_requests());
-        let (mut eos_tokens, network) = (engine.eos_tokens.clone(), engine.network.clone());
-        let chat =
-            ChatFormat::detect(&mut tokenizer, options.call_format, options.reasoning_format);
-        let markers = chat.calls.stop_markers().iter().filter_map(|marker| tokenizer.token(marker));
-        eos_tokens
-            .extend(markers.chain(tokenizer.eos_token()).filter(|&token| (token as usize) < vocab));
-        tracing::info!("{chat}");
-        let tokenizer = Arc::new(tokenizer);
-        let metrics = Arc::new(Metrics::new(&name, &limits, engine.block_bytes));
-        let worker = Worker::spawn(engine, Arc::clone(&metrics))?;
+        let frontend = FrontendOptions {
+            call_format: options.call_format,
+            reasoning_format: options.reasoning_format,
+            template_variables: options.template_variables.clone(),
+            grammar_trial: options.grammar_trial.clone(),
+            isolates_keys: options.keys.are_isolated(),
+        };
         Ok(Self(Arc::new(App {
+            frontend: Arc::new(Frontend::new(&name, engine, tokenizer, frontend)?),
             model: name,
+            responses: ResponseStore::new(options.response_store_bytes),
             options,
             started: jiff::Timestamp::now().as_second(),
-            grammars: Grammars::new(tokenizer.clone(), vocab, &eos_tokens),
-            tokenizer,
-            chat,
-            limits,
-            max_choices: max_requests.min(app::MAX_CHOICES),
-            namespace,
-            vocab,
-            eos_tokens,
-            worker,
-            metrics,
-            recording: OnceLock::new(),
-            network,
-            on_loopback: OnceLock::new(),
             bodies: Budget::default(),
-            compiler: Compiler::default(),
-            draining: AtomicBool::new(false),
         })))
     }
 
     /// Adds each request to `recording` as it ends. A server keeps the first one that it is given.
     pub fn record(&self, recording: Recording) {
-        self.0.recording.get_or_init(|| recording);
+        self.0.frontend.recording.get_or_init(|| recording);
     }
 
     /// Answers requests until `stop`. It then refuses new ones, and returns when those in progress
@@ -117,7 +94,7 @@ impl Server {
         stop: impl Future<Output = ()>,
     ) -> io::Result<()> {
         let address = listener.local_addr()?;
-        self.0.on_loopback.get_or_init(|| address.ip().is_loopback());
+        self.0.frontend.on_loopback.get_or_init(|| address.ip().is_loopback());
         listen::serve(self.0.clone(), router(self.0), listener, stop).await;
         Ok(())
     }
@@ -132,6 +109,10 @@ fn router(app: Arc<App>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/v1/kv/lookup", post(cache::lookup))
@@ -145,5 +126,6 @@ fn router(app: Arc<App>) -> Router {
         .fallback(unknown(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(middleware::from_fn_with_state(app.clone(), gate::pass))
+        .layer(middleware::from_fn(error::reshape))
         .with_state(app)
 }

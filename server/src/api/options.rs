@@ -19,6 +19,8 @@ pub struct ApiOptions {
     pub shutdown_timeout: Duration,
     /// Further connections wait to be accepted.
     pub max_connections: usize,
+    /// The memory for responses that a later request can go on from. With 0, none is stored.
+    pub response_store_bytes: usize,
     /// For requests that leave them out.
     pub sampling: SamplingDefaults,
     /// How the model calls tools; `None` goes by its template.
@@ -38,6 +40,7 @@ impl Default for ApiOptions {
             client_timeout: Duration::from_secs(60),
             shutdown_timeout: Duration::from_secs(25),
             max_connections: 16_384,
+            response_store_bytes: 256 << 20,
             sampling: SamplingDefaults::default(),
             call_format: None,
             reasoning_format: None,

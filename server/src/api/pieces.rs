@@ -20,11 +20,15 @@ pub(super) struct Pieces(Box<dyn Iterator<Item = String> + Send>);
 
 impl From<Value> for Pieces {
     fn from(value: Value) -> Self {
-        Self(Box::new(once(value.to_string())))
+        Self::raw(value.to_string())
     }
 }
 
 impl Pieces {
+    pub(super) fn raw(json: String) -> Self {
+        Self(Box::new(once(json)))
+    }
+
     /// A list whose items are made only when they are written.
     pub(super) fn list(items: impl Iterator<Item = impl Into<Self>> + Send + 'static) -> Self {
         let items = items.enumerate().flat_map(|(index, item)| {
@@ -35,7 +39,14 @@ impl Pieces {
 
     /// An object with the fields of the object `known`, and then `more`, whose keys need no escapes.
     pub(super) fn object<const N: usize>(known: &Value, more: [(&'static str, Self); N]) -> Self {
-        let mut start = known.to_string();
+        Self::raw_object(known.to_string(), more)
+    }
+
+    /// The same, with the known fields as the text of an object.
+    pub(super) fn raw_object<const N: usize>(
+        mut start: String,
+        more: [(&'static str, Self); N],
+    ) -> Self {
         start.pop();
         let has_fields = start.len() > 1;
         let more = more.into_iter().enumerate().flat_map(move |(index, (key, value))| {

@@ -7,32 +7,35 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::http::header;
 use axum::http::uri::Authority;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures::stream::{self, StreamExt};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::app::App;
-use super::body;
-use super::choice::{Delta, TokenLogprobs};
-use super::compile::compile;
-use super::error::ApiResult;
+use super::cache::by_tier;
+use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::generation::Generation;
-use super::params::StreamOptions;
 use super::pieces::Pieces;
-use super::request::ParsedRequest;
-use super::unsupported;
+use super::{body, handoff, params, unsupported};
 use crate::Tokenizer;
+use crate::frontend::{Delta, Finish, Generation, GenerationRequest, Params, TokenLogprobs, Usage};
+
+/// Which chunks of a stream carry the usage.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
 
 /// What tells the two completion routes apart.
 pub(super) struct Dialect {
     pub(super) id_prefix: &'static str,
     pub(super) object: &'static str,
     pub(super) chunk_object: &'static str,
-    pub(super) parse: fn(&App, &mut Fields) -> ApiResult<ParsedRequest>,
+    pub(super) parse: fn(&App, &mut Fields, Params) -> ApiResult<GenerationRequest>,
     /// The key and value that carry a choice's text, whole or streamed.
     pub(super) content: fn(Delta, bool) -> (&'static str, Value),
     /// The same for the chunk that opens each choice of a stream.
@@ -45,36 +48,56 @@ pub(super) async fn answer(
     request: Request,
     dialect: &'static Dialect,
 ) -> ApiResult<Response> {
-    let arrived = Instant::now();
-    let host = request.headers().get(header::HOST).and_then(|host| host.as_bytes().try_into().ok());
+    let (arrived, host) = (Instant::now(), handoff::host(&request));
     let parse = |app: &App, fields: &mut Fields| {
-        let mut parsed = (dialect.parse)(app, fields)?;
+        let params = params::take(app, fields, "stop")?;
+        let stream = stream_options(fields, &params)?;
+        let request = (dialect.parse)(app, fields, params)?;
         unsupported::refuse(fields)?;
-        Ok((parsed.prepare(app)?, parsed))
+        Ok((request.prepare(&app.frontend)?, stream))
     };
-    let ((mut prepared, mut parsed), held) = body::parse_and_hold(&app, request, parse).await?;
-    let mut matcher = None;
-    if let Some(grammar) = prepared.grammar.take() {
-        let obstacles = std::mem::take(&mut parsed.obstacles);
-        let (compiled, mask) =
-            compile(&app, grammar, obstacles, parsed.params.cache_salt.as_deref()).await?;
-        (matcher, parsed.params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
-    }
-    let requests = parsed.requests(&app, &prepared);
-    drop((prepared, held));
-    let reply = Reply {
-        dialect,
-        id: format!("{}-{:032x}", dialect.id_prefix, rand::random::<u128>()),
-        created: jiff::Timestamp::now().as_second(),
-        generation: Generation::start(app, parsed, requests, matcher, arrived)?,
-    };
-    match reply.generation.parsed.params.stream {
+    let ((prepared, stream), held) = body::parse_and_hold(&app, request, parse).await?;
+    let generation = Generation::start(app.frontend.clone(), prepared, arrived).await?;
+    drop(held);
+    let id = format!("{}-{:032x}", dialect.id_prefix, rand::random::<u128>());
+    let reply = Reply { app, dialect, id, created: jiff::Timestamp::now().as_second(), generation };
+    match stream {
         Some(options) => Ok(reply.streamed(options)),
         None => reply.whole(host).await,
     }
 }
 
+/// `None` if the answer is not streamed.
+fn stream_options(fields: &mut Fields, params: &Params) -> ApiResult<Option<StreamOptions>> {
+    match fields.take("stream_options")? {
+        options if params.is_streamed => Ok(Some(options.unwrap_or_default())),
+        // A router may leave in what applies only to the other request of the pair.
+        Some(_) if !params.transfer.is_prefill() => {
+            Err(ApiError::invalid("stream_options", "needs `stream: true`"))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn usage(Usage { prompt, hits, completion, .. }: Usage) -> Value {
+    json!({
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": hits.total(), "hit_tokens": by_tier(hits)},
+    })
+}
+
+fn finish_reason(finish: &Finish) -> &'static str {
+    match finish {
+        Finish::Stop | Finish::StopString(_) => "stop",
+        Finish::Length => "length",
+        Finish::ToolCalls => "tool_calls",
+    }
+}
+
 struct Reply {
+    app: Arc<App>,
     dialect: &'static Dialect,
     id: String,
     created: i64,
@@ -89,10 +112,8 @@ impl Reply {
             answers[index].append(delta);
         }
         let mut body = self.envelope(self.dialect.object);
-        body["usage"] = self.generation.usage();
-        if let Some((key, params)) = self.generation.handover(host.as_ref()) {
-            body[key] = params;
-        }
+        body["usage"] = usage(self.generation.usage());
+        handoff::add_to_reply(&mut body, &self.generation, host.as_ref());
         let choice = self.choice_writer(false);
         let choices = Pieces::list(answers.into_iter().enumerate().map(choice));
         Ok(Pieces::object(&body, [("choices", choices)]).into_response())
@@ -115,7 +136,7 @@ impl Reply {
                 }
                 Ok(None) => (options.include_usage == Some(true))
                     .then(|| (reply.chunk(None, options), None)),
-                Err(error) => Some((error.body().to_string(), None)),
+                Err(error) => Some((ApiError::from(error).body().to_string(), None)),
             }
         });
         let data = stream::iter(openings).chain(rest).chain(stream::iter(["[DONE]".into()]));
@@ -128,23 +149,24 @@ impl Reply {
         let counted = choice.is_none() || options.continuous_usage_stats == Some(true);
         let mut chunk = self.envelope(self.dialect.chunk_object);
         if options.include_usage == Some(true) {
-            chunk["usage"] = if counted { self.generation.usage() } else { Value::Null };
+            chunk["usage"] = if counted { usage(self.generation.usage()) } else { Value::Null };
         }
         Pieces::object(&chunk, [("choices", Pieces::list(choice.into_iter()))]).into_text()
     }
 
     fn envelope(&self, object: &str) -> Value {
-        json!({"id": self.id, "object": object, "created": self.created, "model": self.generation.app.model})
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.app.model})
     }
 
     /// Writes a choice from its index and delta. It can outlive the reply.
     fn choice_writer(&self, streamed: bool) -> impl Fn((usize, Delta)) -> Pieces + use<> {
-        let asked = self.generation.parsed.params.sampling.logprobs.is_some();
+        let asked = self.generation.has_logprobs();
         let (dialect, tokenizer) =
-            (self.dialect, asked.then(|| self.generation.app.tokenizer.clone()));
+            (self.dialect, asked.then(|| self.app.frontend.tokenizer.clone()));
         move |(index, mut delta)| {
             let token_logprobs = std::mem::take(&mut delta.token_logprobs);
-            let (finish, (key, content)) = (delta.finish, (dialect.content)(delta, streamed));
+            let (finish, (key, content)) =
+                (delta.finish.as_ref().map(finish_reason), (dialect.content)(delta, streamed));
             let mut choice = json!({"index": index, key: content, "finish_reason": finish});
             match tokenizer.clone() {
                 Some(tokenizer) => Pieces::object(

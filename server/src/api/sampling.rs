@@ -39,7 +39,7 @@ fn logit_bias(app: &App, fields: &mut Fields) -> ApiResult<Vec<(TokenId, f32)>> 
         let token = key
             .parse()
             .map_err(|_| ApiError::invalid(name, format!("`{key}` is not a token id")))?;
-        app.check_tokens(name, &[token])?;
+        app.frontend.check_tokens(name, &[token])?;
         match (-100.0..=100.0).contains(&bias) {
             true => Ok((token, bias)),
             false => {

@@ -29,26 +29,16 @@ pub(super) async fn model(
 }
 
 pub(super) async fn health(State(app): State<Arc<App>>) -> ApiResult<Json<Value>> {
-    match app.worker.is_alive() && !app.draining.load(Ordering::Relaxed) {
+    match app.frontend.worker.is_alive() && !app.frontend.draining.load(Ordering::Relaxed) {
         true => Ok(Json(json!({"status": "ok"}))),
-        false => Err(app.unavailable()),
-    }
-}
-
-impl App {
-    /// Why it takes no requests.
-    pub(super) fn unavailable(&self) -> ApiError {
-        match self.draining.load(Ordering::Relaxed) {
-            true => ApiError::shutting_down(),
-            false => ApiError::worker_stopped(),
-        }
+        false => Err(app.frontend.unavailable().into()),
     }
 }
 
 pub(super) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     (
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-        app.metrics.registry.render(),
+        app.frontend.metrics.registry.render(),
     )
 }
 
@@ -58,6 +48,6 @@ fn card(app: &App) -> Value {
         "object": "model",
         "created": app.started,
         "owned_by": "terrace",
-        "max_model_len": app.limits.max_model_len,
+        "max_model_len": app.frontend.limits.max_model_len,
     })
 }

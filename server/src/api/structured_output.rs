@@ -5,14 +5,8 @@ use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
-use crate::grammar::{MAX_PROPERTIES, StructuredOutput};
-use crate::schema::{self, Obstacles};
-
-/// The limits of one schema, regex or list of choices.
-const MAX_SCHEMA_BYTES: usize = 128 << 10;
-const MAX_SCHEMA_DEPTH: usize = 64;
-/// The limit of all the schemas of the tools in one grammar.
-const MAX_TOTAL_BYTES: usize = 1 << 20;
+use crate::frontend::check_size;
+use crate::grammar::StructuredOutput;
 
 #[derive(Deserialize)]
 struct ResponseFormat {
@@ -34,10 +28,7 @@ struct NamedSchema {
 }
 
 /// The structured output that the request asks for, and the field that does.
-pub(super) fn take(
-    fields: &mut Fields,
-    obstacles: &mut Obstacles,
-) -> ApiResult<Option<(String, StructuredOutput)>> {
+pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, StructuredOutput)>> {
     let mut asked: Vec<(String, &str, Value)> = Vec::new();
     let name = "response_format";
     match fields.take::<ResponseFormat>(name)?.map(|format| (format.r#type, format.json_schema)) {
@@ -57,17 +48,30 @@ pub(super) fn take(
         asked.push((format!("structured_outputs.{kind}"), kind, value.take()));
     }
     let Some((name, kind, value)) = asked.pop() else { return Ok(None) };
-    let mut output = parse(&name, kind, value)?;
-    if let StructuredOutput::Json(schema) = &mut output {
-        schema::rewrite(schema);
-        obstacles.find(schema, None);
-    }
+    let output = parse(&name, kind, value)?;
     match asked.pop() {
         Some((other, ..)) => {
             Err(ApiError::invalid(&name, format!("cannot be used with `{other}`")))
         }
         None => Ok(Some((name, output))),
     }
+}
+
+/// The same from a format of the Responses or the Messages API, which has its schema in itself.
+pub(super) fn from_format(
+    name: &str,
+    mut format: Value,
+) -> ApiResult<Option<(String, StructuredOutput)>> {
+    let Value::Object(format) = &mut format else {
+        return convert::<Option<Map<_, _>>>(name, format).map(|_| None);
+    };
+    let mut part = |key| format.swap_remove(key).unwrap_or_default();
+    let output = match convert(&format!("{name}.type"), part("type"))? {
+        FormatType::Text => return Ok(None),
+        FormatType::JsonObject => parse(name, "json_object", true.into())?,
+        FormatType::JsonSchema => parse(name, "json", part("schema"))?,
+    };
+    Ok(Some((name.into(), output)))
 }
 
 fn parse(name: &str, kind: &str, value: Value) -> ApiResult<StructuredOutput> {
@@ -90,52 +94,4 @@ fn parse(name: &str, kind: &str, value: Value) -> ApiResult<StructuredOutput> {
         },
         _ => return Err(ApiError::invalid(name, "this option is not supported")),
     })
-}
-
-/// Refuses schemas before any time goes into compiling them.
-pub(super) fn check_size<'a>(
-    name: &str,
-    schemas: impl IntoIterator<Item = &'a Value>,
-) -> ApiResult<()> {
-    let mut total = 0;
-    for schema in schemas {
-        let bytes = schema.to_string().len();
-        total += bytes;
-        let problem = match measure(schema) {
-            _ if bytes > MAX_SCHEMA_BYTES => {
-                format!("too large: the limit is {MAX_SCHEMA_BYTES} bytes")
-            }
-            _ if total > MAX_TOTAL_BYTES => {
-                format!("too large: the limit for all tools together is {MAX_TOTAL_BYTES} bytes")
-            }
-            (depth, _) if depth > MAX_SCHEMA_DEPTH => {
-                format!("too deep: it has {depth} levels, and the limit is {MAX_SCHEMA_DEPTH}")
-            }
-            (_, width) if width > MAX_PROPERTIES => {
-                format!(
-                    "too large: an object has {width} properties, and the limit is {MAX_PROPERTIES}"
-                )
-            }
-            _ => continue,
-        };
-        return Err(ApiError::invalid(name, format!("the schema is {problem}")));
-    }
-    Ok(())
-}
-
-/// The levels of a schema, and the most properties that an object in it names. The JSON parser's
-/// own limit bounds this recursion.
-fn measure(value: &Value) -> (usize, usize) {
-    let count = |keyword| match &value[keyword] {
-        Value::Array(names) => names.len(),
-        Value::Object(names) => names.len(),
-        _ => 0,
-    };
-    let inner: Vec<_> = match value {
-        Value::Array(items) => items.iter().map(measure).collect(),
-        Value::Object(fields) => fields.values().map(measure).collect(),
-        _ => return (0, 0),
-    };
-    let own = (1, count("properties").max(count("required")));
-    inner.into_iter().fold(own, |most, (depth, width)| (most.0.max(depth + 1), most.1.max(width)))
 }

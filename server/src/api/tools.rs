@@ -5,10 +5,8 @@ use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
-use super::structured_output;
-use crate::chat::{CallFormat, Calls, ChatFormat, Signature, is_name_char};
-use crate::grammar::Callable;
-use crate::schema::{self, Obstacles};
+use crate::chat::is_name_char;
+use crate::frontend::{Tool, ToolChoice, Tools};
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 128;
@@ -20,143 +18,94 @@ struct ToolFunction {
     strict: Option<bool>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum ToolChoice {
-    Auto,
-    Required,
-    Named,
-}
+/// The tools of one request, each checked as it is added.
+#[derive(Default)]
+pub(super) struct ToolList(Vec<Tool>);
 
-/// The tools that a model is offered.
-pub(super) struct Tools {
-    /// As the client wrote them, for the template.
-    pub(super) listed: Vec<Value>,
-    /// Those that may be called.
-    functions: Vec<ToolFunction>,
-    choice: ToolChoice,
-    parallel: bool,
-}
-
-impl Tools {
-    /// With `tool_choice: "none"` there are none, so the model is not tempted.
-    pub(super) fn take(fields: &mut Fields) -> ApiResult<Self> {
-        let mut listed: Vec<Value> = fields.take("tools")?.unwrap_or_default();
-        if listed.len() > MAX_TOOLS {
-            return Err(ApiError::invalid("tools", format!("may list at most {MAX_TOOLS} tools")));
+impl ToolList {
+    /// `definition` is a tool as chat completions have it, and `field` is where its name is.
+    fn add(&mut self, field: &str, definition: Value) -> ApiResult<()> {
+        if self.0.len() == MAX_TOOLS {
+            return Err(too_many());
         }
-        let mut functions: Vec<ToolFunction> = Vec::new();
-        for (index, tool) in listed.iter().enumerate() {
-            functions.push(function(&format!("tools[{index}]"), tool, &functions)?);
-        }
-        let invalid = |problem: &str| Err(ApiError::invalid("tool_choice", problem));
-        let asked = fields.take::<Value>("tool_choice")?.unwrap_or("auto".into());
-        let choice = match (asked.as_str(), asked["function"]["name"].as_str()) {
-            (Some("auto"), _) => ToolChoice::Auto,
-            (Some("none"), _) => {
-                (listed, functions) = Default::default();
-                ToolChoice::Auto
-            }
-            (Some("required"), _) if functions.is_empty() => return invalid("needs `tools`"),
-            (Some("required"), _) => ToolChoice::Required,
-            (_, Some(name)) => {
-                functions.retain(|function| function.name == name);
-                if functions.is_empty() {
-                    return invalid(&format!("`tools` has no function `{name}`"));
-                }
-                ToolChoice::Named
-            }
-            _ => {
-                return invalid(
-                    r#"must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}"#,
-                );
-            }
-        };
-        Ok(Self { listed, functions, choice, parallel: fields.flag("parallel_tool_calls", true)? })
+        let function: Map<String, Value> = convert(field, definition["function"].clone())?;
+        let ToolFunction { name, parameters, strict } = convert(field, function.into())?;
+        let kind = parameters.as_ref().and_then(|schema| schema.get("type"));
+        let (part, problem) =
+            if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_name_char) {
+                ("name", format!("must be 1 to {MAX_NAME_BYTES} letters, digits or any of _-.:/"))
+            } else if self.0.iter().any(|other| other.name == name) {
+                ("name", format!("an earlier tool is also named `{name}`"))
+            } else if kind.is_some_and(|kind| kind != "object") {
+                ("parameters", "must be the schema of an object".into())
+            } else {
+                self.0.push(Tool { name, parameters, is_strict: strict == Some(true), definition });
+                return Ok(());
+            };
+        Err(ApiError::invalid(&format!("{field}.{part}"), problem))
     }
 
-    /// The calls to look for in the answer, and those for a grammar unless the model is free to
-    /// write them as it likes. `is_structured` says that content is held to a grammar.
-    pub(super) fn calls(
-        self,
-        chat: &ChatFormat,
-        is_structured: bool,
-        obstacles: &mut Obstacles,
-    ) -> ApiResult<(Option<Calls>, Option<Callable>)> {
-        let (format, required) = (chat.calls, self.choice != ToolChoice::Auto);
-        let is_strict = |function: &ToolFunction| required || function.strict == Some(true);
-        if self.functions.is_empty() {
-            return Ok((None, None));
-        } else if is_structured && !required && format == CallFormat::Llama3 {
+    /// Adds a tool that has its name in itself, and its schema under `schema_key`.
+    pub(super) fn add_flat(
+        &mut self,
+        field: &str,
+        tool: &Value,
+        schema_key: &str,
+    ) -> ApiResult<()> {
+        let keys = [("name", "name"), ("description", "description"), ("parameters", schema_key)];
+        let present = keys.into_iter().filter(|(_, sent)| !tool[sent].is_null());
+        let mut function: Value = present.map(|(key, sent)| (key, tool[sent].clone())).collect();
+        if tool["strict"] == true {
+            function["strict"] = true.into();
+        }
+        self.add(field, json!({"type": "function", "function": function}))
+    }
+
+    pub(super) fn choose(self, choice: ToolChoice, parallel: bool) -> ApiResult<Tools> {
+        Ok(Tools::new(self.0, choice, parallel)?)
+    }
+}
+
+fn too_many() -> ApiError {
+    ApiError::invalid("tools", format!("may list at most {MAX_TOOLS} tools"))
+}
+
+/// The field `tools`, with the name of each item.
+pub(super) fn sent(fields: &mut Fields) -> ApiResult<Vec<(String, Value)>> {
+    let tools: Vec<Value> = fields.take("tools")?.unwrap_or_default();
+    if tools.len() > MAX_TOOLS {
+        return Err(too_many());
+    }
+    Ok(tools.into_iter().enumerate().map(|(at, tool)| (format!("tools[{at}]"), tool)).collect())
+}
+
+/// The `tool_choice` of either of OpenAI's APIs.
+pub(super) fn choice(asked: &Value) -> ApiResult<ToolChoice> {
+    let flat = || asked["name"].as_str().filter(|_| asked["type"] == "function");
+    match (asked.as_str(), asked["function"]["name"].as_str().or_else(flat)) {
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
+        _ => Err(ApiError::invalid(
+            "tool_choice",
+            r#"must be "none", "auto", "required" or an object that names a function"#,
+        )),
+    }
+}
+
+/// The tools of a chat completion.
+pub(super) fn take(fields: &mut Fields) -> ApiResult<Tools> {
+    let mut list = ToolList::default();
+    for (field, tool) in sent(fields)? {
+        if tool.get("type").is_some_and(|kind| kind != "function") {
             return Err(ApiError::invalid(
-                "tool_choice",
-                "this model's calls are plain JSON, so `auto` cannot be used with a response format",
+                &format!("{field}.type"),
+                "only `function` is supported",
             ));
         }
-        let has_grammar = is_structured || self.functions.iter().any(is_strict);
-        let with_schema = |function: ToolFunction| {
-            (
-                is_strict(&function),
-                function.name,
-                arguments(function.parameters.unwrap_or_default()),
-            )
-        };
-        let functions: Vec<_> = self.functions.into_iter().map(with_schema).collect();
-        let enforced = functions.iter().filter(|(is_strict, ..)| *is_strict);
-        structured_output::check_size("tools", enforced.map(|(.., schema)| schema))?;
-
-        let (mut signatures, mut tools) = (Vec::new(), Vec::new());
-        for (is_strict, name, mut schema) in functions {
-            if is_strict {
-                schema::rewrite(&mut schema);
-                obstacles.find(&mut schema, Some(&name));
-            }
-            signatures.push(Signature::new(format, name.clone(), &schema, is_strict));
-            tools.push((name, if is_strict { schema } else { json!({"type": "object"}) }));
-        }
-        let anywhere = format != CallFormat::Llama3 && !is_structured;
-        let calls = Calls { format, tools: signatures.into(), anywhere, several: self.parallel };
-        // A model that never learnt to call does not know when to stop.
-        let can_repeat = chat.knows_tools && format.can_repeat();
-        let several = self.parallel && self.choice != ToolChoice::Named && can_repeat;
-        let callable = has_grammar.then(|| Callable::new(format, tools, required, several));
-        Ok((Some(calls), callable.transpose().map_err(|cause| ApiError::invalid("tools", cause))?))
+        list.add(&format!("{field}.function"), tool)?;
     }
-}
-
-fn function(field: &str, tool: &Value, earlier: &[ToolFunction]) -> ApiResult<ToolFunction> {
-    if tool.get("type").is_some_and(|kind| kind != "function") {
-        return Err(ApiError::invalid(&format!("{field}.type"), "only `function` is supported"));
-    }
-    let function: ToolFunction = convert(&format!("{field}.function"), tool["function"].clone())?;
-    let name = &function.name;
-    let kind = function.parameters.as_ref().and_then(|schema| schema.get("type"));
-    let (part, problem) =
-        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_name_char) {
-            ("name", format!("must be 1 to {MAX_NAME_BYTES} letters, digits or any of _-.:/"))
-        } else if earlier.iter().any(|other| other.name == *name) {
-            ("name", format!("an earlier tool is also named `{name}`"))
-        } else if kind.is_some_and(|kind| kind != "object") {
-            ("parameters", "must be the schema of an object".into())
-        } else {
-            return Ok(function);
-        };
-    Err(ApiError::invalid(&format!("{field}.function.{part}"), problem))
-}
-
-/// The schema that arguments are held to. JSON Schema allows properties that it does not list,
-/// but a function takes none, so they are ruled out wherever the list is plainly complete.
-fn arguments(mut schema: Map<String, Value>) -> Value {
-    const PLAIN: [&str; 7] =
-        ["type", "properties", "required", "title", "description", "$defs", "$schema"];
-    let listed = schema.get("properties");
-    let is_listed =
-        |name: &Value| listed.zip(name.as_str()).is_some_and(|(l, n)| l.get(n).is_some());
-    let is_complete = (schema.is_empty() || listed.is_some())
-        && schema.keys().all(|keyword| PLAIN.contains(&keyword.as_str()))
-        && schema.get("required").and_then(Value::as_array).into_iter().flatten().all(is_listed);
-    if is_complete {
-        schema.insert("additionalProperties".into(), false.into());
-    }
-    schema.insert("type".into(), "object".into());
-    schema.into()
+    let choice = choice(&fields.take("tool_choice")?.unwrap_or("auto".into()))?;
+    list.choose(choice, fields.flag("parallel_tool_calls", true)?)
 }

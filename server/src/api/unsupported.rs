@@ -5,14 +5,17 @@ use serde_json::{Value, json};
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
 
-/// Of OpenAI, vLLM, SGLang and llama.cpp. `false`, `0` and anything empty turn each of them off.
+/// Of OpenAI, Anthropic, vLLM, SGLang and llama.cpp. `false`, `0` and anything empty turn each of them off.
 const FIELDS: &[&str] = &[
     "allowed_token_ids",
     "audio",
+    "background",
     "bad_words",
     "chat_template",
     "chat_template_kwargs",
+    "container",
     "continue_final_message",
+    "conversation",
     "custom_logit_processor",
     "documents",
     "dry_multiplier",
@@ -30,6 +33,7 @@ const FIELDS: &[&str] = &[
     "lora_path",
     "max_new_tokens",
     "max_output_tokens",
+    "mcp_servers",
     "mirostat",
     "n_predict",
     "no_repeat_ngram_size",

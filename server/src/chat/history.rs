@@ -1,5 +1,4 @@
-//! Gives the templates of gpt-oss and Gemma 4 earlier answers in the shape that they expect. The
-//! messages have been checked.
+//! Gives templates earlier answers in the shape that they expect. The messages have been checked.
 
 use std::collections::HashMap;
 
@@ -8,27 +7,16 @@ use serde_json::{Value, json};
 use super::harmony::{ANALYSIS, CHANNEL, COMMENTARY, END, FINAL, MESSAGE, START};
 use super::turns::content;
 
-/// Harmony's template reads reasoning from `thinking`, writes only the first call of a message, and
-/// names a result after the call before it. So each call gets a message, which its result follows.
-pub(super) fn for_harmony(messages: Vec<Value>) -> Vec<Value> {
+/// Gives each call a message of its own, which its result follows.
+pub(super) fn one_call_each(messages: Vec<Value>) -> Vec<Value> {
     let mut shaped = Vec::with_capacity(messages.len());
     let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
-        if message["role"] != "assistant" {
+        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
+        let Some(calls) = calls.filter(|calls| calls.len() > 1).map(std::mem::take) else {
             shaped.push(message);
             continue;
-        }
-        let mut text = without_headers(content(&message));
-        let mut thinking = without_headers(message["reasoning"].as_str().unwrap_or_default());
-        let Value::Array(calls) = message["tool_calls"].take() else {
-            shaped.push(assistant(text, thinking));
-            continue;
         };
-        if !text.is_empty() && !thinking.is_empty() {
-            // The template has no place for a preamble, and refuses content beside reasoning.
-            let preamble = std::mem::take(&mut text);
-            thinking += &format!("{END}{START}assistant{CHANNEL}{COMMENTARY}{MESSAGE}{preamble}");
-        }
         let places: HashMap<_, _> =
             calls.iter().enumerate().map(|(at, call)| (call["id"].to_string(), at)).collect();
         let mut results = vec![Vec::new(); calls.len()];
@@ -38,10 +26,9 @@ pub(super) fn for_harmony(messages: Vec<Value>) -> Vec<Value> {
             let by_id = by_id.filter(|_| places.len() == calls.len());
             results[by_id.copied().unwrap_or(index.min(calls.len() - 1))].push(result);
         }
-        let mut first = Some(assistant(text, thinking));
+        let mut first = Some(message);
         for (call, results) in calls.into_iter().zip(results) {
-            let mut message =
-                first.take().unwrap_or_else(|| assistant(String::new(), String::new()));
+            let mut message = first.take().unwrap_or(json!({"role": "assistant", "content": ""}));
             message["tool_calls"] = vec![call].into();
             shaped.push(message);
             shaped.extend(results);
@@ -50,12 +37,26 @@ pub(super) fn for_harmony(messages: Vec<Value>) -> Vec<Value> {
     shaped
 }
 
-fn assistant(content: String, thinking: String) -> Value {
-    let mut message = json!({"role": "assistant", "content": content});
+fn reasoning(message: &Value) -> &str {
+    message["reasoning"].as_str().unwrap_or_default()
+}
+
+/// Harmony's template reads reasoning from `thinking`.
+pub(super) fn message_for_harmony(message: &mut Value) {
+    if message["role"] != "assistant" {
+        return;
+    }
+    let (mut text, mut thinking) =
+        (without_headers(content(message)), without_headers(reasoning(message)));
+    if !text.is_empty() && !thinking.is_empty() && message["tool_calls"].is_array() {
+        // It has no place for a preamble, and refuses content beside reasoning.
+        let preamble = std::mem::take(&mut text);
+        thinking += &format!("{END}{START}assistant{CHANNEL}{COMMENTARY}{MESSAGE}{preamble}");
+    }
+    message["content"] = text.into();
     if !thinking.is_empty() {
         message["thinking"] = thinking.into();
     }
-    message
 }
 
 /// The template refuses text that has these headers, as a string in a JSON answer can.
@@ -86,15 +87,28 @@ pub(super) fn tool_for_harmony(tool: &mut Value) {
 }
 
 /// Gemma 4's template writes the content of a message after the results of its calls, and then ends
-/// the turn without opening another. As a message of its own, content stays where the model wrote it.
-pub(super) fn for_gemma(messages: Vec<Value>) -> Vec<Value> {
-    let split = |mut message: Value| {
-        let has_text = !content(&message).trim().is_empty();
-        let fields = message.as_object_mut().filter(|_| has_text);
-        let calls = fields.and_then(|fields| fields.shift_remove("tool_calls"));
-        let calls =
-            calls.map(|calls| json!({"role": "assistant", "content": "", "tool_calls": calls}));
-        [message].into_iter().chain(calls)
-    };
-    messages.into_iter().flat_map(split).collect()
+/// the turn without opening another. So that content becomes a message of its own, if the template
+/// `joins_answers` into one turn. Its earlier revisions do not, and get it at the end of the reasoning.
+pub(super) fn for_gemma(messages: Vec<Value>, joins_answers: bool) -> Vec<Value> {
+    let mut shaped = Vec::with_capacity(messages.len());
+    for mut message in messages {
+        if message["tool_calls"].is_array() && !content(&message).trim().is_empty() {
+            if joins_answers {
+                let calls = message.as_object_mut().and_then(|all| all.shift_remove("tool_calls"));
+                shaped.push(message);
+                message = json!({"role": "assistant", "content": "", "tool_calls": calls});
+            } else {
+                let thought = format!("{}\n\n{}", reasoning(&message), content(&message));
+                for (key, text) in [
+                    ("reasoning", thought.trim()),
+                    ("reasoning_content", thought.trim()),
+                    ("content", ""),
+                ] {
+                    message[key] = text.into();
+                }
+            }
+        }
+        shaped.push(message);
+    }
+    shaped
 }

@@ -25,7 +25,7 @@ pub(crate) use self::format::{
     MISTRAL_ARGS, MISTRAL_CALLS, MISTRAL_ID, PARAMETER, PYTHON_TAG,
 };
 use self::probe::TemplateProbe;
-pub(crate) use self::read::close_json;
+pub(crate) use self::read::{close_json, is_object};
 pub use self::reasoning::ReasoningFormat;
 pub(crate) use self::reasoning::{THINK, Thinking};
 pub(crate) use self::split::{AnswerParts, CallPart, Calls, Split, Splitter};
@@ -61,6 +61,8 @@ pub(crate) struct ChatFormat {
     writes_calls: bool,
     writes_results: bool,
     needs_short_ids: bool,
+    takes_one_call: bool,
+    joins_answers: bool,
     turns: TurnRules,
     efforts: Vec<Effort>,
 }
@@ -110,6 +112,8 @@ impl ChatFormat {
             writes_calls: knows_tools && template.writes_calls,
             writes_results: knows_tools && template.writes_results,
             needs_short_ids: is_mistral || calls.is_some_and(CallFormat::is_mistral),
+            takes_one_call: template.takes_one_call,
+            joins_answers: template.joins_answers,
             turns: template.turns,
             efforts: template.efforts,
         };
@@ -153,12 +157,15 @@ impl ChatFormat {
             let tools = std::mem::take(&mut tools);
             described::list_tools(self.calls, &tools, &mut messages, self.turns.takes_system);
         }
+        if self.takes_one_call {
+            messages = history::one_call_each(messages);
+        }
         match self.template_format {
             Some(CallFormat::Harmony) => {
-                messages = history::for_harmony(messages);
+                messages.iter_mut().for_each(history::message_for_harmony);
                 tools.iter_mut().for_each(history::tool_for_harmony);
             }
-            Some(CallFormat::Gemma4) => messages = history::for_gemma(messages),
+            Some(CallFormat::Gemma4) => messages = history::for_gemma(messages, self.joins_answers),
             _ => {}
         }
         let tools = if tools.is_empty() { Value::Null } else { tools.into() };

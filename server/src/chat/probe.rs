@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::effort::{self, Effort};
-use super::format::{CALL, CallFormat, GRANITE_CALLS, MISTRAL_ID};
+use super::format::{CALL, CallFormat, GEMMA_CALL, GRANITE_CALLS, MISTRAL_ID};
 use super::harmony;
 use super::turns::TurnRules;
 use crate::Tokenizer;
@@ -21,6 +21,10 @@ pub(super) struct TemplateProbe {
     pub(super) lists_tools: bool,
     pub(super) writes_calls: bool,
     pub(super) writes_results: bool,
+    /// Whether it refuses a message with several calls, or writes only the first.
+    pub(super) takes_one_call: bool,
+    /// Whether a call follows the text of the message before it with nothing between them.
+    pub(super) joins_answers: bool,
     pub(super) turns: TurnRules,
     /// The values of `reasoning_effort` that it takes, if it has that variable.
     pub(super) efforts: Vec<Effort>,
@@ -88,7 +92,14 @@ impl TemplateProbe {
             true => Effort::ALL.into_iter().filter(takes).collect(),
             false => Vec::new(),
         };
+        let mut two_calls = answer.clone();
+        two_calls["tool_calls"] = json!([call, call]);
+        let text = json!({"role": "assistant", "content": TEXT});
         Self {
+            takes_one_call: writes_calls
+                && render(json!([user, two_calls]), &tools).matches(TEXT).count() < 2,
+            joins_answers: render(json!([user, text, answer]), &tools)
+                .contains(&format!("{TEXT}{GEMMA_CALL}")),
             format,
             lists_tools: listed.contains(TOOL),
             writes_calls,

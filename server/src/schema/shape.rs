@@ -5,8 +5,9 @@ use serde_json::Value;
 use super::tree::target;
 use super::types::{JsonType, Types, values};
 
-/// The schemas and listed values that one schema may unfold into.
-const MAX_STEPS: usize = 1024;
+/// The steps that unfolding one schema may take, and the values that it may list.
+const MAX_STEPS: usize = 128;
+const MAX_LISTED: usize = 1024;
 /// The keywords that a plain schema of each type can have.
 const PLAIN: [(JsonType, &[&str]); 4] = [
     (JsonType::Object, &["properties", "required", "additionalProperties"]),
@@ -59,7 +60,7 @@ pub(crate) enum Shape<'a> {
 /// The alternatives of `schema`, or `None` if it is more than a choice between plain ones.
 pub(crate) fn shapes<'a>(root: &'a Value, schema: &'a Value) -> Option<Vec<Shape<'a>>> {
     let (mut pending, mut shapes) = (vec![(schema, Types::default())], Vec::new());
-    let mut steps = MAX_STEPS;
+    let (mut steps, mut room) = (MAX_STEPS, MAX_LISTED);
     while let Some((schema, types)) = pending.pop() {
         let types = types.and(Types::declared(schema));
         let has = |keyword: &&str| schema.get(keyword).is_some();
@@ -67,8 +68,8 @@ pub(crate) fn shapes<'a>(root: &'a Value, schema: &'a Value) -> Option<Vec<Shape
         let all_of = schema["allOf"].as_array().map_or(&[][..], Vec::as_slice);
         let any_of = schema["anyOf"].as_array().map_or(&[][..], Vec::as_slice);
         let listed = values(schema);
-        steps =
-            steps.checked_sub(1 + all_of.len() + any_of.len() + listed.map_or(0, <[_]>::len))?;
+        steps = steps.checked_sub(1 + all_of.len() + any_of.len())?;
+        room = room.checked_sub(listed.map_or(0, <[_]>::len))?;
         let is_pattern = |part: &Value| {
             part["pattern"].is_string() && part.as_object().is_some_and(|p| p.len() == 1)
         };

@@ -14,8 +14,8 @@ pub(crate) struct TextStream {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Released {
     pub(crate) text: String,
-    /// A stop string follows it, so nothing else does.
-    pub(crate) stopped: bool,
+    /// The stop string that follows it. Nothing else does then.
+    pub(crate) stop: Option<String>,
 }
 
 impl TextStream {
@@ -41,15 +41,16 @@ impl TextStream {
         // The one that ends first, which is the one that a byte at a time would have found.
         let found =
             stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at)));
-        if let Some((_, at)) = found.min() {
+        if let Some((end, at)) = found.min() {
+            let stop = Some(self.held[at..end].into());
             self.held.truncate(at);
-            return Released { text: std::mem::take(&mut self.held), stopped: true };
+            return Released { text: std::mem::take(&mut self.held), stop };
         }
         let may_stop =
             |at: &usize| !last && stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
         let safe =
             self.held.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(self.held.len());
-        Released { text: self.held.drain(..safe).collect(), stopped: false }
+        Released { text: self.held.drain(..safe).collect(), stop: None }
     }
 }
 
@@ -80,12 +81,13 @@ mod tests {
 
             let (mut stream, mut found) = (TextStream::default(), Released::default());
             for (index, piece) in pieces.iter().enumerate() {
-                if !found.stopped {
+                if found.stop.is_none() {
                     let released = stream.push(piece, &stops, index + 1 == pieces.len());
                     found = Released { text: found.text + &released.text, ..released };
                 }
             }
-            prop_assert_eq!(found, Released { text: cut.unwrap_or(&whole).into(), stopped: cut.is_some() });
+            prop_assert_eq!((found.text.as_str(), found.stop.is_some()), (cut.unwrap_or(&whole), cut.is_some()));
+            prop_assert!(found.stop.is_none_or(|stop| stops.contains(&stop) && whole.starts_with(&(found.text + &stop))));
         }
     }
 }

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use crate::schema::{JsonType, standalone};
 
-/// Each value that is left to llguidance takes a copy of the definitions that it refers to.
-const MAX_BYTES: usize = 4 << 20;
+/// References can multiply a schema, so all rules count toward this, also those that are there already.
+const MAX_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 pub(crate) struct Rules {
@@ -43,6 +43,7 @@ impl Rules {
     fn named(&mut self, prefix: &'static str, body: String) -> String {
         let key = (prefix, body);
         if let Some(name) = self.names.get(&key) {
+            self.bytes += key.1.len();
             return name.clone();
         }
         let name = self.reserve(prefix);
@@ -67,10 +68,7 @@ impl Rules {
             let style = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
             keywords.insert("x-guidance".into(), style);
         }
-        let body = format!("%json {schema}");
-        // A rule that is there already has still cost its copy.
-        self.bytes += body.len();
-        self.rule(body)
+        self.rule(format!("%json {schema}"))
     }
 
     pub(super) fn is_full(&self) -> bool {

@@ -1,30 +1,39 @@
-//! Submits the choices of one HTTP request, and turns their events into deltas.
+//! Submits the choices of one request, and turns their events into deltas.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::http::StatusCode;
-use axum::http::uri::Authority;
-use serde_json::{Value, json};
+use serde_json::Value;
 use terrace_kvcache::{PerTier, Tier};
-use terrace_scheduler::{Event, FinishReason, Refusal, Request, RequestId};
+use terrace_scheduler::{Event, FinishReason, Refusal, RequestId};
 
-use super::app::App;
-use super::cache::by_tier;
-use super::choice::{Choice, Delta};
-use super::error::{ApiError, ApiResult};
-use super::request::ParsedRequest;
-use crate::grammar::GrammarMatcher;
+use super::choice::Choice;
+use super::compile::compile;
+use super::delta::{Delta, Finish};
+use super::error::{ErrorKind, RequestError, RequestResult};
+use super::request::{GenerationRequest, PreparedRequest};
+use super::state::Frontend;
 use crate::worker::{Failure, MAX_UNREAD_TOKENS, OutputStream, Rejection, SubmitOptions};
 
 /// The most tokens whose logprobs are in one delta. Only an echoed prompt has more at once.
 const MAX_DELTA_TOKENS: usize = 512;
 
+/// The tokens of a request so far. A prompt counts once, however many choices it has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Usage {
+    pub(crate) prompt: usize,
+    /// Those of the prompt that were cached.
+    pub(crate) hits: PerTier<usize>,
+    pub(crate) completion: usize,
+    /// Those of the completion that are reasoning.
+    pub(crate) reasoning: usize,
+}
+
 /// The choices of one request, in progress. Dropping it cancels them.
-pub(super) struct Generation {
-    pub(super) app: Arc<App>,
-    pub(super) parsed: ParsedRequest,
+pub(crate) struct Generation {
+    frontend: Arc<Frontend>,
+    request: GenerationRequest,
     arrived: Instant,
     outputs: OutputStream,
     choices: Vec<Choice>,
@@ -39,34 +48,40 @@ pub(super) struct Generation {
 }
 
 impl Generation {
-    pub(super) fn start(
-        app: Arc<App>,
-        mut parsed: ParsedRequest,
-        requests: Vec<Request>,
-        matcher: Option<GrammarMatcher>,
+    /// Compiles the request's grammar, and queues its choices.
+    pub(crate) async fn start(
+        frontend: Arc<Frontend>,
+        mut prepared: PreparedRequest,
         arrived: Instant,
-    ) -> ApiResult<Self> {
+    ) -> RequestResult<Self> {
+        let mut matcher = None;
+        if let Some(grammar) = prepared.grammar.take() {
+            let GenerationRequest { params, obstacles, .. } = &mut prepared.request;
+            let (obstacles, salt) = (std::mem::take(obstacles), params.cache_salt.as_deref());
+            let (compiled, mask) = compile(&frontend, grammar, obstacles, salt).await?;
+            (matcher, params.sampling.first_mask) = (Some(compiled), Some(Arc::new(mask)));
+        }
+        let (requests, mut request) = (prepared.requests(&frontend), prepared.request);
         let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
         let (part, streamed) =
-            (|index| parsed.params.transfer.part(index), parsed.params.stream.is_some());
+            (|index| request.params.transfer.part(index), request.params.is_streamed);
         let outputs =
-            app.worker.submit(requests, SubmitOptions { part, arrived, streamed, matcher });
+            frontend.worker.submit(requests, SubmitOptions { part, arrived, streamed, matcher });
         let outputs = outputs.map_err(|rejection| match rejection {
-            Rejection::Stopped => app.unavailable(),
+            Rejection::Stopped => frontend.unavailable(),
             Rejection::Full => {
-                let full = Refusal::QueueFull { limit: app.limits.max_queued };
-                ApiError::new(StatusCode::TOO_MANY_REQUESTS, full.to_string())
-                    .with_code("queue_full")
+                let full = Refusal::QueueFull { limit: frontend.limits.max_queued };
+                RequestError::new(ErrorKind::Busy, full.to_string()).with_code("queue_full")
             }
         })?;
-        parsed.params.transfer.submitted();
-        let choices = (0..count).map(|_| Choice::new(parsed.splitter.as_ref())).collect();
+        request.params.transfer.submitted();
+        let choices = (0..count).map(|_| Choice::new(request.splitter.as_ref())).collect();
         let (unfinished, hit_tokens, pulled_tokens) = (count, PerTier::default(), 0);
         Ok(Self {
-            tokens_left: parsed.max_total_tokens(),
+            tokens_left: request.max_total_tokens(),
             backlog: Default::default(),
-            app,
-            parsed,
+            frontend,
+            request,
             arrived,
             outputs,
             choices,
@@ -77,12 +92,20 @@ impl Generation {
         })
     }
 
-    pub(super) fn choices(&self) -> usize {
+    pub(crate) fn choices(&self) -> usize {
         self.choices.len()
     }
 
+    pub(crate) fn is_streamed(&self) -> bool {
+        self.request.params.is_streamed
+    }
+
+    pub(crate) fn has_logprobs(&self) -> bool {
+        self.request.params.sampling.logprobs.is_some()
+    }
+
     /// The next part of any choice, with that choice's index; `None` once all are finished.
-    pub(super) async fn next(&mut self) -> ApiResult<Option<(usize, Delta)>> {
+    pub(crate) async fn next(&mut self) -> RequestResult<Option<(usize, Delta)>> {
         if let Some(delta) = self.backlog.1.pop_front() {
             tokio::task::yield_now().await;
             return Ok(Some((self.backlog.0, delta)));
@@ -92,7 +115,7 @@ impl Generation {
             if self.choices[index].finished {
                 continue;
             }
-            let echoes = self.parsed.echo && self.choices[index].tokens == 0;
+            let echoes = self.request.echo && self.choices[index].tokens == 0;
             let mut delta = self.apply(index, event);
             if delta.finish.is_some() {
                 self.unfinished -= 1;
@@ -112,7 +135,7 @@ impl Generation {
     }
 
     /// Once the reply is full, each choice that is left has reached its length.
-    async fn next_event(&mut self) -> ApiResult<(usize, Event)> {
+    async fn next_event(&mut self) -> RequestResult<(usize, Event)> {
         if self.tokens_left == 0 {
             let open = self.choices.iter().position(|choice| !choice.finished);
             return Ok((
@@ -123,45 +146,40 @@ impl Generation {
         self.outputs.next().await.map_err(|failure| self.explain(failure))
     }
 
-    /// The tokens so far. A prompt counts once, however many choices it has.
-    pub(super) fn usage(&self) -> Value {
-        let prompt: usize = self.parsed.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+    pub(crate) fn usage(&self) -> Usage {
+        let prompt: usize = self.request.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let completion: usize = self.choices.iter().map(|choice| choice.tokens).sum();
         // What the prefill worker had cached came from another worker's memory too.
         let (mut hits, here) = (self.hit_tokens, self.hit_tokens.total());
-        hits[Tier::Remote] += self.parsed.params.transfer.reused(here, self.pulled_tokens) - here;
-        json!({
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": hits.total(), "hit_tokens": by_tier(hits)},
-        })
+        hits[Tier::Remote] += self.request.params.transfer.reused(here, self.pulled_tokens) - here;
+        let reasoning = self.choices.iter().map(|choice| choice.reasoning_tokens).sum();
+        Usage { prompt, hits, completion, reasoning }
     }
 
-    /// The key and value that a router passes on to the decode request, if this is a prefill
-    /// request.
-    pub(super) fn handover(&self, host: Option<&Authority>) -> Option<(&'static str, Value)> {
-        self.parsed.params.transfer.reply(&self.app, host, &self.ids, self.hit_tokens.total())
+    /// What a router passes on to the decode request, if this is a prefill request. `host` has the
+    /// name and the port that the router reached this server by.
+    pub(crate) fn handover(&self, host: Option<(&str, u16)>) -> Option<Value> {
+        self.request.params.transfer.reply(&self.frontend, host, &self.ids, self.hit_tokens.total())
     }
 
-    fn explain(&self, failure: Failure) -> ApiError {
+    fn explain(&self, failure: Failure) -> RequestError {
         match failure {
-            Failure::Stopped => self.app.unavailable(),
+            Failure::Stopped => self.frontend.unavailable(),
             Failure::Unread => {
                 let problem = format!("the client fell {MAX_UNREAD_TOKENS} tokens behind");
-                ApiError::new(StatusCode::REQUEST_TIMEOUT, problem).with_code("client_too_slow")
+                RequestError::new(ErrorKind::TooSlow, problem).with_code("client_too_slow")
             }
             Failure::Grammar(cause) => {
                 let problem = format!("the answer could not be held to its grammar: {cause}");
-                ApiError::new(StatusCode::BAD_REQUEST, problem).with_code("grammar_failed")
+                RequestError::new(ErrorKind::Invalid, problem).with_code("grammar_failed")
             }
         }
     }
 
     fn apply(&mut self, index: usize, event: Event) -> Delta {
-        let (parsed, tokenizer, choice) =
-            (&self.parsed, &self.app.tokenizer, &mut self.choices[index]);
-        let (params, mut delta) = (&parsed.params, Delta::default());
+        let (request, tokenizer, choice) =
+            (&self.request, &self.frontend.tokenizer, &mut self.choices[index]);
+        let (params, mut delta) = (&request.params, Delta::default());
         match event {
             Event::Started { hit_tokens, pulled_tokens, .. } if index.is_multiple_of(params.n) => {
                 self.hit_tokens = PerTier::from_fn(|tier| self.hit_tokens[tier] + hit_tokens[tier]);
@@ -171,17 +189,17 @@ impl Generation {
             Event::PromptLogprobs(logprobs) => choice.prompt_logprobs.extend(logprobs),
             Event::Token(sampled) => {
                 self.tokens_left -= 1;
-                if parsed.echo && choice.tokens == 0 {
-                    delta = choice.echo(&parsed.prompts[index / params.n], params, tokenizer);
+                if request.echo && choice.tokens == 0 {
+                    delta = choice.echo(&request.prompts[index / params.n], params, tokenizer);
                 }
-                delta.append(match parsed.echo_only() {
-                    true => choice.finish("length", params),
+                delta.append(match request.echo_only() {
+                    true => choice.finish(Finish::Length, params),
                     false => choice.push(sampled, params, tokenizer),
                 });
             }
-            Event::Finished(FinishReason::Length) => delta = choice.finish("length", params),
+            Event::Finished(FinishReason::Length) => delta = choice.finish(Finish::Length, params),
             Event::Finished(FinishReason::Stop | FinishReason::Cancelled) => {
-                delta = choice.finish("stop", params)
+                delta = choice.finish(Finish::Stop, params)
             }
         }
         delta
@@ -191,8 +209,8 @@ impl Generation {
 /// Every way for a request to end comes through here, and before the last bytes of its reply.
 impl Drop for Generation {
     fn drop(&mut self) {
-        let Some(recording) = self.app.recording.get() else { return };
-        let ParsedRequest { prompts, params, .. } = &self.parsed;
+        let Some(recording) = self.frontend.recording.get() else { return };
+        let GenerationRequest { prompts, params, .. } = &self.request;
         for (prompt, choices) in prompts.iter().zip(self.choices.chunks(params.n)) {
             let answers = choices.iter().map(|choice| choice.tokens);
             recording.add(self.arrived, &prompt.tokens, params.cache_salt.as_deref(), answers);

@@ -6,11 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use terrace_scheduler::TokenMask;
 
-use super::app::App;
-use super::error::{ApiError, ApiResult};
+use super::error::{ErrorKind, RequestError, RequestResult};
+use super::state::Frontend;
 use crate::grammar::{GrammarMatcher, GrammarSource, GrammarTrial};
 use crate::schema::Obstacles;
 
@@ -19,29 +18,29 @@ const MICROS_PER_BYTE: u128 = 10;
 const MAX_REMEMBERED: usize = 16_384;
 
 /// A grammar matcher at the start of an answer, and the mask of the first token.
-pub(super) async fn compile(
-    app: &Arc<App>,
+pub(crate) async fn compile(
+    frontend: &Arc<Frontend>,
     (field, source): (String, GrammarSource),
     obstacles: Obstacles,
     cache_salt: Option<&str>,
-) -> ApiResult<(GrammarMatcher, TokenMask)> {
+) -> RequestResult<(GrammarMatcher, TokenMask)> {
     let source = Arc::new(source);
-    let Some(time) = try_out(app, &source, cache_salt).await? else {
+    let Some(time) = try_out(frontend, &source, cache_salt).await? else {
         let (seconds, mib) = (GrammarTrial::MAX_SECONDS, GrammarTrial::MAX_MIB);
         let problem = format!(
             "is too complex: the limit for compiling it is {seconds} seconds and {mib} MiB"
         );
-        return Err(ApiError::invalid(&field, problem));
+        return Err(RequestError::invalid(&field, problem));
     };
     let size = source.bytes().len().max((time.as_micros() / MICROS_PER_BYTE) as usize);
-    let (lanes, app) = (&app.compiler.compiling, app.clone());
-    let compile = move || {
-        let compiled = app.grammars.compile(&source);
+    let (lanes, frontend) = (&frontend.compiler.compiling, frontend.clone());
+    let compile = move || -> RequestResult<_> {
+        let compiled = frontend.grammars.compile(&source);
         let (matcher, mask) =
-            compiled.map_err(|cause| ApiError::invalid(&field, obstacles.explain(cause)))?;
-        matcher.check_memory().map_err(|cause| {
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("`{field}`: {cause}"))
-        })?;
+            compiled.map_err(|cause| RequestError::invalid(&field, obstacles.explain(cause)))?;
+        matcher
+            .check_memory()
+            .map_err(|cause| RequestError::new(ErrorKind::Busy, format!("`{field}`: {cause}")))?;
         Ok((matcher, mask))
     };
     lanes.run(size, compile).await
@@ -49,33 +48,35 @@ pub(super) async fn compile(
 
 /// How long a grammar takes to compile, or `None` if it is past the limits.
 async fn try_out(
-    app: &Arc<App>,
+    frontend: &Arc<Frontend>,
     source: &Arc<GrammarSource>,
     cache_salt: Option<&str>,
-) -> ApiResult<Option<Duration>> {
-    let Some(trial) = app.options.grammar_trial.clone() else { return Ok(Some(Duration::ZERO)) };
+) -> RequestResult<Option<Duration>> {
+    let Some(trial) = frontend.options.grammar_trial.clone() else {
+        return Ok(Some(Duration::ZERO));
+    };
     // With the salt, the time of an answer does not tell which grammars other API keys have sent.
     let salt = blake3::hash(cache_salt.unwrap_or_default().as_bytes());
     let hash = blake3::keyed_hash(salt.as_bytes(), source.bytes());
-    let recall = move |app: &App| app.compiler.tried.get(&hash).map(|time| *time);
-    if let Some(time) = recall(app) {
+    let recall = move |frontend: &Frontend| frontend.compiler.tried.get(&hash).map(|time| *time);
+    if let Some(time) = recall(frontend) {
         return Ok(time);
     }
-    let (lanes, app, source) = (&app.compiler.trying, app.clone(), source.clone());
-    let tried = lanes.run(source.bytes().len(), move || {
+    let (lanes, frontend, source) = (&frontend.compiler.trying, frontend.clone(), source.clone());
+    let tried = lanes.run(source.bytes().len(), move || -> RequestResult<_> {
         // The same grammar may have been ahead of it in the queue.
-        if let Some(time) = recall(&app) {
+        if let Some(time) = recall(&frontend) {
             return Ok(time);
         }
         let time = trial.time(&source).map_err(|error| {
             tracing::error!("cannot try a grammar with {}: {error}", trial.program.display());
             let problem = "the grammar could not be checked; see the server's log";
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem)
+            RequestError::new(ErrorKind::Unavailable, problem)
         })?;
-        if app.compiler.tried.len() >= MAX_REMEMBERED {
-            app.compiler.tried.clear();
+        if frontend.compiler.tried.len() >= MAX_REMEMBERED {
+            frontend.compiler.tried.clear();
         }
-        app.compiler.tried.insert(hash, time);
+        frontend.compiler.tried.insert(hash, time);
         Ok(time)
     });
     tried.await

@@ -11,13 +11,13 @@ const SMALL_GRAMMAR_BYTES: usize = 2 << 10;
 
 const LARGE_GRAMMAR_BYTES: usize = 128 << 10;
 
-pub(super) const MAX_THREADS_PER_LANE: usize = 4;
+pub(crate) const MAX_THREADS_PER_LANE: usize = 4;
 
-pub(super) struct Compiler {
-    pub(super) trying: Lanes,
-    pub(super) compiling: Lanes,
+pub(crate) struct Compiler {
+    pub(crate) trying: Lanes,
+    pub(crate) compiling: Lanes,
     /// The results of trials, as agents send the same tools with every turn.
-    pub(super) tried: DashMap<blake3::Hash, Option<Duration>>,
+    pub(crate) tried: DashMap<blake3::Hash, Option<Duration>>,
 }
 
 impl Default for Compiler {

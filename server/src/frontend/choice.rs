@@ -2,69 +2,25 @@
 
 use std::collections::VecDeque;
 
-use terrace_scheduler::{Logprobs, SampledToken, TokenId};
+use terrace_scheduler::SampledToken;
 
+use super::delta::{Delta, Finish, TokenLogprobs};
 use super::params::Params;
 use super::prompt::Prompt;
 use crate::Tokenizer;
 use crate::chat::{AnswerParts, Split, Splitter};
 use crate::text::TextStream;
 
-/// A token for the `logprobs` of a reply.
-#[derive(Debug)]
-pub(super) struct TokenLogprobs {
-    pub(super) token: TokenId,
-    /// `None` for the first token of a prompt, which nothing predicts.
-    pub(super) logprobs: Option<Logprobs>,
-    /// Where it starts in the choice's text, in characters.
-    pub(super) offset: usize,
-}
-
-/// The next part of an answer.
 #[derive(Debug, Default)]
-pub(super) struct Delta {
-    /// The content.
-    pub(super) text: String,
-    pub(super) parts: AnswerParts,
-    pub(super) token_logprobs: Vec<TokenLogprobs>,
-    pub(super) finish: Option<&'static str>,
-}
-
-impl Delta {
-    pub(super) fn append(&mut self, next: Self) {
-        self.text.push_str(&next.text);
-        self.parts.append(next.parts);
-        self.token_logprobs.extend(next.token_logprobs);
-        self.finish = next.finish;
-    }
-
-    /// The same in deltas that each have the logprobs of at most `tokens`. The first has the text.
-    pub(super) fn split(mut self, tokens: usize) -> VecDeque<Self> {
-        let mut parts = VecDeque::new();
-        while self.token_logprobs.len() > tokens {
-            let last = (self.token_logprobs.len() - 1) / tokens * tokens;
-            let (token_logprobs, finish) =
-                (self.token_logprobs.split_off(last), self.finish.take());
-            parts.push_front(Self { token_logprobs, finish, ..Self::default() });
-        }
-        parts.push_front(self);
-        parts
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.text.is_empty()
-            && self.parts == AnswerParts::default()
-            && self.token_logprobs.is_empty()
-            && self.finish.is_none()
-    }
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Choice {
+pub(crate) struct Choice {
     /// The logprobs of the prompt from its second token on, until it is echoed.
-    pub(super) prompt_logprobs: Vec<SampledToken>,
-    pub(super) tokens: usize,
-    pub(super) finished: bool,
+    pub(crate) prompt_logprobs: Vec<SampledToken>,
+    pub(crate) tokens: usize,
+    /// Those that gave reasoning, with the markers before them.
+    pub(crate) reasoning_tokens: usize,
+    /// The tokens up to the last that gave any part of the answer.
+    sorted_tokens: usize,
+    pub(crate) finished: bool,
     stream: TextStream,
     split: Option<Split>,
     echoed_chars: usize,
@@ -74,12 +30,12 @@ pub(super) struct Choice {
 }
 
 impl Choice {
-    pub(super) fn new(splitter: Option<&Splitter>) -> Self {
+    pub(crate) fn new(splitter: Option<&Splitter>) -> Self {
         Self { split: splitter.map(Split::new), ..Self::default() }
     }
 
     /// The prompt, as the start of the answer.
-    pub(super) fn echo(
+    pub(crate) fn echo(
         &mut self,
         prompt: &Prompt,
         params: &Params,
@@ -117,7 +73,7 @@ impl Choice {
         delta
     }
 
-    pub(super) fn push(
+    pub(crate) fn push(
         &mut self,
         SampledToken { token, logprobs }: SampledToken,
         params: &Params,
@@ -137,27 +93,33 @@ impl Choice {
     }
 
     /// Ends it, and flushes what was held back.
-    pub(super) fn finish(&mut self, reason: &'static str, params: &Params) -> Delta {
+    pub(crate) fn finish(&mut self, reason: Finish, params: &Params) -> Delta {
         self.release(&[], params, Some(reason))
     }
 
-    fn release(&mut self, bytes: &[u8], params: &Params, finish: Option<&'static str>) -> Delta {
+    fn release(&mut self, bytes: &[u8], params: &Params, finish: Option<Finish>) -> Delta {
         let stops: &[String] = if self.tokens > params.min_tokens { &params.stops } else { &[] };
         let released = self.stream.push(bytes, stops, finish.is_some());
         self.sent_chars += released.text.chars().count();
-        let count = match released.stopped || self.stream.is_holding() {
+        let count = match released.stop.is_some() || self.stream.is_holding() {
             true => self
                 .unsent
                 .partition_point(|entry| entry.offset < self.echoed_chars + self.sent_chars),
             false => self.unsent.len(),
         };
-        let mut finish = if released.stopped { Some("stop") } else { finish };
+        let mut finish = released.stop.map(Finish::StopString).or(finish);
         let (mut text, mut parts) = (released.text, AnswerParts::default());
         if let Some(split) = &mut self.split {
             (text, parts) = split.push(&text, finish.is_some());
-            if split.is_complete() || finish == Some("stop") {
-                let cut = finish.unwrap_or("stop");
-                finish = Some(if split.has_whole_calls() { "tool_calls" } else { cut });
+            if split.is_complete() || finish.as_ref().is_some_and(|end| *end != Finish::Length) {
+                let cut = finish.unwrap_or(Finish::Stop);
+                finish = Some(if split.has_whole_calls() { Finish::ToolCalls } else { cut });
+            }
+            if !parts.reasoning.is_empty() {
+                self.reasoning_tokens += self.tokens - self.sorted_tokens;
+            }
+            if !text.is_empty() || parts != AnswerParts::default() {
+                self.sorted_tokens = self.tokens;
             }
         }
         self.finished = finish.is_some();

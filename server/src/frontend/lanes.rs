@@ -6,15 +6,14 @@
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use tokio::sync::Semaphore;
 
-use super::error::{ApiError, ApiResult};
+use super::error::{ErrorKind, RequestError};
 
 /// One lane's inputs are at most this many times the size of those in the lane before it.
 const STEP: usize = 8;
 
-pub(super) struct Lanes {
+pub(crate) struct Lanes {
     /// The largest input of each lane, and a permit for each byte that it may work on at once.
     lanes: Vec<(usize, Arc<Semaphore>)>,
     largest: usize,
@@ -24,7 +23,7 @@ pub(super) struct Lanes {
 impl Lanes {
     /// The first lane takes inputs of up to `smallest` bytes. Each works on at most `threads` inputs
     /// at once, which together have at most `largest` bytes.
-    pub(super) fn new(smallest: usize, largest: usize, threads: usize) -> Self {
+    pub(crate) fn new(smallest: usize, largest: usize, threads: usize) -> Self {
         let sizes =
             std::iter::successors(Some(smallest), |&size| (size < largest).then_some(size * STEP));
         let lanes = sizes.map(|size| (size, Arc::new(Semaphore::new(largest)))).collect();
@@ -32,11 +31,11 @@ impl Lanes {
     }
 
     /// Does `work` on an input of this many `bytes`, once its lane has room.
-    pub(super) async fn run<T: Send + 'static>(
+    pub(crate) async fn run<T: Send + 'static, E: From<RequestError> + Send + 'static>(
         &self,
         bytes: usize,
-        work: impl FnOnce() -> ApiResult<T> + Send + 'static,
-    ) -> ApiResult<T> {
+        work: impl FnOnce() -> Result<T, E> + Send + 'static,
+    ) -> Result<T, E> {
         let weight = bytes.clamp(self.largest / self.threads, self.largest);
         let lane = self.lanes.partition_point(|&(size, _)| size < bytes.min(self.largest));
         let room = self.lanes[lane].1.clone().acquire_many_owned(weight as u32).await;
@@ -45,9 +44,8 @@ impl Lanes {
             let _room = room.expect("a lane is never closed");
             work()
         });
-        done.await.map_err(|_| {
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "reading the request failed")
-        })?
+        done.await
+            .map_err(|_| RequestError::new(ErrorKind::Internal, "reading the request failed"))?
     }
 }
 
@@ -71,7 +69,7 @@ mod tests {
                 started.fetch_add(1, Ordering::Relaxed);
                 starts.send(()).unwrap();
                 drop(gate.blocking_read());
-                Ok(())
+                Ok::<_, RequestError>(())
             })
         });
         let others = async {
@@ -79,7 +77,7 @@ mod tests {
                 started_one.recv().await;
             }
             for bytes in [0, 10, 81, 6400, 9999] {
-                lanes.run(bytes, || Ok(())).await.unwrap();
+                lanes.run(bytes, || Ok::<_, RequestError>(())).await.unwrap();
             }
             assert_eq!(started.load(Ordering::Relaxed), 2);
             drop(closed);
