@@ -199,6 +199,27 @@ async fn a_grammar_applies_after_reasoning_in_each_format() {
 }
 
 #[tokio::test]
+async fn a_string_with_no_escapes_keeps_to_its_patterns_and_a_great_length() {
+    let patterns = json!([{"type": "string", "pattern": "^1"}, {"pattern": "2$"}]);
+    for family in [XML, GEMMA] {
+        // The start of a marker makes the lexer look for a way on from its end.
+        let near = "</parameter <|\"| 2";
+        let call = family.calling.replace("Wait.\n\n", "").replace("Wait.", "") + family.stops[0];
+        for (city, valid, invalid) in [
+            (json!({"type": "string", "minLength": 1, "maxLength": 100_000}), near, ""),
+            (json!({"type": "string", "pattern": r"^(?=.{2,3}$)\d+$"}), "123", "1234"),
+            (json!({"type": "string", "allOf": patterns}), "1 2", "2 2"),
+        ] {
+            let mut schema = parameters();
+            schema["properties"]["city"] = city;
+            let more = json!({"tools": [tool("f", schema)], "tool_choice": "required"});
+            assert!(family.allows(more.clone(), &call.replace("12", valid)).await, "{valid}");
+            assert!(!family.allows(more, &call.replace("12", invalid)).await, "{invalid}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn harmony_takes_a_recipient_after_the_channel_and_pairs_each_result_with_its_call() {
     let client = HARMONY
         .saying(&format!(

@@ -92,6 +92,7 @@ async fn the_schemas_of_pydantic_and_zod_are_enforced() {
         json!({"type": "array", "items": {"type": "string", "pattern": r"^(?=.*\d)(?=.*[a-z]).{3,}$"}}),
     );
     let money = json!([{"type": "number"}, {"type": "string", "pattern": r"^0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d*)"}]);
+    let duration = json!({"type": "string", "format": "duration", "pattern": r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"});
     for (body, valid, invalid) in [
         (case("zod-record"), r#"{"v": {"a b": "c"}}"#, r#"{"v": {"a": 1}}"#),
         (case("pydantic-path"), r#"{"v": "/a"}"#, r#"{"v": 1}"#),
@@ -100,6 +101,12 @@ async fn the_schemas_of_pydantic_and_zod_are_enforced() {
         (held_to(json!({"type": "array", "items": {"anyOf": money}})), "[1.5]", r#"["a"]"#),
         (keyed(json!({"enum": ["a.", "b"]})), r#"{"a.": 1}"#, r#"{"ab": 1}"#),
         (keyed(json!({"type": "string", "maxLength": 1})), r#"{"a": 1}"#, r#"{"ab": 1}"#),
+        (
+            held_to(json!({"type": "object", "propertyNames": {"enum": ["a"]}, "required": ["a"]})),
+            r#"{"a": 1}"#,
+            r#"{"a": 1, "a": 1}"#,
+        ),
+        (held_to(json!({"type": "array", "items": duration})), r#"["P1DT2H"]"#, r#"["P"]"#),
         (password, r#"["a1b"]"#, r#"["abc"]"#),
     ] {
         assert!(allows(&body, valid).await, "{valid}");

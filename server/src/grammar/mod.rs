@@ -127,6 +127,9 @@ fn cause(error: impl ToString) -> String {
     if text.starts_with(&StopReason::NoExtensionBias.to_string()) {
         return "it allows no token at this point".into();
     }
-    let lines = text.lines().map(str::trim).take_while(|line| !line.starts_with('<'));
+    let is_numbered =
+        |line: &str| line.split_once(" |").is_some_and(|(n, _)| n.parse::<u32>().is_ok());
+    let lines =
+        text.lines().map(str::trim).take_while(|line| !line.starts_with('<') && !is_numbered(line));
     lines.collect::<Vec<_>>().join(" ")
 }

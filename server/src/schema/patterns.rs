@@ -7,6 +7,9 @@ const NEGATIVE: [(&str, &str); 3] = [
     (r"^[-+.]*$", r"[^-+.]"),
 ];
 
+/// zod's pattern for a duration, which every string of that format matches.
+pub(super) const ZOD_DURATION: &str = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$";
+
 /// The common spellings of a format that llguidance knows, for strings that it does not write.
 pub(crate) fn format_regex(format: &str) -> Option<String> {
     let month_day =
@@ -80,11 +83,4 @@ fn group_end(pattern: &str) -> Option<usize> {
         }
     }
     None
-}
-
-/// A pattern for `text` itself.
-pub(super) fn literally(text: &str) -> String {
-    let escaped =
-        |next: char| r"\.+*?()|[]{}^$".contains(next).then_some('\\').into_iter().chain([next]);
-    text.chars().flat_map(escaped).collect()
 }

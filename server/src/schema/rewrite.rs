@@ -6,15 +6,17 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use super::patterns::{format_regex, literally, looks_around, without_look_ahead};
+use super::patterns::{ZOD_DURATION, format_regex, looks_around, without_look_ahead};
 use super::tree::{resolve, walk};
 use super::types::{JsonType, MAX_VALUES, Types, values};
 
 /// The most properties of a union's first object that are tried as its tag.
 const MAX_TAGS: usize = 8;
+/// The most that a schema grows by listing the keys of its dictionaries.
+const MAX_GROWTH_BYTES: usize = 256 << 10;
 
 pub(crate) fn rewrite(root: &mut Value) {
-    let (original, mut tags) = (root.clone(), Vec::new());
+    let (original, mut tags, mut room) = (root.clone(), Vec::new(), MAX_GROWTH_BYTES);
     // A keyword that a reference leads through has to keep its name.
     let may_rename = !original.to_string().contains("/oneOf/");
     walk(root, "", &mut |schema, at| {
@@ -25,7 +27,7 @@ pub(crate) fn rewrite(root: &mut Value) {
         drop_idle_keywords(keywords);
         split_pattern(keywords);
         drop_options_that_look_around(keywords);
-        name_properties_by_pattern(&original, keywords);
+        replace_property_names(&original, keywords, &mut room);
         if may_rename
             && !keywords.contains_key("anyOf")
             && let Some(Value::Array(options)) = keywords.get("oneOf")
@@ -48,8 +50,10 @@ pub(crate) fn rewrite(root: &mut Value) {
 /// A format that no one can check, such as pydantic's `path`, is only a note.
 fn drop_idle_keywords(keywords: &mut Map<String, Value>) {
     let holds_one = keywords.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most < 2);
+    let is_duration = keywords.get("format").is_some_and(|format| format == "duration");
     keywords.retain(|keyword, value| match (keyword.as_str(), value.as_str()) {
         ("format", Some(format)) => format_regex(format).is_some(),
+        ("pattern", Some(ZOD_DURATION)) => !is_duration,
         ("uniqueItems", _) => *value != false && !holds_one,
         _ => true,
     });
@@ -76,11 +80,11 @@ fn drop_options_that_look_around(keywords: &mut Map<String, Value>) {
     }
 }
 
-/// Turns the `propertyNames` of a dictionary into `patternProperties`.
-fn name_properties_by_pattern(root: &Value, keywords: &mut Map<String, Value>) {
+/// Turns the `propertyNames` of a dictionary into `properties` or `patternProperties`.
+fn replace_property_names(root: &Value, keywords: &mut Map<String, Value>, room: &mut usize) {
     const NOTES: [&str; 4] = ["type", "title", "description", "$comment"];
-    let Some(names) = keywords.get("propertyNames") else { return };
-    let names = resolve(root, names).1;
+    let Some(names) = keywords.get("propertyNames").cloned() else { return };
+    let names = resolve(root, &names).1;
     let rules = names.as_object().into_iter().flat_map(Map::keys);
     let rules: Vec<_> =
         rules.map(String::as_str).filter(|key| !NOTES.contains(key)).take(3).collect();
@@ -92,23 +96,38 @@ fn name_properties_by_pattern(root: &Value, keywords: &mut Map<String, Value>) {
         ["format"] => {
             names["format"].as_str().and_then(format_regex).map(|all| format!("^(?:{all})$"))
         }
-        ["enum" | "const"] => values(names).filter(|all| all.len() <= MAX_VALUES).and_then(|all| {
-            let all: Option<Vec<_>> = all.iter().map(|name| name.as_str().map(literally)).collect();
-            Some(format!("^(?:{})$", all?.join("|")))
-        }),
+        ["enum" | "const"] => {
+            return list_properties(keywords, values(names).unwrap_or_default(), room);
+        }
         _ if rules.iter().all(|rule| ["minLength", "maxLength"].contains(rule)) => {
             let (least, most) = (length("minLength").unwrap_or("0".into()), length("maxLength"));
             Some(format!("^.{{{least},{}}}$", most.unwrap_or_default()))
         }
         _ => None,
     };
-    let is_dictionary = ["properties", "patternProperties"]
-        .iter()
-        .all(|&keyword| keywords.get(keyword).is_none_or(|listed| *listed == json!({})));
-    if let Some(pattern) = pattern.filter(|_| is_dictionary) {
+    if let Some(pattern) = pattern.filter(|_| is_dictionary(keywords)) {
         let values = keywords.insert("additionalProperties".into(), false.into());
         keywords
             .insert("patternProperties".into(), json!({pattern: values.unwrap_or(true.into())}));
+        keywords.shift_remove("propertyNames");
+    }
+}
+
+fn is_dictionary(keywords: &Map<String, Value>) -> bool {
+    let is_empty = |&keyword: &&str| keywords.get(keyword).is_none_or(|all| *all == json!({}));
+    ["properties", "patternProperties"].iter().all(is_empty)
+}
+
+fn list_properties(keywords: &mut Map<String, Value>, names: &[Value], room: &mut usize) {
+    let each = keywords.get("additionalProperties").cloned().unwrap_or(true.into());
+    let names = names.iter().filter_map(Value::as_str);
+    let each_bytes = each.to_string().len();
+    // What does not fit takes the room too, so that it is not measured again and again.
+    *room =
+        room.saturating_sub(names.clone().take(*room).map(|name| name.len() + each_bytes).sum());
+    if *room > 0 && is_dictionary(keywords) {
+        keywords.insert("properties".into(), names.map(|name| (name, each.clone())).collect());
+        keywords.insert("additionalProperties".into(), false.into());
         keywords.shift_remove("propertyNames");
     }
 }

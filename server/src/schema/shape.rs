@@ -70,10 +70,8 @@ pub(crate) fn shapes<'a>(root: &'a Value, schema: &'a Value) -> Option<Vec<Shape
         let listed = values(schema);
         steps = steps.checked_sub(1 + all_of.len() + any_of.len())?;
         room = room.checked_sub(listed.map_or(0, <[_]>::len))?;
-        let is_pattern = |part: &Value| {
-            part["pattern"].is_string() && part.as_object().is_some_and(|p| p.len() == 1)
-        };
-        let has_patterns = implied.is_some() && !all_of.is_empty() && all_of.iter().all(is_pattern);
+        let is_string = types == JsonType::String.into();
+        let has_patterns = is_string && !all_of.is_empty() && all_of.iter().all(is_only_pattern);
         let combining = COMBINING.into_iter().filter(has).count() - usize::from(has_patterns);
         if INVOLVED.iter().chain(&UNENFORCED).any(has)
             || schema["items"].is_array()
@@ -100,6 +98,11 @@ pub(crate) fn shapes<'a>(root: &'a Value, schema: &'a Value) -> Option<Vec<Shape
         }
     }
     (!shapes.is_empty()).then_some(shapes)
+}
+
+fn is_only_pattern(schema: &Value) -> bool {
+    let keywords = 1 + usize::from(schema["type"] == "string");
+    schema["pattern"].is_string() && schema.as_object().is_some_and(|all| all.len() == keywords)
 }
 
 /// The properties of a plain object.

@@ -6,6 +6,10 @@ use serde_json::Value;
 use super::rules::any_literal;
 use crate::schema::format_regex;
 
+/// Any bytes. The lexer sees at once that nothing is outside these, which for any text it would have
+/// to prove along the whole of a `maxLength`.
+pub(super) const ANY_BYTES: &str = r"(~/[^\s\S]/)";
+
 /// The texts that the keywords of `schema` allow. There are none if it allows all.
 pub(super) fn constraints(schema: &Value) -> Vec<String> {
     let parts = schema["allOf"].as_array().into_iter().flatten().chain([schema]);
@@ -22,13 +26,14 @@ pub(super) fn constraints(schema: &Value) -> Vec<String> {
 /// A pattern may match any part of a string, unless it is anchored.
 fn anywhere(pattern: &str) -> String {
     let free = |is_anchored: bool| if is_anchored { "" } else { "(?s:.*)" };
-    let ends_anchored = pattern.ends_with('$') && !pattern.ends_with(r"\$");
-    format!("{}{pattern}{}", free(pattern.starts_with('^')), free(ends_anchored))
+    let (start, end) = (pattern.trim_start_matches(['(', '?', ':']), pattern.trim_end_matches(')'));
+    let ends_anchored = end.ends_with('$') && !end.ends_with(r"\$");
+    format!("{}{pattern}{}", free(start.starts_with('^')), free(ends_anchored))
 }
 
 /// The texts that meet all `constraints`, and have none of the `markers` in them.
 pub(super) fn text(mut constraints: Vec<String>, markers: &[&str]) -> String {
-    constraints.push(format!("TEXT & ~(TEXT {} TEXT)", any_literal(markers)));
+    constraints.push(format!("TEXT & ~(TEXT {} {ANY_BYTES})", any_literal(markers)));
     format!("({})", constraints.join(" & "))
 }
 

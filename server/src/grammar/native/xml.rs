@@ -3,20 +3,21 @@
 use serde_json::Value;
 
 use super::rules::{Rules, any_literal, literal};
-use super::strings::{constraints, other_keys, text};
+use super::strings::{ANY_BYTES, constraints, other_keys, text};
 use crate::chat::{END_FUNCTION, END_PARAMETER, PARAMETER};
 use crate::schema::{JsonType, Members, Parameter, Shape, Types, shapes};
 use crate::text::dumps;
 
 const MAX_KEY_BYTES: usize = 128;
 const KEY: &str = r"[^\s<>]{1,32}";
-/// The texts that are read as a value of another type than string, if the schema allows that type.
-const READ_AS: [(JsonType, &str); 5] = [
-    (JsonType::Null, r"/\s*(null|None)\s*/"),
-    (JsonType::Boolean, r"/\s*(true|True|false|False)\s*/"),
-    (JsonType::Integer, r"/\s*-?[0-9](?s:.*)/"),
-    (JsonType::Array, r"/\s*\[(?s:.*)/"),
-    (JsonType::Object, r"/\s*\{(?s:.*)/"),
+/// The texts that are read as a value of another type than string, if the schema allows that type,
+/// and what may follow each.
+const READ_AS: [(JsonType, &str, &str); 5] = [
+    (JsonType::Null, r"\s*(null|None)\s*", ""),
+    (JsonType::Boolean, r"\s*(true|True|false|False)\s*", ""),
+    (JsonType::Integer, r"\s*-?[0-9]", ANY_BYTES),
+    (JsonType::Array, r"\s*\[", ANY_BYTES),
+    (JsonType::Object, r"\s*\{", ANY_BYTES),
 ];
 
 /// Gives the name of the rule for all that is between the tags of the function.
@@ -75,8 +76,8 @@ fn value(rules: &mut Rules, root: &Value, schema: &Value) -> String {
 fn string(mut constraints: Vec<String>, types: Types) -> String {
     // The reader drops a newline before the tag, so one is needed only to know the string's end.
     let newline = if constraints.is_empty() { "" } else { "\n" };
-    let others = READ_AS.iter().filter(|&&(kind, _)| types.has(kind));
-    constraints.extend(others.map(|(_, regex)| format!("~{regex}")));
+    let others = READ_AS.iter().filter(|&&(kind, ..)| types.has(kind));
+    constraints.extend(others.map(|(_, regex, rest)| format!("~(/{regex}/ {rest})")));
     let text = text(constraints, &[END_PARAMETER, END_FUNCTION, PARAMETER]);
     format!("{text} {}", literal(&format!("{newline}{END_PARAMETER}\n")))
 }
