@@ -151,7 +151,7 @@ fn features(deployment: &Deployment) -> impl Iterator<Item = String> {
         (widest > 16, "no all-reduce over more than 16 devices was measured, so its gain from SHARP or a torus is assumed"),
         (tiered, "no fitted run had a lower tier: loads take the time of the profile's link rates"),
         (options.speculation.is_some(), "the acceptance length of speculation is your assumption, and no fitted run speculated"),
-        (pools[0].groups.is_hybrid(), "a trace has no ids for answers or for a prompt's last partial block, so this hybrid model resumes from earlier checkpoints than it would on real text; a --block-size equal to the trace's comes closest"),
+        (pools[0].groups.is_hybrid(), "no fitted run resumed a hybrid model; where a trace renames a prompt's last block, it resumes earlier than on real text, unless --block-size is the trace's"),
         (deployment.stack.month.as_ref().is_some_and(|month| !measured_month(month)), "no run like this was fitted in that month, so a typical month is described"),
     ]
     .into_iter()
