@@ -58,7 +58,10 @@ pub fn simulate_what_if(
     let mut outages = Outages::new(&what_if.failures, deployment)?;
     let (mut cluster, config) = Cluster::new(deployment, settings.shortcuts)?;
     let mut clients = Clients::new(workload, config.limits(), settings, observer);
-    clients.caches_answers = deployment.profile.measured.is_some();
+    // A hybrid model's checkpoints are too large to leave out, wherever prefixes are cached at all.
+    let keeps_checkpoints =
+        deployment.pools[0].groups.is_hybrid() && workload.trace().block_size().is_some();
+    clients.caches_answers = deployment.profile.measured.is_some() || keeps_checkpoints;
     let mut core = Scheduler::new(config);
     if what_if.oracle {
         let future = Arc::new(Future::new(workload, &order(deployment, workload, settings)?));
