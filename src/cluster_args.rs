@@ -45,6 +45,9 @@ pub(crate) struct ClusterArgs {
     /// The share of the device pool that prefetches and their holds may take
     #[arg(long, value_name = "SHARE", default_value_t = Policy::default().prefetch_budget, value_parser = share)]
     prefetch_budget: f64,
+    /// The share of the host pool, or else of the device pool, that /v1/kv/pin may take
+    #[arg(long, value_name = "SHARE", default_value_t = Policy::default().pin_budget, value_parser = share)]
+    kv_pin_budget: f64,
     /// How blocks get from a prefill worker to a decode worker
     #[arg(long, value_enum, value_name = "MODE", default_value_t)]
     kv_transfer: Handoff,
@@ -77,6 +80,7 @@ impl ClusterArgs {
                 write: self.kv_write,
                 load: self.kv_load,
                 prefetch_budget: self.prefetch_budget,
+                pin_budget: self.kv_pin_budget,
             },
             prefetch: self.prefetch,
             handoff: self.kv_transfer,

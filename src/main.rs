@@ -1,6 +1,7 @@
 //! The `terrace` command line.
 
 mod bench;
+mod cache;
 mod calibrate;
 mod cluster_args;
 mod compare;
@@ -54,6 +55,8 @@ enum Command {
     Bench(bench::Args),
     Eval(eval::Args),
     Quantize(quantize::Args),
+    /// Show and free the KV blocks on disk
+    Cache(cache::Args),
     /// Describe, convert, synthesize and fetch traces
     Trace(trace::Args),
     /// Send a trace to an OpenAI-compatible server, and report its latencies
@@ -103,6 +106,7 @@ async fn run() -> anyhow::Result<()> {
         Command::Bench(args) => bench::run(args).await,
         Command::Eval(args) => eval::run(args).await,
         Command::Quantize(args) => quantize::run(args).await,
+        Command::Cache(args) => cache::run(&args),
         Command::Trace(args) => trace::run(args).await,
         Command::Replay(args) => replay::run(*args).await,
         Command::Simulate(args) => simulate::run(*args).await,

@@ -32,6 +32,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let (mut api, mut cluster) =
         (args.api.options(address)?, args.machine.options(&args.cluster, address)?);
     api.grammar_trial = Some(grammar_trial::command()?);
+    cluster.model_name.clone_from(&args.model);
     cluster.peers.api_key = args.api.keys().into_iter().next();
     // The usual soft limit is 1,024 files, and each stream takes one.
     rlimit::increase_nofile_limit(1 << 20).ok();

@@ -2,6 +2,8 @@
 
 use std::hash::{Hash, Hasher};
 
+use crate::Owner;
+
 /// An index into a model's vocabulary.
 pub type TokenId = u32;
 
@@ -71,7 +73,7 @@ impl Namespace {
             let mut hasher = blake3::Hasher::new_derive_key("terrace cache salt, version 1");
             BlockHash(hasher.update(&self.root.0).update(salt.as_bytes()).finalize().into())
         });
-        BlockHasher { root, block_size: self.block_size }
+        BlockHasher { root, block_size: self.block_size, tenant: 0 }
     }
 }
 
@@ -80,9 +82,20 @@ impl Namespace {
 pub struct BlockHasher {
     root: BlockHash,
     block_size: usize,
+    tenant: u32,
 }
 
 impl BlockHasher {
+    /// The same hashes, for blocks that belong to a tenant.
+    pub fn for_tenant(self, tenant: u32) -> Self {
+        Self { tenant, ..self }
+    }
+
+    /// The owner of the blocks that it hashes.
+    pub fn owner(&self) -> Owner {
+        Owner { tenant: self.tenant, salt: self.root.key() as u32 | 1 }
+    }
+
     /// Appends a hash for each full block of `tokens` that `hashes` does not cover yet.
     pub fn extend(&self, hashes: &mut Vec<BlockHash>, tokens: &[TokenId]) {
         for block in tokens.chunks_exact(self.block_size).skip(hashes.len()) {

@@ -8,6 +8,7 @@ mod cache;
 mod cost;
 mod groups;
 mod lenders;
+mod owner;
 mod policy;
 mod pool;
 mod size;
@@ -18,12 +19,14 @@ mod transfer;
 
 pub use block_hash::{BlockHash, BlockHasher, Namespace, TokenId};
 pub use cache::{
-    Admission, Cache, HoldId, JobId, Landed, Origin, Prefetching, RankTiers, Resume, share_rows,
+    Admission, Cache, HoldId, JobId, Landed, Origin, OverQuota, Prefetching, Quota, RankTiers,
+    Resume, share_rows,
 };
 pub use groups::CacheGroups;
+pub use owner::{Owner, Selection};
 pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};
 pub use pool::{BlockId, Occupancy, Oracle};
 pub use size::{Bytes, Size, SizeError};
 pub use stats::{CacheStats, TierStats, Traffic};
 pub use tier::{PerTier, Tier};
-pub use transfer::{BlockCopy, PeerId, Place, Purpose, RankId, Transfer, TransferId};
+pub use transfer::{BlockCopy, DiskChange, PeerId, Place, Purpose, RankId, Transfer, TransferId};

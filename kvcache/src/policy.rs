@@ -47,6 +47,8 @@ pub struct Policy {
     pub load: LoadPolicy,
     /// The share of a device pool that prefetches and their holds may take from requests.
     pub prefetch_budget: f64,
+    /// The share of a pool that may be pinned.
+    pub pin_budget: f64,
 }
 
 impl Default for Policy {
@@ -56,6 +58,7 @@ impl Default for Policy {
             write: WritePolicy::default(),
             load: LoadPolicy::default(),
             prefetch_budget: 0.5,
+            pin_budget: 0.25,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{BlockHash, BlockId};
+use crate::{BlockHash, BlockId, Owner};
 
 /// A unit with a device pool of its own: a worker, or one attention-data-parallel rank of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,13 +30,13 @@ pub enum Place {
     Device(RankId),
     /// Its host pool.
     Host(RankId),
-    /// Its disk pool.
+    /// Its disk pool, which other servers may share. It finds blocks by hash.
     Disk(RankId),
     /// The device memory that it lends to the remote tier.
     Lent(RankId),
     /// The device memory that a peer lends to the remote tier.
     Borrowed(PeerId),
-    /// A peer's own device pool. It finds blocks by hash, so their ids there mean nothing.
+    /// A peer's own cache. It finds blocks by hash, so their ids there mean nothing.
     Peer(PeerId),
 }
 
@@ -58,6 +58,8 @@ pub enum Purpose {
 pub struct BlockCopy {
     /// What it holds.
     pub hash: BlockHash,
+    /// Whose it is.
+    pub owner: Owner,
     /// Where it is.
     pub from: BlockId,
     /// Where it goes.
@@ -80,4 +82,15 @@ pub struct Transfer {
     pub blocks: Vec<BlockCopy>,
     /// The layers to copy, if not all. A step may still be writing the later ones.
     pub layers: Option<Range<usize>>,
+    /// The blocks that a disk pool no longer counts on, if that is the target. These take their slots.
+    pub evicted: Vec<BlockHash>,
+}
+
+/// News of a disk pool that its own transfers did not cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskChange {
+    /// It has this block.
+    Added(BlockHash, Owner),
+    /// It no longer has this one.
+    Removed(BlockHash),
 }

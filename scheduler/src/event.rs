@@ -1,8 +1,10 @@
 //! What the scheduler reports about requests, and what it asks its driver to do.
 
-use terrace_kvcache::{PeerId, PerTier, Transfer};
+use std::sync::Arc;
 
-use crate::{HintId, SampledToken};
+use terrace_kvcache::{BlockHash, OverQuota, PeerId, PerTier, Transfer};
+
+use crate::{HintId, RequestId, SampledToken};
 
 /// Work for the driver, other than batches.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,12 +19,20 @@ pub enum Command {
         /// Its number for the lease.
         lease: u64,
     },
+    /// Ask each peer how many of these rows it has, and report each answer with
+    /// [`peer_has`](crate::Scheduler::peer_has).
+    FindPrefix {
+        /// Whose they are.
+        request: RequestId,
+        /// Their hashes.
+        rows: Arc<[BlockHash]>,
+    },
     /// A hint has been carried out as far as it can be.
     HintDone {
         /// The hint.
         id: HintId,
-        /// The rows that it holds on the device.
-        held: usize,
+        /// The rows that it holds.
+        held: Result<usize, OverQuota>,
     },
 }
 

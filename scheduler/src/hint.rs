@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use terrace_kvcache::Quota;
+
 /// The most hints that may be in progress.
 pub(crate) const MAX_HINTS: usize = 4096;
 
@@ -12,6 +14,8 @@ pub enum Hint {
     Prefetch(Duration),
     /// Move it from the device to the nearest tier.
     Demote,
+    /// Keep it cached for this long, in the host pool if there is one.
+    Pin(Duration, Quota),
 }
 
 /// Identifies a hint.

@@ -39,5 +39,5 @@ pub use rank::Stats;
 pub use request::{Content, Request, RequestId, Stopping};
 pub use routing::{RankLoad, Routing};
 pub use sampling::{MAX_TOP_LOGPROBS, Sampling};
-pub use scheduler::Scheduler;
+pub use scheduler::{HeldForPeer, PEER_ANSWER_TIME, Scheduler};
 pub use terrace_kvcache::{RankId, TokenId};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use terrace_kvcache::{BlockHash, BlockHasher, TokenId};
+use terrace_kvcache::{BlockHash, BlockHasher, Owner, TokenId};
 
 use crate::Sampling;
 
@@ -83,6 +83,10 @@ impl Content {
     /// The hashes of its full blocks.
     pub fn block_hashes(&self) -> &Arc<Vec<BlockHash>> {
         &self.hashes
+    }
+
+    pub(crate) fn owner(&self) -> Owner {
+        self.tokens.as_ref().map(|(_, hasher)| hasher.owner()).unwrap_or_default()
     }
 
     /// Appends tokens that are never looked at.

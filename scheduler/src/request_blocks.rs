@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use terrace_kvcache::{BlockHash, BlockId, Cache, RankId};
+use terrace_kvcache::{BlockHash, BlockId, Cache, Owner, RankId};
 
 use crate::{BlockTables, Limits, StateCheckpoint};
 
@@ -27,6 +27,7 @@ pub(crate) struct DevicePool<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct RequestBlocks {
     tables: Arc<BlockTables>,
+    owner: Owner,
     /// The rows of a hybrid model that it started with, or is loading.
     resumed: usize,
     /// The cached state after those rows, until a step has read it.
@@ -67,6 +68,14 @@ impl RequestBlocks {
             answer_from: start.answer_from,
             next_checkpoint,
             ..Self::default()
+        }
+    }
+
+    /// Says whose they are, also for those that came without an owner.
+    pub(crate) fn set_owner(&mut self, owner: Owner, pool: &mut DevicePool) {
+        self.owner = owner;
+        if owner != Owner::default() {
+            self.holdings().for_each(|blocks| pool.cache.set_owner(pool.rank, blocks, owner));
         }
     }
 
@@ -223,7 +232,7 @@ impl RequestBlocks {
         self.publish(0..rows.len(), rows, pool);
         let last = *rows.last().expect("a checkpoint follows a row");
         for (&block, hash) in state.iter().zip(pool.limits.groups.state_hashes(last)) {
-            pool.cache.publish(pool.rank, block, hash);
+            pool.cache.publish(pool.rank, block, hash, self.owner);
         }
         pool.cache.keep_resume_set(pool.rank, rows);
     }
@@ -232,7 +241,7 @@ impl RequestBlocks {
         let (groups, tables) = (pool.limits.groups, &self.tables);
         for (row, &hash) in hashes.iter().enumerate().take(rows.end).skip(rows.start) {
             if groups.full {
-                pool.cache.publish(pool.rank, tables.full[row], hash);
+                pool.cache.publish(pool.rank, tables.full[row], hash, self.owner);
             }
             if groups.window_width == 0 || row < tables.window_start {
                 continue;
@@ -241,8 +250,8 @@ impl RequestBlocks {
                 let block = tables.window_block(groups, row, column);
                 // Without a Full group nothing shows where prompts branch, so every row may be a tail.
                 match groups.full {
-                    true => pool.cache.publish_spare(pool.rank, block, hash),
-                    false => pool.cache.publish(pool.rank, block, hash),
+                    true => pool.cache.publish_spare(pool.rank, block, hash, self.owner),
+                    false => pool.cache.publish(pool.rank, block, hash, self.owner),
                 }
             }
         }

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{BlockHash, BlockId, JobId, PerTier};
+use terrace_kvcache::{BlockHash, BlockId, JobId, Origin, PeerId, PerTier};
 
 use crate::kv_transfer::KvTransfer;
 use crate::request_blocks::{DevicePool, RequestBlocks};
@@ -56,6 +56,10 @@ pub(crate) struct Sequence {
     pub(crate) started: bool,
     /// Whether its blocks were sent for while it waited.
     pub(crate) prefetched: bool,
+    /// The peers that have yet to say how much of its prompt they have. It does not start before.
+    pub(crate) awaited_peers: usize,
+    /// The peer that has the most rows, until it has tried to load them.
+    pub(crate) peer_offer: Option<(PeerId, usize)>,
     /// It has its blocks, but this job is still filling some.
     pub(crate) loading: Option<JobId>,
     /// Since when only blocks that are on their way have kept it from running.
@@ -99,6 +103,8 @@ impl Sequence {
             backlog: 0,
             started: false,
             prefetched: false,
+            awaited_peers: 0,
+            peer_offer: None,
             loading: None,
             stalled: None,
             hits: PerTier::default(),
@@ -229,6 +235,21 @@ impl Sequence {
         (self.computed + 1..=self.known()).contains(&end)
             && !self.ended
             && self.content.block_hashes().get(index) == Some(hash)
+    }
+
+    /// Begins to run with these blocks.
+    pub(crate) fn start(&mut self, mut blocks: RequestBlocks, pool: &mut DevicePool) {
+        blocks.set_owner(self.content.owner(), pool);
+        (self.blocks, self.peer_offer) = (blocks, None);
+    }
+
+    /// Where it gets the blocks that its device lacks, of the `count` that it would start with.
+    pub(crate) fn origin(&self, count: usize, limits: &Limits) -> Origin {
+        match self.peer_offer {
+            Some((peer, _)) if limits.groups.is_hybrid() => Origin::TiersAndPeer(peer, count),
+            Some((peer, rows)) => Origin::TiersAndPeer(peer, rows),
+            None => self.kv_transfer.origin(),
+        }
     }
 
     /// Passes over positions whose keys and values have been copied in.

@@ -21,13 +21,13 @@ pub(super) struct MachineArgs {
     /// The GPUs that the workers take in turn [default: all]
     #[arg(long, value_name = "0,1", value_delimiter = ',')]
     devices: Vec<usize>,
-    /// Where --kv-disk keeps its files [default: terrace/kv in the user's cache folder]
+    /// Where --kv-disk keeps its files, which servers share [default: terrace/kv in the user's cache folder]
     #[arg(long, value_name = "DIR")]
     kv_disk_dir: Option<PathBuf>,
     /// This process's part behind a router
     #[arg(long, value_enum, default_value_t, conflicts_with = "prefill_workers")]
     role: Role,
-    /// A server to pull prefilled blocks from, and to borrow memory of; may be repeated
+    /// A server to take cached or prefilled blocks from, and to borrow memory of; may be repeated
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     kv_peer: Vec<Url>,
     /// A file with the secret that all peers share; needed off loopback [or: TERRACE_KV_SECRET]
@@ -53,9 +53,7 @@ impl MachineArgs {
         options.strategy.lease = Duration::from_secs(self.kv_lease_s as u64);
         options.kv_disk = cluster.kv_disk;
         if !cluster.kv_disk.is_zero() {
-            let default = || Some(dirs::cache_dir()?.join("terrace").join("kv"));
-            let folder = self.kv_disk_dir.clone().or_else(default);
-            options.kv_disk_dir = folder.context("--kv-disk needs --kv-disk-dir here")?;
+            options.kv_disk_dir = crate::cache::disk_folder(self.kv_disk_dir.as_ref())?;
         } else if self.kv_disk_dir.is_some() {
             tracing::warn!("--kv-disk-dir has no effect without a size in --kv-disk");
         }

@@ -37,13 +37,16 @@ fn prompt(seed: u64, len: usize) -> Vec<u64> {
 
 /// A server that has never seen a prompt gives the same tokens, with logprobs within 0.02.
 async fn assert_as_if_cold(name: &str, server: &Client, prompt: &[u64], found: &Answer) {
-    let cold = server.answer_with(prompt, json!({"cache_salt": "cold"})).await;
+    let cold =
+        server.answer_with(prompt, json!({"cache_salt": format!("cold {}", prompt.len())})).await;
     assert_eq!(cold.hits, [0; 4]);
     let entries = |answer: &Answer| -> Vec<(String, Value)> {
         let steps = answer.tokens.as_array().unwrap().iter();
         steps.flat_map(|step| step.as_object().unwrap().clone()).collect()
     };
-    for ((token, found), (expected_token, expected)) in entries(found).into_iter().zip(entries(&cold)) {
+    for ((token, found), (expected_token, expected)) in
+        entries(found).into_iter().zip(entries(&cold))
+    {
         let difference = (found.as_f64().unwrap() - expected.as_f64().unwrap()).abs();
         assert!(difference < 0.02, "{name}: {found} for {expected}");
         // A GPU rounds by the size of its batch, which may turn a near tie.
@@ -66,7 +69,7 @@ async fn assert_returns_from(name: &str, server: &Client, tier: usize) {
 /// Fills the device with other conversations.
 async fn push_out(server: &Client) {
     for seed in 1..4 {
-        server.answer(&prompt(seed, 500)).await;
+        server.answer(&prompt(seed, 505)).await;
     }
     server.until_settled().await;
 }
@@ -96,7 +99,7 @@ async fn a_conversation_returns_from_the_disk_after_a_restart() {
 }
 
 #[tokio::test]
-async fn a_conversation_returns_from_a_peer_and_is_prefetched() {
+async fn a_conversation_returns_from_a_lender_and_is_prefetched() {
     for name in FAMILIES {
         let lender = serve(name, "--kv-device 65MiB --kv-remote 64MiB");
         let server = serve(name, &format!("--kv-device 512tok --kv-peer {}", lender.url));
@@ -112,15 +115,25 @@ async fn a_conversation_returns_from_a_peer_and_is_prefetched() {
 }
 
 #[tokio::test]
+async fn a_conversation_moves_on_to_a_server_whose_peer_has_it() {
+    for name in FAMILIES {
+        let peer = serve(name, "--kv-device 512tok --kv-host 64MiB");
+        peer.answer(&prompt(0, 330)).await;
+        push_out(&peer).await;
+        assert_returns_from(name, &serve(name, &format!("--kv-peer {}", peer.url)), 2).await;
+    }
+}
+
+#[tokio::test]
 async fn a_damaged_checkpoint_or_tail_costs_a_recompute() {
     for name in FAMILIES {
         let folder = tempfile::tempdir().unwrap();
         let server = serve(name, &disk(folder.path()));
         server.answer_with(&prompt(0, 330), json!({"max_tokens": 1})).await;
-        assert_eq!(server.kv("demote", &prompt(0, 330)).await, [0, 0, 0, KEPT], "{name}");
+        server.until_settled().await;
         drop(server);
         // The last slot has the last block of the resume set.
-        let file = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+        let file = crate::tiers::pool_file(folder.path());
         let mut bytes = std::fs::read(&file).unwrap();
         *bytes.last_mut().unwrap() ^= 1;
         std::fs::write(file, bytes).unwrap();
@@ -148,17 +161,18 @@ async fn the_next_turn_resumes_within_the_answer() {
 #[tokio::test]
 async fn a_conversation_passes_between_pools() {
     for name in FAMILIES {
-        let plain = serve(name, "");
         for mode in ["pull", "push", "layerwise"] {
             let pools = format!("--prefill-workers 1 --decode-workers 1 --kv-transfer {mode}");
             let (server, mut moved) = (serve(name, &pools), 0.0);
             for (len, cached) in [(330, 0), (400, KEPT)] {
                 let found = server.answer(&prompt(0, len)).await;
                 assert_eq!(found.hits, [cached, 0, 0, 0], "{name} {mode}");
-                let before = std::mem::replace(&mut moved, server.metric("terrace_kv_handoff_blocks_total").await);
+                let before = std::mem::replace(
+                    &mut moved,
+                    server.metric("terrace_kv_handoff_blocks_total").await,
+                );
                 assert!(moved > before, "{name} {mode}");
-                let salt = json!({"cache_salt": format!("{mode}{len}")});
-                crate::process::assert_same(&found.tokens, &plain.answer_with(&prompt(0, len), salt).await.tokens);
+                assert_as_if_cold(name, &serve(name, ""), &prompt(0, len), &found).await;
             }
         }
     }
@@ -173,7 +187,10 @@ async fn a_conversation_passes_between_processes() {
         for len in [330, 400] {
             let params = prefill(&prefiller, &prompt(0, len)).await;
             let found = decoder.answer_with(&prompt(0, len), params).await;
-            let before = std::mem::replace(&mut moved, decoder.metric("terrace_kv_handoff_blocks_total").await);
+            let before = std::mem::replace(
+                &mut moved,
+                decoder.metric("terrace_kv_handoff_blocks_total").await,
+            );
             assert!(moved > before, "{name}");
             assert_as_if_cold(name, &decoder, &prompt(0, len), &found).await;
         }
@@ -186,18 +203,20 @@ async fn a_conversation_passes_between_processes() {
 #[tokio::test]
 async fn the_simulator_gets_the_hits_and_moves_the_bytes_of_the_server() {
     let folder = tempfile::tempdir().unwrap();
-    // Three conversations take turns after one system prompt, each growing by three blocks of 64.
+    // Three conversations take turns after one system prompt, each growing by two blocks of 64.
     let turn = |(turn, owner): (u64, u64)| {
-        let own = (0..3 * turn + 2).map(|block| 100 * owner + block);
+        let own = (0..2 * turn + 1).map(|block| 100 * owner + block);
         let ids: Vec<_> = [1, 2].into_iter().chain(own).collect();
         let (input, timestamp) = (64 * ids.len(), 400 * (3 * turn + owner));
         json!({"timestamp": timestamp, "input_length": input, "output_length": 40, "hash_ids": ids})
     };
     let turns = (0..3).flat_map(|index| (1..4).map(move |owner| turn((index, owner))));
-    let trace = folder.path().join("trace.jsonl");
+    // A simulation ends with its last request, so that one has nothing to store.
+    let last = json!({"timestamp": 9000, "input_length": 4, "output_length": 9, "hash_ids": [9]});
+    let (turns, trace) = (turns.chain([last]), folder.path().join("trace.jsonl"));
     std::fs::write(&trace, turns.map(|row| format!("{row}\n")).collect::<String>()).unwrap();
     let load = format!("{} --trace-block-size 64 --concurrency 1 --json", trace.display());
-    let sizes = "--kv-device 1024tok --kv-host 64MiB";
+    let sizes = "--kv-device 512tok --kv-host 64MiB";
 
     for name in FAMILIES {
         let report = |command: String| -> Value {
@@ -216,7 +235,8 @@ async fn the_simulator_gets_the_hits_and_moves_the_bytes_of_the_server() {
         assert!(real["hit_tokens"]["host"].as_u64() > Some(0), "{name}: {real}");
         let per_token = simulated["deployment"]["pools"][0]["kv_bytes_per_token"].as_f64().unwrap();
         for (direction, tokens) in [("store", "stored_tokens"), ("load", "loaded_tokens")] {
-            let moved = server.metric(&format!("terrace_kv_moved_bytes_total host {direction}")).await;
+            let moved =
+                server.metric(&format!("terrace_kv_moved_bytes_total host {direction}")).await;
             let tokens = simulated["tiers"]["host"][tokens].as_f64().unwrap();
             assert_eq!(moved, tokens * per_token, "{name} {direction}");
         }

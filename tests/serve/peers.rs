@@ -10,7 +10,7 @@ use crate::client::{Client, prompt, with};
 use crate::process::{Served, assert_same};
 
 /// The prefill request, and the fields that a router adds to the decode request.
-async fn prefill(server: &Client, prompt: &[u64]) -> Value {
+pub(crate) async fn prefill(server: &Client, prompt: &[u64]) -> Value {
     let params = json!({"do_remote_decode": true, "do_remote_prefill": false, "remote_engine_id": null, "remote_block_ids": null, "remote_host": null, "remote_port": null});
     let mut reply = server
         .complete(json!({"prompt": prompt, "max_tokens": 1, "kv_transfer_params": params}))

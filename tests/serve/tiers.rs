@@ -13,11 +13,11 @@ fn disk(folder: &Path) -> String {
     format!("--kv-disk 64MiB --kv-disk-dir {}", folder.display())
 }
 
-fn only_file(folder: &Path) -> PathBuf {
-    let [file] = &folder.read_dir().unwrap().collect::<Vec<_>>()[..] else {
-        panic!("not one file")
-    };
-    file.as_ref().unwrap().path()
+pub(crate) fn pool_file(folder: &Path) -> PathBuf {
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let pools: Vec<_> = paths.filter(|path| path.extension() == Some("kv".as_ref())).collect();
+    assert_eq!(pools.len(), 1);
+    pools[0].clone()
 }
 
 /// A server with the flags of one lower tier, and the lender that it may need.
@@ -156,9 +156,9 @@ async fn a_corrupt_or_shortened_file_costs_a_recompute_and_is_written_again() {
         let server = Served::dummy(&disk(folder.path()));
         let expected = server.answer(&prompt).await.tokens;
         server.kv("demote", &prompt).await;
-        let mut bytes = std::fs::read(only_file(folder.path())).unwrap();
+        let mut bytes = std::fs::read(pool_file(folder.path())).unwrap();
         damage(&mut bytes);
-        std::fs::write(only_file(folder.path()), bytes).unwrap();
+        std::fs::write(pool_file(folder.path()), bytes).unwrap();
         for hits in [48, 160] {
             let found = server.answer(&prompt).await;
             assert_same(&found.tokens, &expected);

@@ -1,4 +1,4 @@
-//! Keeps device blocks in place for something other than a running request.
+//! Keeps blocks in place for something other than a running request.
 
 use std::collections::hash_map::Entry;
 
@@ -18,15 +18,32 @@ pub struct HoldId(u64);
 #[derive(Debug)]
 pub(super) struct Hold {
     pub(super) rank: RankId,
+    pub(super) tier: Tier,
     pub(super) blocks: Vec<BlockId>,
-    /// A hint's hold counts against the prefetch budget, and can be revoked.
-    hinted: bool,
+    pub(super) kind: HoldKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum HoldKind {
+    /// For a decode request or a peer. Only its maker ends it.
+    Firm,
+    Hint,
+    Pin {
+        tenant: u32,
+    },
+}
+
+impl Hold {
+    /// Whether it counts against the prefetch budget, and ends for a request that needs the room.
+    fn is_hinted(&self) -> bool {
+        self.tier == Tier::Device && self.kind != HoldKind::Firm
+    }
 }
 
 impl Cache {
-    /// Keeps device blocks, which are held or cached, until [`let_go`](Self::let_go).
-    pub fn hold(&mut self, rank: RankId, blocks: Vec<BlockId>) -> HoldId {
-        self.insert_hold(Hold { rank, blocks, hinted: false })
+    /// Keeps blocks, which are held or cached, until [`let_go`](Self::let_go).
+    pub fn hold(&mut self, rank: RankId, tier: Tier, blocks: Vec<BlockId>) -> HoldId {
+        self.insert_hold(Hold { rank, tier, blocks, kind: HoldKind::Firm })
     }
 
     /// Holds as much of a prefix on the device as the prefetch budget allows, and says how many rows.
@@ -45,10 +62,10 @@ impl Cache {
             false => blocks.len(),
         };
         // The latest hint about a chain decides how long it stays.
-        let earlier = self.hinted(rank).find(|(_, hold)| hold.blocks == blocks);
-        earlier.map(|(id, _)| id).into_iter().for_each(|id| self.let_go(id));
+        let kind = HoldKind::Hint;
+        self.revoke_holds(|hold| hold.rank == rank && hold.kind == kind && hold.blocks == blocks);
         let allowed = count > 0 && self.hinted(rank).count() < MAX_HINT_HOLDS;
-        allowed.then(|| (self.insert_hold(Hold { rank, blocks, hinted: true }), count))
+        allowed.then(|| (self.insert_hold(Hold { rank, tier: Tier::Device, blocks, kind }), count))
     }
 
     /// The blocks of a hold; none if it has ended.
@@ -63,7 +80,8 @@ impl Cache {
 
     /// Ends a hold, unless it has ended.
     pub fn let_go(&mut self, id: HoldId) {
-        if let Some(Hold { rank, blocks, hinted }) = self.holds.remove(&id) {
+        if let Some(hold) = self.holds.remove(&id) {
+            let (hinted, Hold { rank, tier, blocks, .. }) = (hold.is_hinted(), hold);
             if hinted {
                 let counts = &mut self.ranks[rank.index()].hinted;
                 for &block in &blocks {
@@ -76,23 +94,29 @@ impl Cache {
                     }
                 }
             }
-            self.release(rank, &blocks);
+            self.pool_mut((rank, tier)).release(&blocks, Holder::User);
             self.changed.push(rank);
         }
     }
 
-    /// Ends the oldest hold of a hint, for a request that needs the room. Says whether
-    /// there was one.
+    /// Ends the oldest hold of a hint, or else the oldest pin on the device, for a request that needs
+    /// the room. Says whether there was one.
     pub fn revoke_hint(&mut self, rank: RankId) -> bool {
-        let oldest = self.hinted(rank).next().map(|(id, _)| id);
+        let oldest =
+            self.hinted(rank).min_by_key(|(_, it)| it.kind != HoldKind::Hint).map(|(id, _)| id);
         oldest.inspect(|&id| self.let_go(id)).is_some()
     }
 
     /// Ends the holds of hints that have no block but `blocks`.
     pub(super) fn revoke_hints_on(&mut self, rank: RankId, blocks: FxHashSet<BlockId>) {
         let is_within = |hold: &Hold| hold.blocks.iter().all(|block| blocks.contains(block));
-        let within = self.hinted(rank).filter(|(_, hold)| is_within(hold));
-        within.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.let_go(id));
+        self.revoke_holds(|hold| hold.rank == rank && hold.is_hinted() && is_within(hold));
+    }
+
+    /// Ends the holds of hints and pins that pass a test.
+    pub(super) fn revoke_holds(&mut self, test: impl Fn(&Hold) -> bool) {
+        let chosen = self.holds.iter().filter(|(_, it)| it.kind != HoldKind::Firm && test(it));
+        chosen.map(|(&id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.let_go(id));
     }
 
     pub(super) fn prefetch_budget(&self, rank: RankId) -> usize {
@@ -101,13 +125,13 @@ impl Cache {
 
     fn hinted(&self, rank: RankId) -> impl Iterator<Item = (HoldId, &Hold)> {
         let holds = self.holds.iter().map(|(&id, hold)| (id, hold));
-        holds.filter(move |(_, hold)| hold.hinted && hold.rank == rank)
+        holds.filter(move |(_, hold)| hold.is_hinted() && hold.rank == rank)
     }
 
-    fn insert_hold(&mut self, hold: Hold) -> HoldId {
+    pub(super) fn insert_hold(&mut self, hold: Hold) -> HoldId {
         let id = HoldId(self.new_id());
-        self.device_mut(hold.rank).hold(&hold.blocks, Holder::User);
-        if hold.hinted {
+        self.pool_mut((hold.rank, hold.tier)).hold(&hold.blocks, Holder::User);
+        if hold.is_hinted() {
             let counts = &mut self.ranks[hold.rank.index()].hinted;
             hold.blocks.iter().for_each(|&block| *counts.entry(block).or_default() += 1);
         }
@@ -119,7 +143,7 @@ impl Cache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{CacheGroups, Policy, RankTiers};
+    use crate::{CacheGroups, Owner, Policy, RankTiers};
 
     const RANK: RankId = RankId(0);
 
@@ -135,7 +159,7 @@ mod tests {
         for &hash in &hashes[cache.prefix(RANK, &hashes).len()..] {
             let mut table = Vec::new();
             assert!(cache.grow(RANK, 1, &mut table));
-            cache.publish(RANK, table[0], hash);
+            cache.publish(RANK, table[0], hash, Owner::default());
             cache.release(RANK, &table);
         }
         hashes
@@ -162,7 +186,7 @@ mod tests {
     fn a_repeated_hint_and_a_hold_of_another_kind_add_nothing_to_the_count() {
         let mut cache = cache();
         let chain = cached(&mut cache, &[1, 2, 3]);
-        let for_peer = cache.hold(RANK, cache.prefix(RANK, &chain));
+        let for_peer = cache.hold(RANK, Tier::Device, cache.prefix(RANK, &chain));
         assert_eq!(cache.hinted_count(RANK), 0);
         cache.hold_for_hint(RANK, &chain[..2]).unwrap();
         let (latest, _) = cache.hold_for_hint(RANK, &chain[..2]).unwrap();

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::{Cache, PoolId};
 use crate::pool::{Holder, Prefetched};
 use crate::{
-    BlockCopy, BlockHash, BlockId, PeerId, PerTier, Place, Purpose, RankId, Tier, Traffic,
+    BlockCopy, BlockHash, BlockId, Owner, PeerId, PerTier, Place, Purpose, RankId, Tier, Traffic,
     Transfer, TransferId,
 };
 
@@ -37,6 +37,16 @@ pub struct Landed {
 pub(super) enum Source {
     Pool(PoolId, BlockId),
     Peer(PeerId),
+}
+
+impl Source {
+    /// The tier that gets the credit for a hit.
+    fn tier(self) -> Tier {
+        match self {
+            Self::Pool((_, tier), _) => tier,
+            Self::Peer(_) => Tier::Remote,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -181,27 +191,39 @@ impl Cache {
 
     /// Asks for one transfer for each pair of places among the job's next targets.
     fn request(&mut self, id: JobId, sources: &[Source], layers: Option<Range<usize>>) {
+        let owners: Vec<_> = sources.iter().map(|&source| self.owner(source)).collect();
+        let mut evicted = self.prepare_targets(id, &owners);
         let job = &self.jobs[&id];
         let loads = matches!(job.purpose, Purpose::Load | Purpose::Prefetch);
         let mut parts = Vec::<(Transfer, Part)>::new();
-        for (index, &source) in (job.sources.len()..).zip(sources) {
+        for ((index, &source), owner) in (job.sources.len()..).zip(sources).zip(owners) {
             let (hash, target) = job.targets[index];
             let (to, target) = self.place(job.pool, target);
-            let ((from, block), tier) = match source {
-                Source::Pool(pool, block) => (self.place(pool, block), loads.then_some(pool.1)),
-                Source::Peer(peer) => ((Place::Peer(peer), BlockId(0)), None),
+            let (from, block) = match source {
+                Source::Pool(pool, block) => self.place(pool, block),
+                Source::Peer(peer) => (Place::Peer(peer), BlockId(0)),
             };
+            let tier = loads.then_some(source.tier());
             let known = parts.iter().rposition(|(t, _)| (t.from, t.to) == (from, to));
             let at = known.unwrap_or_else(|| {
                 self.next_id += 1;
                 let (purpose, blocks, layers) = (job.purpose, Vec::new(), layers.clone());
+                let evicted = std::mem::take(&mut evicted);
                 parts.push((
-                    Transfer { id: TransferId(self.next_id), purpose, from, to, blocks, layers },
+                    Transfer {
+                        id: TransferId(self.next_id),
+                        purpose,
+                        from,
+                        to,
+                        blocks,
+                        layers,
+                        evicted,
+                    },
                     Part { job: id, tier, targets: Vec::new() },
                 ));
                 parts.len() - 1
             });
-            parts[at].0.blocks.push(BlockCopy { hash, from: block, to: target });
+            parts[at].0.blocks.push(BlockCopy { hash, owner, from: block, to: target });
             parts[at].1.targets.push(index);
         }
         self.job(id).transfers += parts.len();
@@ -209,6 +231,26 @@ impl Cache {
             self.parts.insert(transfer.id, part);
             self.transfers.push(transfer);
         }
+    }
+
+    fn owner(&self, source: Source) -> Owner {
+        match source {
+            Source::Pool(pool, block) => self.pool(pool).owner(block),
+            Source::Peer(_) => Owner::default(),
+        }
+    }
+
+    /// Gives a job's next targets their owners, and takes what their pool has evicted for its store.
+    fn prepare_targets(&mut self, id: JobId, owners: &[Owner]) -> Vec<BlockHash> {
+        let (pool, first) = (self.jobs[&id].pool, self.jobs[&id].sources.len());
+        for (index, &owner) in (first..).zip(owners).filter(|(_, it)| **it != Owner::default()) {
+            let (_, block) = self.jobs[&id].targets[index];
+            self.pool_mut(pool).set_owner(block, owner);
+        }
+        let pool = self.pool_mut(pool);
+        let mut evicted = pool.forgotten.as_mut().map(std::mem::take).unwrap_or_default();
+        evicted.retain(|hash| pool.find(hash).is_none());
+        evicted
     }
 
     fn place(&self, (rank, tier): PoolId, id: BlockId) -> (Place, BlockId) {
@@ -231,9 +273,9 @@ impl Cache {
         for (&(hash, block), source) in job.targets[..blocks].iter().zip(&job.sources) {
             pool.publish(block, hash);
             match (job.purpose, *source) {
-                (Purpose::Load, Source::Pool((_, from), _)) => {
+                (Purpose::Load, source) => {
                     pool.note_reuse(block);
-                    tiers[from] += 1;
+                    tiers[source.tier()] += 1;
                 }
                 (Purpose::Prefetch, Source::Pool((_, from), _)) => {
                     pool.note_prefetch(block, Prefetched { from, queued: job.queued });

@@ -10,6 +10,8 @@ use crate::{BlockHash, BlockId, LoadPolicy, PeerId, PerTier, Purpose, RankId, Ti
 pub enum Origin {
     /// From the rank's own tiers, as far as they have them.
     Tiers,
+    /// The same, and then from a peer whose cache has this many of the blocks, from the first.
+    TiersAndPeer(PeerId, usize),
     /// From the rank that prefilled it and keeps the whole chain under this hold.
     Held(HoldId),
     /// From the peer that prefilled it.
@@ -64,11 +66,16 @@ impl Cache {
         }
 
         let found = match origin {
-            Origin::Tiers => self.find_below(rank, &hashes[present..], false),
+            Origin::Tiers | Origin::TiersAndPeer(..) => {
+                self.find_below(rank, &hashes[present..], false)
+            }
             _ => Vec::new(),
         };
         let (purpose, end) = match origin {
             Origin::Tiers => (Purpose::Load, present + found.len()),
+            Origin::TiersAndPeer(_, has) => {
+                (Purpose::Load, (present + found.len()).max(has.min(hashes.len())))
+            }
             Origin::Held(id) => (Purpose::Handoff, hashes.len().min(self.holds[&id].blocks.len())),
             Origin::Peer(_) | Origin::Push => (Purpose::Handoff, hashes.len()),
         };
@@ -77,6 +84,10 @@ impl Cache {
             let job = self.open_load(purpose, rank, hashes, blocks[..end].to_vec(), present);
             match origin {
                 Origin::Tiers => self.send_for(job, rank, &found),
+                Origin::TiersAndPeer(peer, _) => {
+                    self.send_for(job, rank, &found);
+                    self.send(job, vec![Source::Peer(peer); end - present - found.len()]);
+                }
                 Origin::Held(id) => {
                     let (from, chain) = (self.holds[&id].rank, self.holds[&id].blocks.clone());
                     self.feed(job, from, &chain, 1, 1);
@@ -158,6 +169,12 @@ impl Cache {
         });
         self.pin_found(rank, &found, false);
         outcome
+    }
+
+    /// Whether blocks from peers are worth waiting for. They count as the remote tier.
+    pub fn peers_pay(&self, rank: RankId) -> bool {
+        self.policy.load == LoadPolicy::Always
+            || self.ranks[rank.index()].costs.load_pays(self.now, Tier::Remote, 1.0)
     }
 
     /// The device blocks that could be allocated while `prefix` is held.

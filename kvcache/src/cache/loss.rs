@@ -12,7 +12,7 @@ impl Cache {
 
     /// Whether no step, copy or hold refers to a lost rank's memory any more.
     pub fn is_abandoned(&mut self, rank: RankId) -> bool {
-        while self.revoke_hint(rank) {}
+        self.revoke_holds(|hold| hold.rank == rank);
         let pins = self.jobs.values().flat_map(|job| &job.pins);
         let mut remote = pins.filter(|((_, tier), _)| *tier == Tier::Remote).flat_map(|pin| &pin.1);
         [Tier::Device, Tier::Host].iter().all(|&tier| self.occupancy(rank, tier).held == 0)

@@ -3,10 +3,12 @@
 //! Each rank has a device, a host and a disk pool. The remote pool is one directory that all ranks
 //! share. Blocks move in *jobs*, which pin their sources and targets until their transfers end.
 
+mod delete;
 mod holds;
 mod jobs;
 mod load;
 mod loss;
+mod pins;
 mod resume;
 mod write;
 
@@ -21,13 +23,14 @@ pub use self::holds::HoldId;
 use self::jobs::{Job, Part};
 pub use self::jobs::{JobId, Landed};
 pub use self::load::{Admission, Origin, Prefetching};
+pub use self::pins::{OverQuota, Quota};
 pub use self::resume::{Resume, share_rows};
 use crate::cost::Costs;
 use crate::lenders::Lenders;
 use crate::pool::{BlockPool, Foresight, Holder, Oracle};
 use crate::{
-    BlockHash, BlockId, CacheGroups, CacheStats, Occupancy, PeerId, PerTier, Place, Policy, RankId,
-    Tier, Transfer, TransferId,
+    BlockHash, BlockId, CacheGroups, CacheStats, Occupancy, Owner, PeerId, PerTier, Place, Policy,
+    RankId, Tier, Transfer, TransferId,
 };
 
 /// The tiers of one rank, beside its device pool.
@@ -89,10 +92,12 @@ impl Cache {
         let (mut remote, mut lenders) = (pool(0), Lenders::default());
         let ranks = ranks.into_iter().zip((0..).map(RankId)).map(|((device_blocks, tiers), id)| {
             lenders.lend(&mut remote, Place::Lent(id), tiers.lent_blocks);
+            let mut disk = pool(tiers.disk_blocks);
+            disk.forgotten = Some(Vec::new());
             Rank {
                 device: pool(device_blocks),
                 host: pool(tiers.host_blocks),
-                disk: pool(tiers.disk_blocks),
+                disk,
                 costs: Costs::new(tiers.load_time),
                 lent_blocks: tiers.lent_blocks,
                 prefetching: 0,
@@ -127,15 +132,6 @@ impl Cache {
         for pool in self.pools().collect::<Vec<_>>() {
             self.pool_mut(pool).foresight = Some(Foresight::new(oracle.clone()));
         }
-    }
-
-    /// Says what a rank's disk pool held at the start, the first to evict first.
-    pub fn preload_disk(
-        &mut self,
-        rank: RankId,
-        blocks: impl IntoIterator<Item = (BlockId, BlockHash)>,
-    ) {
-        self.ranks[rank.index()].disk.preload(blocks);
     }
 
     /// Says how many empty blocks a peer lends from now on. What it held before is lost.
@@ -235,7 +231,8 @@ impl Cache {
     }
 
     /// Makes a request's device block matchable, now that it is computed.
-    pub fn publish(&mut self, rank: RankId, id: BlockId, hash: BlockHash) {
+    pub fn publish(&mut self, rank: RankId, id: BlockId, hash: BlockHash, owner: Owner) {
+        self.device_mut(rank).set_owner(id, owner);
         self.device_mut(rank).publish(id, hash);
     }
 
@@ -279,7 +276,7 @@ impl Cache {
             note((rank, Tier::Device), blocks, Holder::User);
         }
         for hold in self.holds.values() {
-            note((hold.rank, Tier::Device), &hold.blocks, Holder::User);
+            note((hold.rank, hold.tier), &hold.blocks, Holder::User);
         }
         for (pool, blocks) in self.jobs.values().flat_map(|job| &job.pins) {
             note(*pool, blocks, Holder::Copy);
@@ -291,7 +288,7 @@ impl Cache {
     }
 
     /// For each block of the longest prefix of `hashes` that is in `tiers`, the first that has it.
-    fn locate<'a>(
+    pub fn locate<'a>(
         &'a self,
         rank: RankId,
         tiers: &'a [Tier],

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use super::{Admission, Cache, Origin};
 use crate::pool::Holder;
-use crate::{BlockHash, BlockId, CacheGroups, LoadPolicy, PerTier, RankId, Tier};
+use crate::{BlockHash, BlockId, CacheGroups, LoadPolicy, Owner, PerTier, RankId, Tier};
 
 /// Where a request of a hybrid model can resume.
 #[derive(Clone, Debug, Default)]
@@ -51,7 +51,7 @@ impl Cache {
     ) -> Option<Admission> {
         let lacking = &resume.hashes[prefix.len()..];
         let found = match origin {
-            Origin::Tiers => self.find_below(rank, lacking, true),
+            Origin::Tiers | Origin::TiersAndPeer(..) => self.find_below(rank, lacking, true),
             _ => Vec::new(),
         };
         // Making room may write to the lower tiers, which must not evict what was found there.
@@ -69,7 +69,8 @@ impl Cache {
 
     /// Publishes a window block that no one is expected to resume from. Unless someone does before
     /// its request lets go of it, it is the first to be evicted and is never written to a lower tier.
-    pub fn publish_spare(&mut self, rank: RankId, id: BlockId, hash: BlockHash) {
+    pub fn publish_spare(&mut self, rank: RankId, id: BlockId, hash: BlockHash, owner: Owner) {
+        self.device_mut(rank).set_owner(id, owner);
         self.device_mut(rank).publish_spare(id, hash);
     }
 
@@ -131,7 +132,7 @@ impl Cache {
         let is_known = |hash: &BlockHash| {
             Tier::ALL.iter().any(|&tier| self.pool((rank, tier)).claimant(hash).is_some())
         };
-        let full = rows.iter().copied().filter(|_| groups.full).take_while(is_known);
+        let full = rows.iter().copied().filter(|row| groups.full && is_known(row));
         let others = rows.iter().flat_map(|&row| {
             let window = groups.window_hashes(row).take_while(is_known);
             window.chain(groups.state_hashes(row).take_while(is_known))
@@ -165,10 +166,26 @@ impl Cache {
                 None => break count,
             }
         };
-        let mut set: Vec<_> = groups.resume_set(&rows[..count]).zip(0..).collect();
-        set.sort_by_cached_key(|(hash, _)| (device.find(hash).is_none(), !on_device(hash)));
+        Resume { shared_rows, ..self.resume_after(rank, &rows[..count]) }
+    }
+
+    /// Resuming after all of `rows`. The blocks that no tier has come last, for a peer to send.
+    pub fn resume_after(&self, rank: RankId, rows: &[BlockHash]) -> Resume {
+        let device = self.device(rank);
+        let distance = |hash: &BlockHash| match device.claimant(hash) {
+            Some(_) => usize::from(device.is_arriving(hash)),
+            None if Tier::LOWER
+                .iter()
+                .any(|&tier| self.pool((rank, tier)).find(hash).is_some()) =>
+            {
+                2
+            }
+            None => 3,
+        };
+        let mut set: Vec<_> = self.groups.resume_set(rows).zip(0..).collect();
+        set.sort_by_cached_key(|(hash, _)| distance(hash));
         let (hashes, places) = set.into_iter().unzip();
-        Resume { rows: count, shared_rows, hashes, places }
+        Resume { rows: rows.len(), shared_rows: rows.len(), hashes, places }
     }
 }
 

@@ -17,8 +17,9 @@ impl Cache {
             return;
         }
         let (device, all) = (self.device(rank), self.policy.write == WritePolicy::Through);
+        let is_due = |id| !device.is_deleted(id) && (all || device.is_reused(id));
         let chain = hashes.iter().copied().zip(blocks.iter().copied());
-        let chain: Vec<_> = chain.take_while(|&(_, id)| all || device.is_reused(id)).collect();
+        let chain: Vec<_> = chain.take_while(|&(_, id)| is_due(id)).collect();
         for tier in tiers {
             self.store(rank, Tier::Device, tier, &chain, usize::MAX);
         }
@@ -47,7 +48,11 @@ impl Cache {
     }
 
     /// The device's blocks along a chain, with the tails and checkpoints that are kept on it.
-    fn on_device(&self, rank: RankId, hashes: &[BlockHash]) -> Vec<(BlockHash, BlockId)> {
+    pub(super) fn on_device(
+        &self,
+        rank: RankId,
+        hashes: &[BlockHash],
+    ) -> Vec<(BlockHash, BlockId)> {
         let device = self.device(rank);
         let found = |hash| Some((hash, device.find(&hash).filter(|&id| !device.is_spare(id))?));
         self.along(rank, hashes).into_iter().filter_map(found).collect()
@@ -95,7 +100,7 @@ impl Cache {
 
     /// Copies the blocks of `chain` that `to` lacks, at most `room`, and counts the others as just
     /// used there. Returns how many leading blocks are there or on their way.
-    fn store(
+    pub(super) fn store(
         &mut self,
         rank: RankId,
         from: Tier,

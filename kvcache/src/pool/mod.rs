@@ -18,7 +18,7 @@ pub use self::block_id::BlockId;
 pub(crate) use self::foresight::Foresight;
 pub use self::foresight::Oracle;
 use self::order::{EvictionOrder, Queue};
-use crate::{BlockHash, Eviction, PerTier, Tier};
+use crate::{BlockHash, Eviction, Owner, PerTier, Selection, Tier};
 
 /// How many blocks are in each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,6 +77,8 @@ struct Slot {
     /// It is worth keeping only while the pool has no other use for it.
     spare: bool,
     withdrawn: bool,
+    /// It was deleted while someone held it, and gets no hash again until it is free.
+    deleted: bool,
     prefetched: Option<Prefetched>,
 }
 
@@ -98,6 +100,10 @@ pub(crate) struct BlockPool {
     end: usize,
     /// Grows on demand, so that a large pool costs nothing until it is used.
     slots: Vec<Slot>,
+    /// By block, as far as any has had an owner. A simulation has none.
+    owners: Vec<Owner>,
+    /// The hashes that it has lost since they were last taken, if its store must hear of them.
+    pub(crate) forgotten: Option<Vec<BlockHash>>,
     /// A stack: reusing the latest block first keeps the touched memory small.
     freed: Vec<BlockId>,
     /// The blocks that have a hash. The hashes stay in the slots, so that the table is
@@ -120,6 +126,8 @@ impl BlockPool {
             eviction,
             end: blocks as usize,
             slots: Vec::new(),
+            owners: Vec::new(),
+            forgotten: None,
             freed: Vec::new(),
             index: HashTable::new(),
             order: EvictionOrder::new(),
@@ -178,6 +186,42 @@ impl BlockPool {
 
     pub(crate) fn is_held(&self, id: BlockId) -> bool {
         self.slots[id.index()].is_held()
+    }
+
+    pub(crate) fn is_deleted(&self, id: BlockId) -> bool {
+        self.slots[id.index()].deleted
+    }
+
+    pub(crate) fn owner(&self, id: BlockId) -> Owner {
+        self.owners.get(id.index()).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn set_owner(&mut self, id: BlockId, owner: Owner) {
+        if owner != self.owner(id) {
+            self.owners.resize(self.owners.len().max(id.index() + 1), Owner::default());
+            self.owners[id.index()] = owner;
+        }
+    }
+
+    /// The selected blocks, with those that are arriving.
+    pub(crate) fn selected(&self, selection: &Selection) -> Vec<BlockId> {
+        if let Selection::Blocks(hashes) = selection {
+            let mut blocks: Vec<_> = hashes.iter().filter_map(|hash| self.claimant(hash)).collect();
+            blocks.sort_unstable();
+            return blocks;
+        }
+        let is_selected = |&id: &BlockId| {
+            self.slots[id.index()]
+                .hash
+                .is_some_and(|hash| selection.contains(&hash, self.owner(id)))
+        };
+        (0..self.slots.len() as u32).map(BlockId).filter(is_selected).collect()
+    }
+
+    /// Like [`forget`](Self::forget), and a copy that is under way does not bring the block back.
+    pub(crate) fn delete(&mut self, id: BlockId) {
+        self.slots[id.index()].deleted = self.is_held(id);
+        self.forget(id);
     }
 
     pub(crate) fn is_spare(&self, id: BlockId) -> bool {
@@ -274,7 +318,7 @@ impl BlockPool {
     pub(crate) fn publish(&mut self, id: BlockId, hash: BlockHash) {
         let slot = &mut self.slots[id.index()];
         slot.arriving = false;
-        if slot.hash.is_some() || slot.withdrawn {
+        if slot.hash.is_some() || slot.withdrawn || slot.deleted {
             return;
         }
         // Of two equal blocks the one in use keeps the hash, so a parent outlives its children.
@@ -303,6 +347,7 @@ impl BlockPool {
         let slot = &mut self.slots[id.index()];
         let Some(hash) = slot.hash.take() else { return };
         slot.arriving = false;
+        self.forgotten.iter_mut().for_each(|forgotten| forgotten.push(hash));
         let entry = self.index.find_entry(hash.key(), |&other| other == id);
         entry.expect("a block with a hash is in the index").remove();
         if !slot.is_held() {
@@ -314,20 +359,6 @@ impl BlockPool {
     /// Takes every hash away.
     pub(crate) fn forget_all(&mut self) {
         (0..self.slots.len() as u32).for_each(|id| self.forget(BlockId(id)));
-    }
-
-    /// Fills an unused pool with what its memory still holds, the first to evict first.
-    pub(crate) fn preload(&mut self, blocks: impl IntoIterator<Item = (BlockId, BlockHash)>) {
-        let end = self.end;
-        for (id, hash) in blocks.into_iter().filter(|(id, _)| id.index() < end) {
-            self.slots.resize(self.slots.len().max(id.index() + 1), Slot::default());
-            if self.slots[id.index()].hash.is_none() && self.claimant(&hash).is_none() {
-                self.set_hash(id, hash);
-                self.order.push(id, Queue::Ordinary);
-            }
-        }
-        let ids = (0..self.slots.len() as u32).rev().map(BlockId);
-        self.freed = ids.filter(|id| self.slots[id.index()].hash.is_none()).collect();
     }
 
     /// Adds free blocks, and returns their ids.
@@ -430,6 +461,7 @@ impl BlockPool {
     }
 
     fn free(&mut self, id: BlockId) {
+        self.set_owner(id, Owner::default());
         let slot = &mut self.slots[id.index()];
         if let Some(prefetched) = slot.prefetched {
             self.wasted[prefetched.from] += 1;

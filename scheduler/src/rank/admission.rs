@@ -36,7 +36,7 @@ enum Attempt {
     Admitted(Admission, Option<HybridStart>),
     /// The step has no time for it, or its siblings have their share.
     NotDue,
-    /// Another request is loading or computing its next block.
+    /// Another request is loading or computing its next block, or a peer may have that.
     AwaitsPrefix,
     /// It has room once old contents are saved.
     AwaitsCopies,
@@ -59,7 +59,9 @@ impl Rank {
             let in_reach = scan.skipped - scan.reserved <= MAX_PASSED;
             let Some(seq) = self.waiting.get(scan.skipped).filter(|_| in_reach) else { break };
             let (arrival, passes) = (seq.arrival, scan.oldest_unfit.is_some());
-            let attempt = if !(self.fits_beside_siblings(seq) && is_due(seq, &shared.cache)) {
+            let attempt = if seq.awaited_peers > 0 {
+                Attempt::AwaitsPrefix
+            } else if !(self.fits_beside_siblings(seq) && is_due(seq, &shared.cache)) {
                 Attempt::NotDue
             } else if passes && self.is_far_too_large(seq, reclaimable, &shared.cache) {
                 Attempt::DoesNotFit
@@ -155,7 +157,7 @@ impl Rank {
             let needed = total - prefix.len() + if passes { running } else { 0 };
             let lacking = needed.saturating_sub(cache.room_beside(self.id, &prefix));
             if lacking == 0 {
-                let origin = seq.kv_transfer.origin();
+                let origin = seq.origin(hashes.len(), &self.limits);
                 let admission = match &resume {
                     Some(resume) => cache.admit_resume(self.id, resume, prefix, total, origin),
                     None => cache.admit(self.id, hashes, prefix, total, origin),
@@ -184,15 +186,14 @@ impl Rank {
         shared: &mut Shared,
     ) {
         let mut seq = self.waiting.remove(index).expect("it was just admitted");
-        match hybrid {
-            Some(start) => {
-                seq.blocks = RequestBlocks::hybrid(start, admission.blocks, &self.limits)
-            }
+        let blocks = match hybrid {
+            Some(start) => RequestBlocks::hybrid(start, admission.blocks, &self.limits),
             None => {
-                seq.blocks = RequestBlocks::full(admission.blocks);
                 seq.skip(admission.hits.total() * self.limits.block_size);
+                RequestBlocks::full(admission.blocks)
             }
-        }
+        };
+        seq.start(blocks, &mut shared.pool(self.id, &self.limits));
         (seq.hits, seq.loading) = (admission.hits, admission.job);
         match admission.job {
             Some(job) if seq.kv_transfer.origin() == Origin::Push => {
@@ -254,7 +255,8 @@ impl Rank {
     /// Notes that a request has all the blocks that it will get without computing them.
     fn begin(&mut self, index: usize, mut handed_over: usize, shared: &mut Shared) {
         let (seq, block_size) = (&mut self.running[index], self.limits.block_size);
-        let farthest = shared.cache.lower_tiers(self.id).filter(|&tier| seq.hits[tier] > 0).last();
+        let tiers = std::iter::once(Tier::Remote).chain(shared.cache.lower_tiers(self.id));
+        let farthest = tiers.filter(|&tier| seq.hits[tier] > 0).last();
         if let Some((since, tier)) = seq.stalled.take().zip(farthest) {
             shared.cache.note_stall(tier, shared.now - since);
         }

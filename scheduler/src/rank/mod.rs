@@ -324,7 +324,7 @@ impl Rank {
         let hands_over =
             matches!(seq.kv_transfer, KvTransfer::Keep | KvTransfer::Lease) && !seq.cancelled;
         let kept = hands_over.then(|| seq.handoff_blocks(0, &shared.pool(self.id, &self.limits)));
-        let hold = kept.map(|blocks| shared.cache.hold(self.id, blocks));
+        let hold = kept.map(|blocks| shared.cache.hold(self.id, Tier::Device, blocks));
         if let Some(hold) = hold {
             let safe_until =
                 (seq.kv_transfer == KvTransfer::Lease).then(|| shared.now + LEASE_GRACE);

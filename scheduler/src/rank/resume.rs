@@ -19,7 +19,10 @@ impl Rank {
         let (seq, limits) = (&mut self.waiting[index], &self.limits);
         let prompt_end = seq.prompt_end(limits);
         let mut resume = shared.cache.find_resume(self.id, seq.reusable(limits));
-        if seq.kv_transfer.origin() != Origin::Tiers {
+        if let Some((_, offered)) = seq.peer_offer {
+            let rows = seq.reusable(limits).get(..offered).filter(|_| offered > resume.rows);
+            rows.into_iter().for_each(|rows| resume = shared.cache.resume_after(self.id, rows));
+        } else if seq.kv_transfer.origin() != Origin::Tiers {
             let rows = seq.reusable(limits);
             let handed = Resume::handed_over(limits.groups, &rows[..prompt_end.min(rows.len())]);
             let is_whole = match seq.kv_transfer.origin() {

@@ -127,6 +127,7 @@ impl Scheduler {
     /// Queues a sequence on a rank that is expected to compute this many tokens of its prompt.
     fn start(&mut self, mut seq: Sequence, (rank, backlog): (RankId, usize)) {
         seq.backlog = backlog;
+        self.ask_peers(&mut seq, rank);
         self.placement(seq.id).ranks.push(rank);
         self.ranks[rank.index()].last_chosen = self.tick();
         self.ranks[rank.index()].add(seq);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{BlockHash, Prefetching, RankId, Tier};
+use terrace_kvcache::{BlockHash, Cache, Prefetching, RankId, Tier};
 
 use super::{Scheduler, Timer};
 use crate::conversations::TurnId;
@@ -21,13 +21,15 @@ pub(crate) struct Pending {
     ranks: Vec<RankId>,
     /// Its transfers have been asked for.
     started: bool,
+    /// So have those that take it on from the device to where it is pinned.
+    pinning: bool,
 }
 
 impl Scheduler {
     /// Starts on a hint about the chain `hashes`. [`Command::HintDone`] reports its end.
     pub fn hint(&mut self, hint: Hint, hashes: Arc<Vec<BlockHash>>) -> Result<HintId, HintRefusal> {
         let ranks: Vec<_> = match hint {
-            Hint::Prefetch(_) => vec![self.lookup(&hashes).0],
+            Hint::Prefetch(_) | Hint::Pin(..) => vec![self.lookup(&hashes).0],
             Hint::Demote => {
                 let has_tiers = |&rank: &RankId| self.cache().lower_tiers(rank).next().is_some();
                 self.ranks.iter().map(|rank| rank.id).filter(has_tiers).collect()
@@ -86,7 +88,7 @@ impl Scheduler {
         if self.hints.len() >= MAX_HINTS {
             return Err(HintRefusal::TooMany);
         }
-        let mut pending = Pending { id, hint, hashes, ranks, started: false };
+        let mut pending = Pending { id, hint, hashes, ranks, started: false, pinning: false };
         if !self.advance(&mut pending) {
             self.hints.push(pending);
         }
@@ -95,24 +97,33 @@ impl Scheduler {
 
     /// Says whether the hint is done.
     fn advance(&mut self, pending: &mut Pending) -> bool {
-        let Pending { hashes, ranks, started, .. } = pending;
-        let cache = &mut self.shared.cache;
-        let mut held = 0;
-        match pending.hint {
+        let Pending { hashes, ranks, started, pinning, .. } = pending;
+        let (cache, rank) = (&mut self.shared.cache, ranks[0]);
+        let mut has_come = |cache: &mut Cache| {
+            if !*started {
+                let spare = self.ranks[rank.index()].spare_blocks();
+                *started = cache.prefetch_ahead(rank, hashes, spare) != Prefetching::Later;
+            }
+            *started && !cache.awaits_blocks(rank, hashes)
+        };
+        let (hold, ttl) = match pending.hint {
+            Hint::Prefetch(_) if !has_come(cache) => return false,
             Hint::Prefetch(ttl) => {
-                let rank = ranks[0];
-                if !*started {
-                    let spare = self.ranks[rank.index()].spare_blocks();
-                    *started = cache.prefetch_ahead(rank, hashes, spare) != Prefetching::Later;
+                (Ok((!ttl.is_zero()).then(|| cache.hold_for_hint(rank, hashes)).flatten()), ttl)
+            }
+            Hint::Pin(ttl, quota) => {
+                let rows = |tiers: &[Tier]| cache.lookup(rank, tiers, hashes).total();
+                if !*pinning && rows(&[cache.pin_tier(rank)]) < rows(&Tier::ALL) {
+                    if !has_come(cache) {
+                        return false;
+                    }
+                    cache.start_pinning(rank, hashes);
                 }
-                if !*started || cache.awaits_blocks(rank, hashes) {
+                *pinning = true;
+                if cache.is_moving(rank, hashes) {
                     return false;
                 }
-                let hold = (!ttl.is_zero()).then(|| cache.hold_for_hint(rank, hashes)).flatten();
-                if let Some((hold, blocks)) = hold {
-                    self.set_timer(self.shared.now.saturating_add(ttl), Timer::Hold(hold));
-                    held = blocks;
-                }
+                (cache.pin_prefix(rank, hashes, quota), ttl)
             }
             Hint::Demote => {
                 if !std::mem::replace(started, true) {
@@ -123,8 +134,21 @@ impl Scheduler {
                     return false;
                 }
                 ranks.iter().for_each(|&rank| cache.finish_demotion(rank, hashes));
+                (Ok(None), Duration::ZERO)
             }
-        }
+        };
+        let held = match hold {
+            Ok(Some((hold, _))) if ttl.is_zero() => {
+                cache.let_go(hold);
+                Ok(0)
+            }
+            Ok(Some((hold, rows))) => {
+                self.set_timer(self.shared.now.saturating_add(ttl), Timer::Hold(hold));
+                Ok(rows)
+            }
+            Err(refusal) if !ttl.is_zero() => Err(refusal),
+            _ => Ok(0),
+        };
         self.shared.commands.extend(pending.id.map(|id| Command::HintDone { id, held }));
         true
     }

@@ -3,6 +3,7 @@
 mod disaggregation;
 mod hints;
 mod loss;
+mod peers;
 mod route;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -11,12 +12,13 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use terrace_kvcache::{
-    BlockHash, BlockId, Cache, HoldId, Oracle, PeerId, RankId, Tier, TransferId,
+    Cache, DiskChange, HoldId, Oracle, PeerId, RankId, Selection, Tier, TransferId,
 };
 
 use self::hints::Pending;
+pub use self::peers::{HeldForPeer, PEER_ANSWER_TIME};
 use crate::conversations::{Conversations, TurnId};
-use crate::rank::{LEASE_GRACE, Rank, Shared};
+use crate::rank::{Rank, Shared};
 use crate::{
     Batch, ChunkOutput, Command, Config, Event, FinishReason, Handoff, Limits, Prefetch, Refusal,
     Request, RequestId, RequestPart, Role, Stats, Strategy, TokenMask,
@@ -38,6 +40,7 @@ pub(crate) enum Timer {
     LeaseGrace(RankId),
     Hold(HoldId),
     NextTurn(TurnId),
+    PeerAnswers(RequestId),
 }
 
 /// Decides what each step computes and which blocks move.
@@ -56,6 +59,7 @@ pub struct Scheduler {
     /// The requests that have not ended, and the most that there may be.
     pub(crate) unfinished: usize,
     max_requests: usize,
+    peers: usize,
     timers: BTreeMap<(Duration, u64), Timer>,
     ticks: u64,
     ready: VecDeque<RankId>,
@@ -91,6 +95,7 @@ impl Scheduler {
             conversations: Conversations::default(),
             unfinished: 0,
             max_requests: config.max_requests(),
+            peers: 0,
             timers: BTreeMap::new(),
             ticks: 0,
             ready: VecDeque::new(),
@@ -110,6 +115,7 @@ impl Scheduler {
                 }
                 Timer::Hold(hold) => self.let_go(hold),
                 Timer::NextTurn(turn) => self.prefetch_turn(turn),
+                Timer::PeerAnswers(id) => self.hear_peers(id, |seq| seq.awaited_peers = 0),
             }
             self.settle();
         }
@@ -231,23 +237,18 @@ impl Scheduler {
         self.shared.cache.foresee(oracle);
     }
 
-    /// Says, before the first request, what a rank's disk pool holds, the first to evict first.
-    pub fn preload_disk(&mut self, rank: RankId, blocks: Vec<(BlockId, BlockHash)>) {
-        self.shared.cache.preload_disk(rank, blocks);
+    /// Says what a rank's disk pool holds at the start, or has gained or lost by other servers.
+    pub fn disk_changed(&mut self, rank: RankId, changes: Vec<DiskChange>) {
+        self.shared.cache.disk_changed(rank, changes);
     }
 
-    /// Holds the longest prefix of `hashes` that a device has, for a peer to read.
-    pub fn hold_for_peer(&mut self, hashes: &[BlockHash]) -> (HoldId, RankId, Vec<BlockId>) {
-        let cache = &mut self.shared.cache;
-        let found = self.ranks.iter().map(|rank| (rank.id, cache.prefix(rank.id, hashes)));
-        let (rank, blocks) = found.max_by_key(|(_, blocks)| blocks.len()).expect("there is a rank");
-        let hold = cache.hold(rank, blocks.clone());
-        if let Some(&last) = blocks.last()
-            && self.ranks[rank.index()].renew_leases(last, &self.shared)
-        {
-            self.set_timer(self.shared.now + LEASE_GRACE, Timer::LeaseGrace(rank));
-        }
-        (hold, rank, blocks)
+    /// Forgets the selected blocks in `tiers`, and says how many there were.
+    pub fn delete(&mut self, selection: &Selection, tiers: &[Tier]) -> usize {
+        let deleted = self.shared.cache.delete(selection, tiers);
+        // A request may have waited for blocks that will now never arrive.
+        (0..self.ranks.len() as u32).for_each(|rank| self.announce(RankId(rank)));
+        self.settle();
+        deleted
     }
 
     /// Ends a hold, unless it has ended.

@@ -7,11 +7,12 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
 use terrace_kvcache::{
-    CacheGroups, Eviction, LoadPolicy, PeerId, Policy, Purpose, Tier, WritePolicy,
+    CacheGroups, Eviction, LoadPolicy, PeerId, Place, Policy, Purpose, Quota, Selection, Tier,
+    WritePolicy,
 };
 use terrace_scheduler::{
-    Command, FinishReason, Handoff, Hint, Prefetch, RankId, Refusal, Request, RequestId,
-    RequestPart, Role, Routing, Stopping, Strategy, TokenId,
+    Command, FinishReason, Handoff, Hint, PEER_ANSWER_TIME, Prefetch, RankId, Refusal, Request,
+    RequestId, RequestPart, Role, Routing, Stopping, Strategy, TokenId,
 };
 
 use crate::rig::{Rig, rank};
@@ -28,7 +29,7 @@ fn any_rig(rng: &mut StdRng, groups: CacheGroups) -> Rig {
     let layouts: [&[Role]; 5] =
         [&[Both], &[Both], &[Both, Both], &[Prefill, Decode], &[Prefill, Prefill, Decode, Decode]];
     let ranks = any(rng, &layouts).iter().map(|&role| {
-        let device = groups.blocks_for(rng.random_range(6..24)) as u32;
+        let device = groups.peak_blocks(rng.random_range(6..24), rng.random_range(1..6)) as u32;
         let blocks = [device, any(rng, &[0, 5, 40]), any(rng, &[0, 0, 9, 90])];
         let mut rank = rank(role, blocks);
         rank.limits.groups = groups;
@@ -44,6 +45,7 @@ fn any_rig(rng: &mut StdRng, groups: CacheGroups) -> Rig {
             write: any(rng, &[WritePolicy::Through, WritePolicy::Back, WritePolicy::Reuse]),
             load: any(rng, &[LoadPolicy::Cheaper, LoadPolicy::Always]),
             prefetch_budget: any(rng, &[0.2, 0.5, 1.0]),
+            pin_budget: any(rng, &[0.25, 1.0]),
         },
         prefetch: any(rng, &[Prefetch::None, Prefetch::Queue, Prefetch::NextTurn]),
         handoff: any(rng, &[Handoff::Pull, Handoff::Push, Handoff::Layerwise]),
@@ -52,7 +54,9 @@ fn any_rig(rng: &mut StdRng, groups: CacheGroups) -> Rig {
         lease: Duration::from_secs(5),
         max_step: any(rng, &[None, None, Some(Duration::from_millis(250))]),
     };
-    Rig::with(ranks, strategy)
+    let mut rig = Rig::with(ranks, strategy);
+    rig.scheduler.set_peers(any(rng, &[0, 2]));
+    rig
 }
 
 struct Run {
@@ -71,7 +75,7 @@ impl Run {
         let mut prompt =
             earlier.map_or(Vec::new(), |(p, stop)| [&p[..], &expected(p, stop)].concat());
         prompt.truncate(rng.random_range(8..40));
-        let more = rng.random_range(usize::from(prompt.is_empty())..14);
+        let more = rng.random_range(usize::from(prompt.is_empty())..20);
         prompt.extend((0..more).map(|_| rng.random_range(0..VOCAB)));
         prompt
     }
@@ -96,9 +100,27 @@ impl Run {
 
     fn hint(&mut self) {
         let ttl = Duration::from_secs(any(&mut self.rng, &[0, 2, 3600]));
-        let hint = any(&mut self.rng, &[Hint::Demote, Hint::Prefetch(ttl)]);
+        let pin = Hint::Pin(ttl, Quota { tenant: 0, tenants: 1 });
+        let hint = any(&mut self.rng, &[Hint::Demote, Hint::Prefetch(ttl), pin]);
         let hashes = content(&self.any_prompt(), 4).block_hashes().clone();
         self.owed[1] += usize::from(self.rig.scheduler.hint(hint, hashes).is_ok());
+    }
+
+    fn delete(&mut self) {
+        let rows = content(&self.any_prompt(), 4).block_hashes().clone();
+        let scheduler = &mut self.rig.scheduler;
+        let of_prompt = self.rng.random_bool(0.8);
+        let selection =
+            if of_prompt { scheduler.cache().select(&rows) } else { Selection::Tenant(0) };
+        scheduler.delete(&selection, &Tier::ALL);
+        assert_eq!(scheduler.lookup(&rows).1.total(), 0);
+    }
+
+    /// A peer claims any number of rows of a recent prompt, whether it was asked or not.
+    fn offer(&mut self) {
+        let id = (self.accepted.len() as u64).saturating_sub(self.rng.random_range(1..3));
+        let rows = self.rng.random_range(0..24);
+        self.rig.scheduler.peer_has(RequestId(id), PeerId(9), rows);
     }
 
     fn act(&mut self, copy_weight: u32) {
@@ -116,7 +138,9 @@ impl Run {
             13..17 if !rig.lost.is_empty() => rig.restore(*rig.lost.iter().choose(rng).unwrap()),
             13..20 => rig.wait(Duration::from_millis(rng.random_range(1..3000))),
             20..45 => _ = rig.ready.iter().copied().choose(rng).map(|rank| rig.schedule(rank)),
-            45..100 => {
+            45 if rng.random_bool(0.5) => self.delete(),
+            45..52 => self.offer(),
+            52..100 => {
                 _ = rig.run_layer(RankId(rng.random_range(0..rig.config.ranks.len() as u32)))
             }
             _ if rig.copying.is_empty() => {}
@@ -127,9 +151,19 @@ impl Run {
             }
         }
         self.rig.check();
-        let waits = self.rig.scheduler.leases() > 0 || !self.rig.lost.is_empty();
-        assert!(self.rig.scheduler.is_idle() || self.rig.has_work() || waits, "it is stuck");
+        assert!(
+            self.rig.scheduler.is_idle() || self.rig.has_work() || waits(&self.rig),
+            "it is stuck"
+        );
     }
+}
+
+/// Whether only time, or new devices, could let it go on.
+fn waits(rig: &Rig) -> bool {
+    let mut recent = rig.log.iter().rev().take_while(|(at, _)| rig.now < *at + PEER_ANSWER_TIME);
+    rig.scheduler.leases() > 0
+        || !rig.lost.is_empty()
+        || recent.any(|(_, command)| matches!(command, Command::FindPrefix { .. }))
 }
 
 fn run(seed: u64, groups: CacheGroups) -> Rig {
@@ -139,14 +173,14 @@ fn run(seed: u64, groups: CacheGroups) -> Rig {
     (0..ACTIONS).for_each(|_| run.act(copy_weight));
 
     let Run { mut rig, accepted, owed, .. } = run;
+    rig.scheduler.set_peers(0);
     for _ in 0..accepted.len() + rig.lost.len() {
         rig.lost.clone().into_iter().for_each(|rank| rig.restore(rank));
         while rig.has_work() {
             rig.finish_copies();
             rig.run_steps(2);
         }
-        let waits = rig.scheduler.leases() > 0 || !rig.lost.is_empty();
-        assert!(rig.scheduler.is_idle() || waits, "it is stuck");
+        assert!(rig.scheduler.is_idle() || waits(&rig), "it is stuck");
         rig.wait(rig.config.strategy.lease);
     }
     rig.lost.clone().into_iter().for_each(|rank| rig.restore(rank));
@@ -181,7 +215,7 @@ fn faults_cost_only_recomputation_with_windows_and_states() {
 fn run_seeds(groups: CacheGroups) {
     let seeds = std::env::var("TERRACE_FAULT_SEEDS").map_or(300, |text| text.parse().unwrap());
     let (mut hits, mut purposes, mut failures) = ([0; 4], Vec::new(), 0);
-    let (mut preemptions, mut cancelled) = (0, 0);
+    let (mut preemptions, mut cancelled, mut from_peers) = (0, 0, 0);
     for seed in 0..seeds {
         let rig = std::panic::catch_unwind(|| run(seed, groups));
         let rig = rig.unwrap_or_else(|_| panic!("seed {seed} of {groups:?}"));
@@ -191,15 +225,21 @@ fn run_seeds(groups: CacheGroups) {
         purposes
             .extend(rig.transfers().map(|transfer| (transfer.purpose, transfer.layers.is_some())));
         failures += rig.scheduler.cache().stats().handoff.failures;
+        let loads = rig.transfers().filter(|transfer| transfer.purpose == Purpose::Load);
+        from_peers += loads.filter(|transfer| matches!(transfer.from, Place::Peer(_))).count();
         preemptions += rig.scheduler.stats().preemptions;
         let finishes = rig.outcomes.values().map(|outcome| outcome.finish);
         cancelled += finishes.filter(|&finish| finish == Some(FinishReason::Cancelled)).count();
     }
-    println!("hit tokens by tier: {hits:?}; {preemptions} preempted, {cancelled} cancelled");
+    println!(
+        "hit tokens by tier: {hits:?}; {from_peers} loads from peers, {preemptions} preempted"
+    );
     let whole = [Purpose::Load, Purpose::Prefetch, Purpose::Offload, Purpose::Handoff];
     assert!(whole.iter().all(|&purpose| purposes.contains(&(purpose, false))));
     assert_eq!(purposes.contains(&(Purpose::Handoff, true)), !groups.is_hybrid());
-    assert!(failures > 0 && preemptions > 0 && cancelled > 0 && !hits.contains(&0));
+    assert!(
+        failures > 0 && from_peers > 0 && preemptions > 0 && cancelled > 0 && !hits.contains(&0)
+    );
 }
 
 #[test]

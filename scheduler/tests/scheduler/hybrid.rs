@@ -153,7 +153,7 @@ fn hints_move_and_hold_whole_resume_sets() {
         assert_eq!(rig.lookup(&whole), [0, 60, 0, 0], "{groups:?}");
         let id = rig.hint(Hint::Prefetch(Duration::from_secs(9)), &whole);
         rig.drain(1);
-        assert_eq!(rig.log.last().unwrap().1, Command::HintDone { id, held: 15 });
+        assert_eq!(rig.log.last().unwrap().1, Command::HintDone { id, held: Ok(15) });
         assert_eq!(rig.held_blocks(), groups.resume_blocks(15).iter().sum::<usize>());
         assert_eq!(rig.serve(&joined(&whole, 1, 20)), [60, 0, 0, 0]);
     }

@@ -22,10 +22,10 @@ fn leased() -> Rig {
 
 /// The blocks that a peer gets of a leased prompt.
 fn pull(rig: &mut Rig, id: u32) -> usize {
-    let (hold, _, blocks) = rig.scheduler.hold_for_peer(content(&[id; 41], 4).block_hashes());
-    rig.scheduler.let_go(hold);
+    let held = rig.scheduler.hold_for_peer(content(&[id; 41], 4).block_hashes());
+    held.holds.into_iter().for_each(|hold| rig.scheduler.let_go(hold));
     rig.check();
-    blocks.len()
+    held.blocks.len()
 }
 
 #[test]

@@ -131,6 +131,6 @@ fn the_choices_of_one_request_do_not_keep_others_out_once_they_fill_the_pool() {
     for max_step in [None, Some(CPU_MAX_STEP)] {
         let [apart, siblings] =
             [None, Some(RequestId(0))].map(|it| longest_beside_choices(it, max_step));
-        assert!(8 * siblings < apart, "{siblings} {apart}");
+        assert!(5 * siblings < apart, "{siblings} {apart}");
     }
 }

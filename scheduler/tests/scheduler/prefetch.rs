@@ -43,7 +43,7 @@ fn queue_loads_while_the_request_waits_and_none_does_not() {
 fn a_hint_ends_when_its_blocks_have_moved() {
     let mut rig = rig(Prefetch::None);
     let id = rig.hint(Hint::Prefetch(Duration::ZERO), &[1; 25]);
-    let done = |rig: &Rig| rig.log.last().unwrap().1 == Command::HintDone { id, held: 0 };
+    let done = |rig: &Rig| rig.log.last().unwrap().1 == Command::HintDone { id, held: Ok(0) };
     assert!(!done(&rig));
     rig.finish_copies();
     assert!(done(&rig) && rig.lookup(&[1; 25]) == [24, 0, 0, 0]);

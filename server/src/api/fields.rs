@@ -79,6 +79,14 @@ impl Fields {
         std::mem::take(self)
     }
 
+    /// Whether a field is there, and not null.
+    pub(super) fn has(&mut self, name: &str) -> bool {
+        match self.raw_slot(name) {
+            Some(slot) => slot.as_ref().is_some_and(|raw| raw.get() != "null"),
+            None => self.parsed.get(name).is_some_and(|value| !value.is_null()),
+        }
+    }
+
     pub(super) fn require<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<T> {
         self.take(name)?.ok_or_else(|| ApiError::invalid(name, "this field is required"))
     }

@@ -1,5 +1,6 @@
 //! API keys, and the cache namespace that each has.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use axum::http::{HeaderMap, header};
@@ -40,6 +41,11 @@ impl ApiKeys {
         !self.share_cache && self.hashes.windows(2).any(|pair| pair[0] != pair[1])
     }
 
+    /// The tenants that share a quota.
+    pub(super) fn tenants(&self) -> usize {
+        if self.are_isolated() { self.hashes.iter().collect::<HashSet<_>>().len() } else { 1 }
+    }
+
     /// Who sent a request, or `None` if it has no valid key.
     pub(super) fn admit(&self, headers: &HeaderMap) -> Option<Tenant> {
         if self.hashes.is_empty() {
@@ -74,6 +80,12 @@ pub(super) struct Tenant {
 }
 
 impl Tenant {
+    /// Marks its blocks for deletions, and its pins for quotas.
+    pub(super) fn tag(self) -> u32 {
+        let first_word = |hash: blake3::Hash| u32::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+        self.namespace.map_or(0, |namespace| first_word(namespace) | 1)
+    }
+
     /// The salt for the blocks of a request that asks for `cache_salt`.
     ///
     /// Lookups, hints, routing, handoff and recordings all know a prompt only by its salted block

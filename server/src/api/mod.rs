@@ -9,6 +9,7 @@ mod cache;
 mod chat;
 mod completions;
 mod content;
+mod deletion;
 mod error;
 mod fields;
 mod gate;
@@ -118,6 +119,9 @@ fn router(app: Arc<App>) -> Router {
         .route("/v1/kv/lookup", post(cache::lookup))
         .route("/v1/kv/prefetch", post(cache::prefetch))
         .route("/v1/kv/demote", post(cache::demote))
+        .route("/v1/kv/pin", post(cache::pin))
+        .route("/v1/kv/delete", post(deletion::delete))
+        .route("/reset_prefix_cache", post(deletion::reset))
         .route(peer::ROUTE, get(handoff::connect))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))

@@ -42,6 +42,7 @@ pub(super) fn take(app: &App, fields: &mut Fields, stop_field: &str) -> ApiResul
         skip_special_tokens: fields.flag("skip_special_tokens", true)?,
         shows_reasoning: fields.flag("include_reasoning", true)?,
         cache_salt: cache_salt(fields)?,
+        tenant: fields.tenant.tag(),
         transfer,
         is_streamed,
     })

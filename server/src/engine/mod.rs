@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use terrace_kvcache::store::DiskStore;
-use terrace_kvcache::{BlockHash, BlockId, Bytes, Namespace, PerTier, RankTiers, Size};
+use terrace_kvcache::{Bytes, Namespace, PerTier, RankTiers, Size};
 use terrace_model::{BackendError, Model, Result};
 use terrace_scheduler::{Backend, CPU_MAX_STEP, Config, Limits, RankConfig, Role, TokenId};
 use terrace_timing::Deployment;
@@ -48,8 +48,8 @@ pub struct Engine {
     /// Stands in for the backends and the transfers.
     pub(crate) modelled: Option<Cluster>,
     pub(crate) network: Option<Arc<Network>>,
-    /// What the disk pool of each rank holds from an earlier run.
-    pub(crate) on_disk: Vec<Vec<(BlockId, BlockHash)>>,
+    /// The disk pool of each rank, if they have any.
+    pub(crate) disks: Vec<Arc<DiskStore>>,
 }
 
 impl Engine {
@@ -75,7 +75,7 @@ impl Engine {
             eos_tokens: Vec::new(),
             modelled: None,
             network: None,
-            on_disk: Vec::new(),
+            disks: Vec::new(),
         }
     }
 
@@ -100,11 +100,9 @@ impl Engine {
         };
         let mut ranks: Vec<_> =
             models.iter().zip(&cluster.workers).map(size).collect::<Result<_>>()?;
-        let (disks, on_disk): (Vec<_>, _) =
-            disk::open(&info, cluster, memory_left)?.into_iter().unzip();
-        let (mut disks, mut stores) = (disks.into_iter(), Vec::new());
+        let (disks, mut stores) = (disk::open(&info, cluster, memory_left)?, Vec::new());
         for ((model, _), rank) in models.iter().zip(&ranks) {
-            stores.push(open_tiers(&**model, rank, disks.next())?);
+            stores.push(open_tiers(&**model, rank, disks.get(stores.len()).cloned())?);
         }
         // Several workers lend to each other; one alone lends to other processes.
         let for_peers = match &mut ranks[..] {
@@ -135,7 +133,7 @@ impl Engine {
             transfers: Some(Box::new(Lanes::new(storage, network.clone()))),
             block_bytes: info.block_bytes,
             network: Some(network),
-            on_disk,
+            disks,
             eos_tokens: info.spec.eos_tokens.clone(),
             ..Self::new(backends.collect(), config, info.namespace(), info.spec.vocab)
         })
@@ -183,7 +181,7 @@ fn size_rank(
 fn open_tiers(
     model: &dyn Model,
     RankConfig { limits, tiers, .. }: &RankConfig,
-    disk: Option<DiskStore>,
+    disk: Option<Arc<DiskStore>>,
 ) -> Result<RankStorage> {
     let (info, device) = (model.info(), model.device());
     let block_bytes = info.block_bytes.0 as usize;

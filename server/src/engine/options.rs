@@ -101,6 +101,8 @@ pub struct ClusterOptions {
     pub kv_disk: Size,
     /// The folder for its files.
     pub kv_disk_dir: PathBuf,
+    /// What `terrace cache list` calls the model of those files.
+    pub model_name: String,
     /// The policies.
     pub strategy: Strategy,
     /// The other processes.
@@ -117,6 +119,7 @@ impl Default for ClusterOptions {
             kv_remote: Size::Tokens(0),
             kv_disk: Size::Tokens(0),
             kv_disk_dir: PathBuf::new(),
+            model_name: String::new(),
             strategy: Strategy::default(),
             peers: PeerOptions::default(),
         }

@@ -18,6 +18,8 @@ pub(crate) struct Params {
     pub(crate) skip_special_tokens: bool,
     pub(crate) shows_reasoning: bool,
     pub(crate) cache_salt: Option<String>,
+    /// Marks its blocks as those of an API key.
+    pub(crate) tenant: u32,
     pub(crate) transfer: Handover,
     /// Whether the client reads the answer as it is written.
     pub(crate) is_streamed: bool,

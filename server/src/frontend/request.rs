@@ -91,6 +91,7 @@ impl GenerationRequest {
         self.check_choices(frontend)?;
         self.check_logprobs()?;
         let hasher = frontend.namespace.hasher(self.params.cache_salt.as_deref());
+        let hasher = hasher.for_tenant(self.params.tenant);
         let mut prompts = Vec::new();
         for index in 0..self.prompts.len() {
             let stopping = Stopping {

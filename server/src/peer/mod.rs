@@ -3,6 +3,7 @@
 //! A worker connects only to the peers that it was configured with, and never to an address from a
 //! request. Anyone may connect to it, and must then prove the shared secret.
 
+mod finder;
 mod identity;
 mod lending;
 mod lock;
@@ -15,6 +16,7 @@ mod transport;
 mod watch;
 mod wire;
 
+pub(crate) use self::finder::Finder;
 pub(crate) use self::identity::Identity;
 pub(crate) use self::network::Network;
 pub use self::options::PeerOptions;

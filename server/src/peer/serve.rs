@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 
 use super::network::Network;
 use super::transport::{Grant, PATIENCE};
-use super::wire::{Ask, Hello, Nonce, Welcome, Wire, invalid, within};
+use super::wire::{Ask, Hello, MAX_FIND_ROWS, Nonce, Welcome, Wire, invalid, within};
 use crate::transfer::Stage;
 use crate::worker::Core;
 
@@ -107,14 +107,23 @@ impl Guest {
                 self.core.tell(move |scheduler| scheduler.end_lease(RequestId(lease)));
                 self.wire.send(&Ok::<_, String>(())).await
             }
+            Ask::Find(count) if count > MAX_FIND_ROWS => Err(invalid("too many rows at once")),
+            Ask::Find(count) => {
+                let mut hashes = vec![[0; 32]; count];
+                self.wire.receive_frame(hashes.as_flattened_mut()).await?;
+                let rows: Vec<_> = hashes.into_iter().map(BlockHash::from_bytes).collect();
+                let found = self.core.ask(move |scheduler| scheduler.rows_for_peer(&rows)).await;
+                self.wire.send(&Ok::<_, String>(found.unwrap_or(0))).await
+            }
             Ask::Pull(mut hashes) => {
                 let stage = stage(&mut self.stage, &self.network, hashes.len())?;
                 let wanted: Vec<_> = hashes.iter().copied().map(BlockHash::from_bytes).collect();
-                let held =
-                    self.core.hold_for_peer(wanted).await.ok_or(io::ErrorKind::BrokenPipe)?;
+                let held = self.core.hold_for_peer(wanted.clone()).await;
+                let held = held.ok_or(io::ErrorKind::BrokenPipe)?;
                 // SAFETY: the blocks are complete, and held until `held` is dropped.
-                unsafe { stage.gather(Place::Device(held.rank), &held.blocks)? };
-                hashes.truncate(held.blocks.len());
+                let intact =
+                    unsafe { stage.collect(held.found.rank, &held.found.blocks, &wanted)? };
+                hashes.truncate(intact);
                 drop(held);
                 self.wire.send(&Ok::<_, String>(&hashes)).await?;
                 self.wire.send_frame(stage.buffer(hashes.len())).await

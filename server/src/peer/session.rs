@@ -53,7 +53,12 @@ impl Session {
         Self { peer, link: None }
     }
 
-    /// Reads blocks from the peer's device by hash, and says how many leading ones it had.
+    /// How many of a prompt's rows it says that it has.
+    pub(super) fn find(&mut self, rows: &[BlockHash]) -> io::Result<usize> {
+        self.unless_silent(|link| link.find(rows))
+    }
+
+    /// Reads blocks from the peer's cache by hash, and says how many leading ones it had.
     pub(crate) fn pull(&mut self, blocks: &[BlockCopy], out: &mut [u8]) -> io::Result<usize> {
         let hashes: Vec<_> = blocks.iter().map(|block| block.hash).collect();
         self.unless_silent(|link| link.pull(&hashes, out))

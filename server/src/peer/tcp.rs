@@ -98,6 +98,14 @@ impl Link for TcpLink {
         &self.engine
     }
 
+    fn find(&mut self, rows: &[BlockHash]) -> io::Result<usize> {
+        let hashes: Vec<_> = rows.iter().map(|row| row.to_bytes()).collect();
+        self.exchange(Ask::Find(rows.len()), async |wire| {
+            wire.send_frame(hashes.as_flattened()).await?;
+            wire.answer().await
+        })
+    }
+
     fn pull(&mut self, hashes: &[BlockHash], out: &mut [u8]) -> io::Result<usize> {
         let (hashes, block_bytes): (Vec<_>, _) =
             (hashes.iter().map(|n| n.to_bytes()).collect(), self.block_bytes);

@@ -21,7 +21,9 @@ pub(super) trait Transport: Send + Sync {
 pub(super) trait Link: Send {
     /// The id of the peer's process.
     fn engine(&self) -> &str;
-    /// Reads the leading blocks of these hashes that the peer's device has, and says how many.
+    /// Says after how many of a prompt's rows the peer's cache could resume.
+    fn find(&mut self, rows: &[BlockHash]) -> io::Result<usize>;
+    /// Reads the leading blocks of these hashes that the peer's cache has, and says how many.
     fn pull(&mut self, hashes: &[BlockHash], out: &mut [u8]) -> io::Result<usize>;
     fn end_lease(&mut self, lease: u64) -> io::Result<()>;
     /// Asks for a share of what the peer lends. It lasts while this link keeps asking.

@@ -20,6 +20,9 @@ pub(crate) const PROTOCOL: &str = "terrace-kv/1";
 /// The longest frame of JSON. A frame of blocks has exactly the length that its message implies.
 const MAX_MESSAGE_BYTES: usize = 128 << 10;
 
+/// The most rows of a prompt that a peer is asked about.
+pub(super) const MAX_FIND_ROWS: usize = 1 << 17;
+
 pub(super) type Nonce = [u8; 32];
 
 /// The server speaks first, with a [`Nonce`]; this is the client's answer.
@@ -41,6 +44,8 @@ pub(super) struct Welcome {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Ask {
+    /// Followed by the hashes of this many rows, and answered with how many of them the server has.
+    Find(usize),
     /// Answered with the leading hashes that the server has, and their blocks.
     Pull(Vec<[u8; 32]>),
     EndLease(u64),

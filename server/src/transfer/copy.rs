@@ -59,6 +59,9 @@ impl Lane {
             return Ok(());
         }
         assert!(transfer.layers.is_none(), "layers move only between devices");
+        if let Place::Disk(rank) = transfer.to {
+            self.storage.disk(rank).release(&transfer.evicted);
+        }
         for batch in transfer.blocks.chunks(self.storage.stage_blocks()) {
             if self.slow_peer && queued.elapsed() > PATIENCE {
                 return Err(io::Error::other("the peer is too slow"));
@@ -95,7 +98,7 @@ impl Lane {
             (Place::Disk(rank), _) => {
                 let (disk, buffer) = (self.storage.disk(rank), stage.buffer(batch.len()));
                 let blocks = batch.iter().zip(buffer.chunks_mut(self.storage.block_bytes));
-                let mut results = blocks.map(|(block, out)| disk.read(block.from, block.hash, out));
+                let mut results = blocks.map(|(block, out)| disk.read(block.hash, out));
                 let failure =
                     results.by_ref().enumerate().find_map(|(at, read)| Some((at, read.err()?)));
                 return Ok(failure.map_or((batch.len(), None), |(at, error)| (at, Some(error))));
@@ -123,10 +126,8 @@ impl Lane {
         match (place, &mut self.session) {
             (Place::Disk(rank), _) => {
                 let (disk, buffer) = (self.storage.disk(rank), stage.buffer(batch.len()));
-                let mut blocks = (first..).zip(batch).zip(buffer.chunks(self.storage.block_bytes));
-                blocks.try_for_each(|((at, block), bytes)| {
-                    disk.write(block.to, block.hash, at, bytes)
-                })
+                let blocks: Vec<_> = batch.iter().map(|block| (block.hash, block.owner)).collect();
+                disk.write(&blocks, first, buffer)
             }
             (Place::Borrowed(_), Some(session)) => session.put(batch, stage.buffer(batch.len())),
             _ => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use terrace_kvcache::store::{Copier, Device, DiskStore, Memory, Span};
-use terrace_kvcache::{BlockId, Place, RankId, Transfer};
+use terrace_kvcache::{BlockHash, BlockId, Place, RankId, Tier, Transfer};
 
 /// What goes to or from a disk or a peer at once, unless one block is larger.
 const STAGE_BYTES: usize = 4 << 20;
@@ -21,7 +21,7 @@ pub(crate) struct RankStorage {
     pub(crate) pool: Memory,
     pub(crate) first_lent: usize,
     pub(crate) host: Memory,
-    pub(crate) disk: Option<DiskStore>,
+    pub(crate) disk: Option<Arc<DiskStore>>,
 }
 
 pub(crate) struct Storage {
@@ -83,6 +83,34 @@ impl Stage {
         let spans = self.beside(place, ids).map(|(from, to, len)| Span { from, to, len }).collect();
         // SAFETY: by the contract above.
         unsafe { self.copy(spans) }
+    }
+
+    /// Copies blocks from a rank's tiers to the buffer, and says how many leading ones are intact.
+    ///
+    /// # Safety
+    /// Nothing may write those in memory meanwhile.
+    pub(crate) unsafe fn collect(
+        &mut self,
+        rank: RankId,
+        blocks: &[(Tier, BlockId)],
+        hashes: &[BlockHash],
+    ) -> io::Result<usize> {
+        let (storage, mut spans, mut intact) = (self.storage.clone(), Vec::new(), 0);
+        let len = storage.block_bytes;
+        for (&(tier, id), &hash) in blocks.iter().zip(hashes) {
+            let staged = intact * len..(intact + 1) * len;
+            if tier != Tier::Disk {
+                let place =
+                    if tier == Tier::Host { Place::Host(rank) } else { Place::Device(rank) };
+                let from = storage.address(place, id, &(0..len));
+                spans.push(Span { from, to: self.buffer.address(staged), len });
+            } else if storage.disk(rank).read(hash, &mut self.buffer(intact + 1)[staged]).is_err() {
+                break;
+            }
+            intact += 1;
+        }
+        // SAFETY: by the contract above.
+        unsafe { self.copy(spans) }.map(|()| intact)
     }
 
     /// Copies blocks from the buffer to memory.

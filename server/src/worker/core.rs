@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use crossbeam::channel::Sender;
-use terrace_kvcache::{BlockHash, BlockId, HoldId, PeerId, RankId};
+use terrace_kvcache::{BlockHash, OverQuota, PeerId, RankId};
 use terrace_scheduler::{
-    BackendError, ChunkOutput, Hint, HintRefusal, RequestId, Scheduler, TokenMask,
+    BackendError, ChunkOutput, HeldForPeer, Hint, HintRefusal, RequestId, Scheduler, TokenMask,
 };
 use tokio::sync::oneshot;
 
 use super::submission::Submission;
 use crate::grammar::GrammarMatcher;
 
-/// Hears that a hint was accepted, and later how many blocks it holds.
-pub(crate) type HintReply = Result<oneshot::Receiver<usize>, HintRefusal>;
+/// Hears that a hint was accepted, and later how many rows it holds.
+pub(crate) type HintReply = Result<oneshot::Receiver<Result<usize, OverQuota>>, HintRefusal>;
 
 /// The channel of these needs no bound of its own: each belongs to an admitted request, a step, a
 /// transfer, or a connection that waits for its answer.
@@ -69,28 +69,22 @@ impl Core {
         self.send(Message::EndLease(peer, lease));
     }
 
-    /// Holds the longest prefix of `hashes` that a device has.
+    /// Holds the longest run of these blocks, from the first, that one rank has.
     pub(crate) async fn hold_for_peer(&self, hashes: Vec<BlockHash>) -> Option<Held> {
         let core = self.clone();
-        self.ask(move |scheduler| {
-            let (id, rank, blocks) = scheduler.hold_for_peer(&hashes);
-            Held { core, id, rank, blocks }
-        })
-        .await
+        self.ask(move |scheduler| Held { core, found: scheduler.hold_for_peer(&hashes) }).await
     }
 }
 
-/// Device blocks that stay as they are until this is dropped.
+/// Blocks that stay as they are until this is dropped.
 pub(crate) struct Held {
     core: Core,
-    id: HoldId,
-    pub(crate) rank: RankId,
-    pub(crate) blocks: Vec<BlockId>,
+    pub(crate) found: HeldForPeer,
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let id = self.id;
-        self.core.tell(move |scheduler| scheduler.let_go(id));
+        let holds = std::mem::take(&mut self.found.holds);
+        self.core.tell(move |scheduler| holds.into_iter().for_each(|id| scheduler.let_go(id)));
     }
 }

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::Receiver;
+use terrace_kvcache::OverQuota;
 use terrace_scheduler::{BackendError, Command, HintId, Scheduler};
 use tokio::sync::oneshot;
 
@@ -14,7 +15,7 @@ use super::core::{Core, Message};
 use super::masks::MaskThreads;
 use super::modelled::Modelled;
 use super::runner::Runner;
-use crate::peer::Watcher;
+use crate::peer::{Finder, Watcher};
 use crate::transfer::{Copied, Transfers};
 
 pub(super) struct Driver {
@@ -26,8 +27,9 @@ pub(super) struct Driver {
     /// If there is one, there are no runners and no transfers.
     pub(super) modelled: Option<Modelled>,
     pub(super) watcher: Watcher,
+    pub(super) finder: Finder,
     pub(super) core: Core,
-    pub(super) hints: HashMap<HintId, oneshot::Sender<usize>>,
+    pub(super) hints: HashMap<HintId, oneshot::Sender<Result<usize, OverQuota>>>,
 }
 
 impl Driver {
@@ -144,6 +146,11 @@ impl Driver {
                     }
                 }
                 Command::EndLease { peer, lease } => self.watcher.end_lease(peer, lease),
+                Command::FindPrefix { request, rows } => {
+                    for peer in self.finder.find(request, &rows) {
+                        self.core.tell(move |scheduler| scheduler.peer_has(request, peer, 0));
+                    }
+                }
                 Command::HintDone { id, held } => {
                     let _ = self.hints.remove(&id).map(|done| done.send(held));
                 }

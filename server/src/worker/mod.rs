@@ -2,6 +2,7 @@
 
 mod clients;
 mod core;
+mod disks;
 mod driver;
 mod mask_queue;
 mod masks;
@@ -19,6 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use crossbeam::channel::unbounded;
+use terrace_kvcache::Tier;
 use terrace_scheduler::{
     Handoff, RankConfig, RankId, Request, RequestId, RequestPart, Role, Scheduler,
 };
@@ -27,6 +29,7 @@ use tokio::sync::Semaphore;
 use self::clients::Clients;
 pub(crate) use self::core::Core;
 use self::core::Message;
+use self::disks::Disks;
 use self::driver::Driver;
 use self::mask_queue::MaskQueue;
 use self::masks::MaskThreads;
@@ -39,7 +42,7 @@ use self::submission::Submission;
 use crate::Engine;
 use crate::grammar::GrammarMatcher;
 use crate::metrics::Metrics;
-use crate::peer::Watcher;
+use crate::peer::{Finder, Watcher};
 
 /// What requests that are submitted together have in common.
 pub(crate) struct SubmitOptions<F> {
@@ -60,6 +63,7 @@ pub(crate) enum Rejection {
 
 pub(crate) struct Worker {
     pub(crate) core: Core,
+    pub(crate) disks: Disks,
     /// One for each request that may be running or waiting. Counting them here lets a full queue
     /// answer at once, without waiting for a step to end.
     permits: Arc<Semaphore>,
@@ -71,7 +75,7 @@ pub(crate) struct Worker {
 impl Worker {
     /// The threads end when this handle is dropped.
     pub(crate) fn spawn(engine: Engine, metrics: Arc<Metrics>) -> std::io::Result<Self> {
-        let Engine { backends, config, transfers, modelled, network, on_disk, .. } = engine;
+        let Engine { backends, config, transfers, modelled, network, disks, .. } = engine;
         let (sender, inbox) = unbounded();
         let (core, permits) = (Core(sender), Arc::new(Semaphore::new(config.max_requests())));
         let spawn = |((backend, rank), id): ((_, &RankConfig), _)| {
@@ -81,13 +85,30 @@ impl Worker {
         };
         let runners = backends.into_iter().zip(&config.ranks).zip(0..).map(spawn);
         let runners = runners.collect::<std::io::Result<_>>()?;
+        let finder = network.as_ref().map(|network| {
+            let core = core.clone();
+            Finder::spawn(network, move |id, peer, rows| {
+                core.tell(move |s| s.peer_has(id, peer, rows))
+            })
+        });
+        let finder = finder.transpose()?.unwrap_or_default();
         let watcher = network.map(|network| {
             let core = core.clone();
             Watcher::spawn(&network, move |peer, blocks| core.tell(move |s| s.borrow(peer, blocks)))
         });
-        let siblings = Siblings::new(&config);
+        let (siblings, block_size) = (Siblings::new(&config), config.limits().block_size);
         let mut scheduler = Scheduler::new(config);
-        (0..).zip(on_disk).for_each(|(rank, blocks)| scheduler.preload_disk(RankId(rank), blocks));
+        scheduler.set_peers(finder.peers());
+        for (rank, disk) in (0..).map(RankId).zip(&disks) {
+            scheduler.disk_changed(rank, disk.changes()?);
+            let blocks = scheduler.cache().occupancy(rank, Tier::Disk).cached;
+            tracing::info!(
+                "the disk pool is {}, with {} tokens in it",
+                disk.path().display(),
+                blocks * block_size
+            );
+        }
+        let disks = Disks::spawn(disks, &core)?;
         let mut clients = Clients::new(Arc::clone(&metrics), siblings);
         clients.measure(&scheduler);
         let watcher = watcher.transpose()?.unwrap_or_default();
@@ -100,6 +121,7 @@ impl Worker {
             transfers,
             modelled,
             watcher,
+            finder,
             core: core.clone(),
             hints,
         };
@@ -115,7 +137,7 @@ impl Worker {
                 Err(_) => tracing::error!("the model stopped: the scheduler's thread panicked"),
             }
         })?;
-        Ok(Self { core, permits, next_id: AtomicU64::new(0), metrics, alive })
+        Ok(Self { core, disks, permits, next_id: AtomicU64::new(0), metrics, alive })
     }
 
     pub(crate) fn is_alive(&self) -> bool {

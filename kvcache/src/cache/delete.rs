@@ -1,0 +1,66 @@
+//! Forgets blocks on request, and follows what other servers do to a shared disk.
+
+use rustc_hash::FxHashSet;
+
+use super::Cache;
+use crate::pool::Holder;
+use crate::{BlockHash, BlockId, DiskChange, Owner, RankId, Selection, Tier};
+
+impl Cache {
+    /// Says whose these device blocks are. Their copies in other tiers get the same owner.
+    pub fn set_owner(&mut self, rank: RankId, blocks: &[BlockId], owner: Owner) {
+        blocks.iter().for_each(|&block| self.device_mut(rank).set_owner(block, owner));
+    }
+
+    /// Every block along `rows`, in any group, that some rank has.
+    pub fn select(&self, rows: &[BlockHash]) -> Selection {
+        let ranks = (0..self.ranks.len() as u32).map(RankId);
+        Selection::Blocks(ranks.flat_map(|rank| self.along(rank, rows)).collect())
+    }
+
+    /// Forgets the selected blocks in `tiers`, and ends the holds of hints and pins on them. Requests
+    /// keep the blocks that they use. Returns how many there were.
+    pub fn delete(&mut self, selection: &Selection, tiers: &[Tier]) -> usize {
+        let mut deleted = 0;
+        for pool in self.pools().filter(|pool| tiers.contains(&pool.1)).collect::<Vec<_>>() {
+            let blocks = self.pool(pool).selected(selection);
+            let gone: FxHashSet<_> = blocks.iter().collect();
+            self.revoke_holds(|hold| {
+                (hold.rank, hold.tier) == pool
+                    && hold.blocks.iter().any(|block| gone.contains(block))
+            });
+            blocks.iter().for_each(|&block| self.pool_mut(pool).delete(block));
+            deleted += blocks.len();
+        }
+        deleted
+    }
+
+    /// Whether a block that was deleted is still being written to a disk.
+    pub fn is_writing_deleted(&self) -> bool {
+        let chains = self.jobs.values().map(|job| &job.pins[0]);
+        let mut on_disk = chains.filter(|(pool, _)| pool.1 == Tier::Disk);
+        on_disk.any(|(pool, blocks)| blocks.iter().any(|&block| self.pool(*pool).is_deleted(block)))
+    }
+
+    /// Takes in what a rank's disk pool holds at the start, or has gained or lost by other servers.
+    pub fn disk_changed(&mut self, rank: RankId, changes: impl IntoIterator<Item = DiskChange>) {
+        let disk = &mut self.ranks[rank.index()].disk;
+        for change in changes {
+            match change {
+                DiskChange::Removed(hash) => {
+                    let Some(block) = disk.find(&hash) else { continue };
+                    disk.forget(block);
+                    // The store knows of this one.
+                    disk.forgotten.as_mut().and_then(Vec::pop);
+                }
+                DiskChange::Added(hash, _) if disk.claimant(&hash).is_some() => {}
+                DiskChange::Added(hash, owner) => {
+                    let Some(block) = disk.allocate(Holder::Copy) else { continue };
+                    disk.publish(block, hash);
+                    disk.set_owner(block, owner);
+                    disk.release(&[block], Holder::Copy);
+                }
+            }
+        }
+    }
+}
