@@ -15,11 +15,13 @@ struct Tile {
     int first_row;
     int rows;
 
+    DEVICE int token_of(int row) const { return token + (first_row + row) / GROUP; }
+
+    // The query head of a row, given the key head.
+    DEVICE int head_of(int head, int row) const { return head * GROUP + (first_row + row) % GROUP; }
+
     // Where a row of it lies in `queries` and `out`.
-    DEVICE u64 offset(int head, int row) const {
-        row += first_row;
-        return ((u64)(token + row / GROUP) * HEADS + head * GROUP + row % GROUP) * HEAD_DIM;
-    }
+    DEVICE u64 offset(int head, int row) const { return ((u64)token_of(row) * HEADS + head_of(head, row)) * HEAD_DIM; }
 };
 
 // The keys that any row of a tile sees, in splits of whole tiles of keys; so few keys leave splits unused.
@@ -45,13 +47,30 @@ DEVICE float power_of_two(float x) {
     return x;
 }
 
+// Turns the sums of a row into its output. A sink is one more score, whose value is zero.
+struct Output {
+    const float *gates, *gate_bias;
+    float share;
+
+    DEVICE Output(const Attention& a, Tile tile, int head, int row, float maximum, float total) {
+        head = tile.head_of(head, row);
+        const int column = head * QUERY_STRIDE + HEAD_DIM;
+        gates = a.qkv + (u64)tile.token_of(row) * a.width + column, gate_bias = a.bias ? a.bias + column : nullptr;
+        share = 1.0f / (a.sinks ? total + power_of_two(a.sinks[head] - maximum) : total);
+    }
+
+    DEVICE float operator()(int d, float sum) const {
+        return GATED ? sum * share * sigmoid(gates[d] + (gate_bias ? gate_bias[d] : 0.0f)) : sum * share;
+    }
+};
+
 // The running softmax of a warp's 16 query rows. A lane has a part of rows g and g + 8.
 struct Rows {
-    u32 queries[HEAD_DIM / 16][4];
+    u32 queries[OWN_DIM / 16][4];
     int positions[2];
     float maxima[2];  // in units of log 2
     float totals[2];
-    float sums[HEAD_DIM / 8][4];
+    float sums[OWN_DIM / 8][4];
 
     // Takes the rows from `first` on, of a chunk that starts at `position`. `query` finds one.
     template <class Query> DEVICE Rows(Tile tile, int position, int first, Query query) : totals{}, sums{} {
@@ -59,8 +78,8 @@ struct Rows {
             const int row = min(first + 8 * h + (int)threadIdx.x % 32 / 4, tile.rows - 1);
             positions[h] = position + (tile.first_row + row) / GROUP;
             maxima[h] = NO_SCORE;
-            const u32* pairs = (const u32*)query(row) + threadIdx.x % 4;
-            UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) queries[d / 2][d % 2 * 2 + h] = pairs[4 * d];
+            const u32* pairs = (const u32*)(query(row) + own_start()) + threadIdx.x % 4;
+            UNROLL for (int d = 0; d < OWN_DIM / 8; d++) queries[d / 2][d % 2 * 2 + h] = pairs[4 * d];
         }
     }
 
@@ -88,11 +107,11 @@ struct Rows {
             UNROLL for (int k = 0; k < KEYS / 8; k++) {
                 const float low = power_of_two(scores[k][2 * h] * scale - best), high = power_of_two(scores[k][2 * h + 1] * scale - best);
                 totals[h] += low + high;
-                asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(weights[k / 2][k % 2 * 2 + h]) : "f"(high), "f"(low));
+                weights[k / 2][k % 2 * 2 + h] = round_f16(low, high);
             }
         }
         if (__any_sync(ALL_LANES, fminf(shrinks[0], shrinks[1]) < 1.0f)) {
-            UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) sums[i / 4][i % 4] *= shrinks[i % 4 / 2];
+            UNROLL for (int i = 0; i < OWN_DIM / 2; i++) sums[i / 4][i % 4] *= shrinks[i % 4 / 2];
         }
         add_values<KEYS>(sums, weights, tile, offset);
     }
@@ -119,7 +138,7 @@ struct Rows {
         }
         if (KV_FP8) {
             const float value_scale = a.kv_scales[KV_HEADS + head];
-            UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) sums[i / 4][i % 4] *= value_scale;
+            UNROLL for (int i = 0; i < OWN_DIM / 2; i++) sums[i / 4][i % 4] *= value_scale;
         }
         UNROLL for (int h = 0; h < 2; h++) totals[h] = reduce_lanes<4>(totals[h], Sum());
     }
@@ -127,8 +146,8 @@ struct Rows {
     // Writes the lane's part of its row `h`.
     DEVICE void put_partial(int h, float* partial) const {
         const int t = threadIdx.x % 4;
-        UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) ((float2*)partial)[4 * d + t] = {sums[d][2 * h], sums[d][2 * h + 1]};
-        if (t == 0) *(float2*)(partial + HEAD_DIM) = {maxima[h], totals[h]};
+        UNROLL for (int d = 0; d < OWN_DIM / 8; d++) ((float2*)(partial + own_start()))[4 * d + t] = {sums[d][2 * h], sums[d][2 * h + 1]};
+        if (t == 0 && own_start() == 0) *(float2*)(partial + HEAD_DIM) = {maxima[h], totals[h]};
     }
 };
 
@@ -137,17 +156,17 @@ DEVICE float* partials_of(const Attention& a, int rows, int row, int splits) {
     return a.partials + ((u64)blockIdx.x * rows + row) * splits * PARTIAL;
 }
 
-// Each warp has 16 of the tile's rows. Grid: tiles times key heads, 1, splits.
-KERNEL(2 * PREFILL_ROWS) attend_prefill(Attention a, const Tile* tiles) {
+// Each warp, or pair of them, has 16 of the tile's rows. Grid: tiles times key heads, 1, splits.
+KERNEL(PREFILL_THREADS) attend_prefill(Attention a, const Tile* tiles) {
     begin();
     const Tile tile = tiles[blockIdx.x / KV_HEADS];
     const Token token = a.tokens[tile.token];
-    const int head = blockIdx.x % KV_HEADS, first = threadIdx.x / 32 * 16;
+    const int head = blockIdx.x % KV_HEADS, table = a.table_of(token), first = threadIdx.x / (32 * PARTS) * 16;
     Keys keys(a, tile, token.position, gridDim.z);
     if (!keys.keep_own()) return;
-    fetch_tile<2 * PREFILL_ROWS>(a, token.table, head, keys.start, keys.end, shared_pieces);
+    fetch_tile<PREFILL_THREADS>(a, table, head, keys.start, keys.end, shared_pieces);
     Rows rows(tile, token.position, first, [&](int row) { return a.queries + tile.offset(head, row); });
-    rows.sweep<2 * PREFILL_ROWS, KEY_TILE>(a, token.table, head, keys, 0);
+    rows.sweep<PREFILL_THREADS, KEY_TILE>(a, table, head, keys, 0);
     UNROLL for (int h = 0; h < 2; h++) {
         const int row = first + 8 * h + threadIdx.x % 32 / 4;
         if (row >= tile.rows) continue;
@@ -155,9 +174,12 @@ KERNEL(2 * PREFILL_ROWS) attend_prefill(Attention a, const Tile* tiles) {
             rows.put_partial(h, partials_of(a, PREFILL_ROWS, row, gridDim.z) + blockIdx.z * PARTIAL);
             continue;
         }
-        const float share = 1.0f / rows.totals[h];
-        u32* out = (u32*)(a.out + tile.offset(head, row)) + threadIdx.x % 4;
-        UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) out[4 * d] = pack_act(rows.sums[d][2 * h] * share, rows.sums[d][2 * h + 1] * share);
+        const Output output(a, tile, head, row, rows.maxima[h], rows.totals[h]);
+        u16* out = a.out + tile.offset(head, row);
+        UNROLL for (int i = 0; i < OWN_DIM / 8; i++) {
+            const int d = own_start() + 8 * i + 2 * (threadIdx.x % 4);
+            *(u32*)(out + d) = pack_act(output(d, rows.sums[i][2 * h]), output(d + 1, rows.sums[i][2 * h + 1]));
+        }
     }
 }
 
@@ -178,49 +200,62 @@ DEVICE float3 merge(const float* partials, int count, int d) {
     return merged;
 }
 
+DEVICE void put_merged(const Attention& a, Tile tile, int head, int row, int d, float3 merged) {
+    a.out[tile.offset(head, row) + d] = pack_act(Output(a, tile, head, row, merged.y, merged.z)(d, merged.x), 0.0f);
+}
+
 // One token has too few rows to share out, so the warps share out the keys. This also rotates the
 // token's queries and stores its key and value. The grid is as for `attend_prefill`.
 KERNEL(128) attend_decode(Attention a, const Tile* tiles) {
     const Tile tile = tiles[blockIdx.x / KV_HEADS];
     if (tile.rows == 0) return begin();
     const Token token = a.tokens[tile.token];
-    const int head = blockIdx.x % KV_HEADS, warp = threadIdx.x / 32;
+    const int head = blockIdx.x % KV_HEADS, table = a.table_of(token), warp = threadIdx.x / 32;
     Keys keys(a, tile, token.position, gridDim.z);
     if (!keys.keep_own()) return begin();
-    // Older keys are in the cache already. The tile with the new one waits in L2 for it.
-    const bool is_last = keys.end > token.position, is_new = keys.start + KEY_TILE > token.position;
-    if (!is_new) fetch_tile<128>(a, token.table, head, keys.start, keys.end, shared_pieces);
-    for (int key = keys.start + threadIdx.x / 2; is_new && key < keys.end; key += KEY_TILE) {
-        const Cached* row = key_at(a, token.table, head, key) + threadIdx.x % 2 * VALUES_OFFSET;
+    // Older keys are in the cache already. The next tile, which may be the one with the new key, waits in L2.
+    const bool is_new = keys.start + KEY_TILE > token.position;
+    if (!is_new) fetch_tile<128>(a, table, head, keys.start, keys.end, shared_pieces);
+    if (const int key = keys.start + !is_new * KEY_TILE + threadIdx.x / 2; key < keys.end) {
+        const Cached* row = key_at(a, table, head, key) + threadIdx.x % 2 * VALUES_OFFSET;
         UNROLL for (int d = 0; d < HEAD_DIM; d += 128 / sizeof(Cached)) prefetch(row + d);
     }
+    if (a.norms && threadIdx.x < (1 + a.stores()) * HEAD_DIM / 8) prefetch(a.norms + 8 * threadIdx.x);
+    if (a.sinks && threadIdx.x < GROUP) prefetch(a.sinks + head * GROUP + threadIdx.x);
     const Angles angles(a, token.position);
-    begin_between_products();
 
+    // The warps take in turn the group's query heads, and the key and the value if this block stores them.
+    constexpr int TURNS = (GROUP + 2 + 3) / 4;
+    const int heads = GROUP + (a.stores() && keys.end > token.position ? 2 : 0);
+    auto index_of = [&](int row) { return row < GROUP ? head * GROUP + row : HEADS + (row - GROUP) * KV_HEADS + head; };
+    Head values[TURNS];
+    UNROLL for (int i = 0; i < TURNS && a.bias; i++) values[i].add(a, a.bias, index_of(min(4 * i + warp, heads - 1)));
+    begin_between_products();
+    UNROLL for (int i = 0; i < TURNS; i++) values[i].add(a, a.qkv + (u64)tile.token * a.width, index_of(min(4 * i + warp, heads - 1)));
     __shared__ __align__(4) u16 rotated[GROUP][HEAD_DIM];
-    for (int row = warp; row < GROUP + 2 * is_last; row += 4) {
-        const int index = row < GROUP ? head * GROUP + row : HEADS + (row - GROUP) * KV_HEADS + head;
-        Head values;
-        values.read(a, tile.token, index);
-        values.store(a, token, index, angles, rotated[row % GROUP]);
+    UNROLL for (int i = 0; i < TURNS; i++) {
+        const int row = 4 * i + warp;
+        if (row < heads) values[i].store(a, token, index_of(row), angles, rotated[row % GROUP]);
     }
     __syncthreads();
-    if (is_new) fetch_tile<128>(a, token.table, head, keys.start, keys.end, shared_pieces);
+    if (is_new) fetch_tile<128>(a, table, head, keys.start, keys.end, shared_pieces);
     Rows rows(tile, token.position, 0, [&](int row) { return rotated[row]; });
-    rows.sweep<128, KEY_TILE / 4>(a, token.table, head, keys, 16 * warp);
+    constexpr int SHARES = KEY_TILE / 16;
+    static_assert(SHARES * PARTS == 4, "each warp takes 16 keys of a tile");
+    rows.sweep<128, 16>(a, table, head, keys, warp / PARTS * 16);
 
-    float* of_warps = (float*)shared_pieces;  // [row][warp][PARTIAL]
+    float* of_warps = (float*)shared_pieces;  // [row][share][PARTIAL]
     __syncthreads();
     UNROLL for (int h = 0; h < 2; h++) {
         const int row = 8 * h + threadIdx.x % 32 / 4;
-        if (row < GROUP) rows.put_partial(h, of_warps + (row * 4 + warp) * PARTIAL);
+        if (row < GROUP) rows.put_partial(h, of_warps + (row * SHARES + warp / PARTS) * PARTIAL);
     }
     __syncthreads();
     for (int index = threadIdx.x; index < GROUP * HEAD_DIM; index += 128) {
         const int row = index / HEAD_DIM, d = index % HEAD_DIM;
-        const float3 merged = merge(of_warps + row * 4 * PARTIAL, 4, d);
+        const float3 merged = merge(of_warps + row * SHARES * PARTIAL, SHARES, d);
         if (gridDim.z == 1) {
-            a.out[tile.offset(head, row) + d] = pack_act(merged.x / merged.z, 0.0f);
+            put_merged(a, tile, head, row, d, merged);
             continue;
         }
         float* partial = partials_of(a, GROUP, row, gridDim.z) + blockIdx.z * PARTIAL;
@@ -237,5 +272,5 @@ KERNEL(HEAD_DIM) merge_splits(Attention a, const Tile* tiles, int splits) {
     begin();
     const int used = (keys.end - keys.start + keys.span - 1) / keys.span;
     const float3 merged = merge(partials_of(a, gridDim.y, blockIdx.y, splits), used, threadIdx.x);
-    a.out[tile.offset(blockIdx.x % KV_HEADS, blockIdx.y) + threadIdx.x] = pack_act(merged.x / merged.z, 0.0f);
+    put_merged(a, tile, blockIdx.x % KV_HEADS, blockIdx.y, threadIdx.x, merged);
 }

@@ -6,15 +6,10 @@
 
 constexpr int BATCHED_ROWS = 128, BATCHED_COLS = 128;
 
-// Sixteen bytes, or zeros if `valid` is false.
-DEVICE void fetch_piece(uint4* target, const void* source, bool valid) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(target)),
-                 "l"(source), "r"(valid ? 16 : 0) : "memory");
-}
-
 // Takes one group of tokens and one of rows. The grid's third dimension is the parts of the columns.
 // With several, `p.out` has a matrix for each, which `sum_parts` adds up.
-template <class Format, int TOKENS> DEVICE void matmul_batched(const Linear& p, int token_group, int row_group) {
+// A `bias` is only for sums that replace `p.out`.
+template <class Format, int TOKENS> DEVICE void matmul_batched(const Linear& p, int token_group, int row_group, const float* bias) {
     constexpr int OCTETS = Format::SPAN / 8, SPANS = BATCHED_COLS / (4 * Format::SPAN);
     // In pieces of 16 bytes. A token's inputs are padded against bank conflicts.
     constexpr int INPUTS = BATCHED_COLS / 8 + 1, WEIGHTS = SPANS * 4 * 128, STAGE = WEIGHTS + TOKENS * INPUTS;
@@ -82,11 +77,11 @@ template <class Format, int TOKENS> DEVICE void matmul_batched(const Linear& p, 
     UNROLL for (int r = 0; r < 4; r++) {
         const int row = first_row + 8 * r;
         if (row >= p.weights.rows) continue;
-        const float scale = p.weights.row_scales[row];
+        const float scale = p.weights.row_scales[row], offset = bias ? bias[row] : 0.0f;
         UNROLL for (int i = 0; i < TOKENS / 4; i++) {
             const int token = first_token + i / 2 * 8 + 2 * t + i % 2;
             float* out = p.out + ((u64)blockIdx.z * p.tokens + token) * p.out_stride + row;
-            if (token < p.tokens) *out = sums[i / 2][r / 2][r % 2 * 2 + i % 2] * scale + (p.add ? *out : 0.0f);
+            if (token < p.tokens) *out = sums[i / 2][r / 2][r % 2 * 2 + i % 2] * scale + (p.add ? *out : offset);
         }
     }
 }
@@ -105,5 +100,5 @@ KERNEL(256) sum_parts(Linear p, const float* parts, int count) {
 }
 
 // The host instantiates these for each quantized format that the model has.
-#define BATCHED(name, Format, tokens) KERNEL(128) batched_##name##_##tokens(Linear p) { matmul_batched<Format, tokens>(p, blockIdx.x, blockIdx.y); }
+#define BATCHED(name, Format, tokens) KERNEL(128) batched_##name##_##tokens(Linear p) { matmul_batched<Format, tokens>(p, blockIdx.x, blockIdx.y, nullptr); }
 #define BATCHED_KERNELS(name, Format) BATCHED(name, Format, 32) BATCHED(name, Format, 64)

@@ -1,7 +1,7 @@
 // Writes keys and values to the paged cache, and fetches tiles of them to shared memory.
 //
-// A block of the cache is one contiguous run of f16, or of E4M3 if KV_FP8 is set:
-// [layer][key or value][head][token][dimension].
+// A layer's part of a block is one contiguous run of f16, or of E4M3 if KV_FP8 is set:
+// [key or value][head][token][dimension].
 
 #if KV_FP8
 typedef u8 Cached;
@@ -10,30 +10,41 @@ typedef u16 Cached;
 #endif
 
 constexpr int GROUP = HEADS / KV_HEADS, ALL_HEADS = HEADS + 2 * KV_HEADS;
+// In a row of `qkv`, the gates of a query head's output follow that head, if it has any.
+constexpr int QUERY_STRIDE = GATED ? 2 * HEAD_DIM : HEAD_DIM;
 constexpr u64 VALUES_OFFSET = (u64)KV_HEADS * BLOCK_SIZE * HEAD_DIM;
 
 struct Attention {
     const Token* tokens;
     const int* tables;
-    Cached* cache;
+    u8* cache;  // the layer's part of block 0
     const float* qkv;
     const float* frequencies;  // zeros in a layer without RoPE
     const float* kv_scales;    // of each key head, then of each value head; used if KV_FP8 is set
     const float* bias;   // or null
     const float* norms;  // of a query head, then of a key head; or null
+    const float* sinks;  // of each query head, in units of log 2; or null
     u16* queries;        // [token][head][dimension], rotated
     float* partials;     // [tile][key head][row][split][dimension, then maximum and total]
     u16* out;
     float eps;
     int window;  // the keys that a token sees
-    int layer;
     float scale;  // of scores, in units of log 2
+    int column;   // the layer's block among those of a row in the Window group, or -1 in the Full group
+    int width;    // of a row of `qkv`
+    int values_at;  // where in that row the values start, or -1 if another layer stores the keys and values
+    int normalize_values;
+
+    // Where the layer's block ids for a token's sequence start.
+    DEVICE int table_of(const Token& token) const { return column < 0 ? token.tables[0] : token.tables[1] + column; }
+
+    DEVICE bool stores() const { return values_at >= 0; }
 };
 
 DEVICE Cached* key_at(const Attention& a, int table, int head, u32 position) {
-    const u64 block = a.tables[table + position / BLOCK_SIZE];
-    return a.cache + (block * LAYERS + a.layer) * 2 * VALUES_OFFSET +
-           (head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM;
+    const int row = position / BLOCK_SIZE;
+    const u64 block = a.tables[table + (WINDOW_WIDTH > 1 && a.column >= 0 ? row * WINDOW_WIDTH : row)];
+    return (Cached*)(a.cache + block * BLOCK_BYTES) + (head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM;
 }
 
 // The nearest E4M3 code, saturated, as `encode_e4m3` on the host finds it: adding a large power of
@@ -70,24 +81,36 @@ struct Angles {
     }
 };
 
+// RoPE turns dimension `d` of one half with that of the other. Where it turns only the first ROTARY
+// dimensions of a head, queries and keys are held in an order that lines them up. This undoes it.
+DEVICE int source_of(int half, int d) {
+    if (ROTARY == HEAD_DIM) return half * HALF + d;
+    return d < ROTARY / 2 ? half * (ROTARY / 2) + d : ROTARY / 2 + half * (HALF - ROTARY / 2) + d;
+}
+
+// `head` counts the query heads, then the key heads, then the value heads.
+DEVICE bool is_value(int head) { return head >= HEADS + KV_HEADS; }
+
 struct Head {
     float2 pairs[PAIRS][2] = {};
 
-    DEVICE void add(const float* values) {
+    DEVICE void add(const Attention& a, const float* row, int head) {
+        if (is_value(head)) row += a.values_at + (head - HEADS - KV_HEADS) * HEAD_DIM;
+        else row += head < HEADS ? head * QUERY_STRIDE : HEADS * QUERY_STRIDE + (head - HEADS) * HEAD_DIM;
         each_pair([&](int i, int d) {
             UNROLL for (int half = 0; half < 2; half++) {
-                const float2 pair = *(const float2*)(values + half * HALF + d);
+                const float2 pair = *(const float2*)(row + (is_value(head) ? half * HALF + d : source_of(half, d)));
                 pairs[i][half].x += pair.x, pairs[i][half].y += pair.y;
             }
         });
     }
 
-    // `head` counts the query heads, then the key heads, then the value heads.
     DEVICE void read(const Attention& a, int token, int head) {
-        add(a.qkv + ((u64)token * ALL_HEADS + head) * HEAD_DIM);
-        if (a.bias) add(a.bias + head * HEAD_DIM);
+        add(a, a.qkv + (u64)token * a.width, head);
+        if (a.bias) add(a, a.bias, head);
     }
 
+    // `weights` may be null.
     DEVICE void normalize(const float* weights, float eps) {
         float squares = 0.0f;
         each_pair([&](int i, int) {
@@ -96,8 +119,8 @@ struct Head {
         const float scale = rsqrtf(reduce_lanes<32>(squares, Sum()) / HEAD_DIM + eps);
         each_pair([&](int i, int d) {
             UNROLL for (int half = 0; half < 2; half++) {
-                pairs[i][half].x *= scale * weights[half * HALF + d];
-                pairs[i][half].y *= scale * weights[half * HALF + d + 1];
+                const float2 weight = weights ? *(const float2*)(weights + source_of(half, d)) : float2{1.0f, 1.0f};
+                pairs[i][half].x *= scale * weight.x, pairs[i][half].y *= scale * weight.y;
             }
         });
     }
@@ -108,12 +131,13 @@ struct Head {
         });
     }
 
-    // Stores a value as it is, and a key rotated. A query goes to `query`, rotated.
+    // Stores a value, or a key rotated. A query goes to `query`, rotated.
     DEVICE void store(const Attention& a, Token token, int head, const Angles& angles, u16* query) {
-        const bool is_value = head >= HEADS + KV_HEADS;
-        if (a.norms && !is_value) normalize(a.norms + (head >= HEADS) * HEAD_DIM, a.eps);
+        if (is_value(head) ? a.normalize_values : a.norms != nullptr) {
+            normalize(is_value(head) ? nullptr : a.norms + (head >= HEADS) * HEAD_DIM, a.eps);
+        }
         each_pair([&](int i, int) {
-            if (is_value) return;
+            if (is_value(head)) return;
             const float2 x = pairs[i][0], y = pairs[i][1], sin = angles.sines[i], cos = angles.cosines[i];
             pairs[i][0] = {x.x * cos.x - y.x * sin.x, x.y * cos.y - y.y * sin.y};
             pairs[i][1] = {y.x * cos.x + x.x * sin.x, y.y * cos.y + x.y * sin.y};
@@ -125,7 +149,7 @@ struct Head {
                 for (float2& pair : pairs[i]) pair.x /= scale, pair.y /= scale;
             });
         }
-        put(key_at(a, token.table, (head - HEADS) % KV_HEADS, token.position) + is_value * VALUES_OFFSET);
+        put(key_at(a, a.table_of(token), (head - HEADS) % KV_HEADS, token.position) + is_value(head) * VALUES_OFFSET);
     }
 };
 
@@ -133,17 +157,17 @@ struct Head {
 KERNEL(128) rope_store(Attention a) {
     begin_between_products();
     const Token token = a.tokens[blockIdx.x];
-    const int first = 16 * blockIdx.y + threadIdx.x / 32 * 4;
+    const int first = 16 * blockIdx.y + threadIdx.x / 32 * 4, end = a.stores() ? ALL_HEADS : HEADS;
     Head heads[4];
-    UNROLL for (int i = 0; i < 4 && first + i < ALL_HEADS; i++) heads[i].read(a, blockIdx.x, first + i);
+    UNROLL for (int i = 0; i < 4 && first + i < end; i++) heads[i].read(a, blockIdx.x, first + i);
     const Angles angles(a, token.position);
-    UNROLL for (int i = 0; i < 4 && first + i < ALL_HEADS; i++) {
+    UNROLL for (int i = 0; i < 4 && first + i < end; i++) {
         heads[i].store(a, token, first + i, angles, a.queries + ((u64)blockIdx.x * HEADS + first + i) * HEAD_DIM);
     }
 }
 
-// A tile has this many keys, and as many values. They move in pieces of eight dimensions.
-constexpr int KEY_TILE = 64, PIECES = HEAD_DIM / 8;
+// A tile has KEY_TILE keys, and as many values. They move in pieces of eight dimensions.
+constexpr int PIECES = HEAD_DIM / 8;
 // In shared memory, 64 dimensions of all keys make a slab. These sizes are in pieces.
 constexpr int SLAB = KEY_TILE * 8, KEYS_SIZE = (HEAD_DIM + 63) / 64 * SLAB, TILE_SIZE = 2 * KEYS_SIZE;
 

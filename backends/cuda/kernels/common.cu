@@ -1,7 +1,7 @@
 // Types, conversions and reductions that all kernels share.
 //
-// The files of this folder are compiled as one, with no headers. The host defines the model's
-// dimensions (HIDDEN, HEADS and so on), and ACT_F16 if matmuls are in f16 and not bf16.
+// The files of this folder have no headers: `compile.rs` joins them into modules, each after this one.
+// It defines a module's dimensions (HIDDEN, HEADS and so on), and ACT_F16 if matmuls are in f16 and not bf16.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -30,7 +30,7 @@ typedef unsigned long long u64;
 struct Token {
     int id;  // or, if negative, the complement of the index of a result of the step before
     int position;
-    int table;  // where its sequence's block ids start
+    int tables[2];  // where the block ids of its sequence's row 0 start, in the Full and the Window group
 };
 
 // What the sampler found for one row of logits.
@@ -71,17 +71,39 @@ DEVICE void begin_between_products() {
 // Starts bringing the line at `address` to L2.
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Sixteen bytes, or zeros if `valid` is false.
+DEVICE void fetch_piece(uint4* target, const void* source, bool valid) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(target)),
+                 "l"(source), "r"(valid ? 16 : 0) : "memory");
+}
+
 // The block's dynamic shared memory. Tiles for the warpgroup instructions must start at 1024 bytes.
 extern __shared__ __align__(1024) uint4 shared_pieces[];
 
-// Two f16 values. Saturates, and turns NaN into a number, so that the cache stays finite.
-DEVICE u32 pack_f16(float low, float high) {
-    const float limit = 65504.0f;
-    low = fminf(fmaxf(low, -limit), limit);
-    high = fminf(fmaxf(high, -limit), limit);
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+    u32 result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+    return result;
+}
+
+// Two f16 values.
+DEVICE u32 round_f16(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+// The same, but it saturates, and turns NaN into a number, so that the cache stays finite.
+DEVICE u32 pack_f16(float low, float high) {
+    const float limit = 65504.0f;
+    return round_f16(fminf(fmaxf(low, -limit), limit), fminf(fmaxf(high, -limit), limit));
+}
+
+// The f16 in the low half of `bits`.
+DEVICE float f16_value(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+    return value;
 }
 
 // Two inputs of a matmul.
@@ -100,15 +122,10 @@ DEVICE uint4 pack_octet(const float (&v)[8]) {
 }
 
 // The input of a matmul in the low half of `bits`.
-DEVICE float act_value(u32 bits) {
-#if ACT_F16
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
-    return value;
-#else
-    return __uint_as_float(bits << 16);
-#endif
-}
+DEVICE float act_value(u32 bits) { return ACT_F16 ? f16_value(bits) : __uint_as_float(bits << 16); }
+
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+DEVICE float silu(float x) { return __fdividef(x, 1.0f + __expf(-x)); }
 
 // A warp adds (16 x 16) times (16 x 8) to 16 x 8 sums in f32. With g = lane / 4 and t = lane % 4,
 // a lane holds, as pairs along the summed dimension k:
@@ -124,6 +141,16 @@ DEVICE float act_value(u32 bits) {
     }
 DEFINE_MMA(mma_act, ACT)
 DEFINE_MMA(mma_f16, "f16")
+
+// Four 8 x 8 matrices; lane 8i + j gives the address of row j of matrix i.
+#define DEFINE_LOAD_MATRICES(name, modifier)                                                  \
+    DEVICE void name(u32 (&m)[4], const uint4* row) {                                         \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                         \
+                     : "r"((u32)__cvta_generic_to_shared(row)) : "memory");                   \
+    }
+DEFINE_LOAD_MATRICES(load_matrices, "")
+DEFINE_LOAD_MATRICES(load_matrices_transposed, ".trans")
 
 struct Sum {
     DEVICE float operator()(float a, float b) const { return a + b; }

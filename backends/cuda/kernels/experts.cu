@@ -5,75 +5,35 @@
 // The order of an expert's slots varies between runs, but no slot's result depends on its place.
 
 #if EXPERTS
-// One of a token's experts. `expert` is negative in the rows that pad a graph's batch.
-struct Route {
-    int expert;
-    float weight;
-    int slot;
-};
-
 struct ExpertTile {
     int expert;
     int first_slot;
     int slots;  // 0 in the tiles that a step does not need
 };
 
-// A warp chooses a token's experts, and lane k keeps the k-th. `counts` holds the slots of each expert,
-// and starts as zeros. It is null for a single token, whose slots need no sorting. Grid: fours of tokens.
-KERNEL(128) route_tokens(const Token* tokens, int count, const float* logits, Route* routes, int* counts) {
-    begin_between_products();
-    constexpr int EACH = (EXPERTS + 31) / 32;
-    const int token = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
-    if (token >= count) return;
-    if (tokens[token].position < 0) {
-        if (lane < TOP_K) routes[token * TOP_K + lane] = {-1, 0.0f, 0};
-        return;
+// The sum of `value` over the lanes before this one. `total` is added to it, and then grows by all lanes'.
+DEVICE int sum_before(int value, int& total) {
+    int sum = value;
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        const int before = __shfl_up_sync(ALL_LANES, sum, distance);
+        if (threadIdx.x % 32 >= distance) sum += before;
     }
-    float weights[EACH], best = NEGATIVE_INFINITY, all = 0.0f;
-    UNROLL for (int i = 0; i < EACH; i++) {
-        weights[i] = 32 * i + lane < EXPERTS ? logits[(u64)token * EXPERTS + 32 * i + lane] : NEGATIVE_INFINITY;
-        best = fmaxf(best, weights[i]);
-    }
-    best = reduce_lanes<32>(best, Max());
-    // Weights are never negative or NaN, so their bits are in their order. -1 marks what cannot be chosen.
-    int keys[EACH];
-    UNROLL for (int i = 0; i < EACH; i++) {
-        const float weight = fmaxf(__expf(weights[i] - best), 0.0f);
-        all += weight;
-        keys[i] = 32 * i + lane < EXPERTS ? __float_as_int(weight) : -1;
-    }
-    Route own = {0, 0.0f, lane};
-    for (int k = 0; k < TOP_K; k++) {
-        int key = -1, expert = EXPERTS;
-        UNROLL for (int i = 0; i < EACH; i++) {
-            if (keys[i] > key) key = keys[i], expert = 32 * i + lane;
-        }
-        const int top = __reduce_max_sync(ALL_LANES, key);
-        expert = __reduce_min_sync(ALL_LANES, key == top ? expert : EXPERTS);
-        UNROLL for (int i = 0; i < EACH; i++) keys[i] = 32 * i + lane == expert ? -1 : keys[i];
-        if (lane == k) own.expert = expert, own.weight = __int_as_float(top);
-    }
-    own.weight /= reduce_lanes<32>(RENORMALIZE ? own.weight : all, Sum());
-    if (lane >= TOP_K) return;
-    if (counts) own.slot = atomicAdd(counts + own.expert, 1);
-    routes[token * TOP_K + lane] = own;
+    const int start = total;
+    total += __shfl_sync(ALL_LANES, sum, 31);
+    return start + sum - value;
 }
 
+// Every warp counts through all experts, and writes its share of each one's tiles.
 DEVICE void list_tiles(const int* counts, int tile_slots, ExpertTile* tiles, int most_tiles) {
-    for (int expert = threadIdx.x; expert <= EXPERTS; expert += blockDim.x) {
-        int first = 0, tile = 0;
-        for (int before = 0; before < expert; before++) {
-            first += counts[before];
-            tile += (counts[before] + tile_slots - 1) / tile_slots;
-        }
-        if (expert == EXPERTS) {
-            while (tile < most_tiles) tiles[tile++] = {};
-            continue;
-        }
-        for (int done = 0; done < counts[expert]; done += tile_slots) {
-            tiles[tile++] = {expert, first + done, min(tile_slots, counts[expert] - done)};
+    int all_slots = 0, all_tiles = 0;
+    for (int expert = threadIdx.x % 32; expert < (EXPERTS + 31) / 32 * 32; expert += 32) {
+        const int slots = expert < EXPERTS ? counts[expert] : 0, own_tiles = (slots + tile_slots - 1) / tile_slots;
+        const int first_slot = sum_before(slots, all_slots), first_tile = sum_before(own_tiles, all_tiles);
+        for (int i = threadIdx.x / 32; i < own_tiles; i += blockDim.x / 32) {
+            tiles[first_tile + i] = {expert, first_slot + i * tile_slots, min(tile_slots, slots - i * tile_slots)};
         }
     }
+    for (int tile = all_tiles + threadIdx.x; tile < most_tiles; tile += blockDim.x) tiles[tile] = {};
 }
 
 // Turns each slot's place among its expert's into its place among all, and copies its input there.
@@ -107,7 +67,7 @@ template <class Format> DEVICE Matrix of_expert(Matrix first, u64 scale_bytes, u
 }
 
 // Grid: groups of rows, tiles.
-template <class Format, int SLOTS> DEVICE void grouped_matmul(Linear p, u64 scale_bytes, const ExpertTile* tiles) {
+template <class Format, int SLOTS> DEVICE void grouped_matmul(Linear p, u64 scale_bytes, const float* bias, const ExpertTile* tiles) {
     wait_for_previous();
     const ExpertTile tile = tiles[blockIdx.y];
     if (tile.slots == 0) return;
@@ -115,47 +75,55 @@ template <class Format, int SLOTS> DEVICE void grouped_matmul(Linear p, u64 scal
     p.inputs += (u64)tile.first_slot * p.weights.cols;
     p.out += (u64)tile.first_slot * p.out_stride;
     p.tokens = tile.slots;
-    matmul_batched<Format, SLOTS>(p, 0, blockIdx.x);
+    matmul_batched<Format, SLOTS>(p, 0, blockIdx.x, BIASES && bias ? bias + tile.expert * p.weights.rows : nullptr);
 }
 
 // The experts of a single token. Grid: as for `single`, slots.
-template <class Format> DEVICE void single_expert(Single p, u64 scale_bytes, const Route* routes) {
-    // The down projection starts only once the gate's blocks have waited for the routes.
-    if (p.finish == GATE) wait_for_previous();
-    p.weights = of_expert<Format>(p.weights, scale_bytes, __ldcg(&routes[blockIdx.y].expert));
+template <class Format> DEVICE void single_expert(Single p, u64 scale_bytes, const Routing& routing) {
+    const int expert = p.finish == GATE ? route_single(routing) : __ldcg(&routing.routes[blockIdx.y].expert);
+    p.weights = of_expert<Format>(p.weights, scale_bytes, expert);
+    // Through a shuffle, or the assembler works these addresses out again for every load.
+    p.weights.codes = (const u8*)__shfl_sync(ALL_LANES, (u64)p.weights.codes, 0);
+    p.weights.block_scales = (const u8*)__shfl_sync(ALL_LANES, (u64)p.weights.block_scales, 0);
+    if (BIASES && p.bias) p.bias += expert * p.weights.rows;
     if (p.finish == GATE) {
         p.out = (float*)((u16*)p.out + blockIdx.y * (p.weights.rows / 2));
     } else {
         p.input += blockIdx.y * (p.weights.cols / 8);
         p.out += blockIdx.y * HIDDEN;
     }
-    single<Format>(p);
+    single<Format, false>(p);
 }
 
 // Adds each token's experts to the residual stream, and clears `counts`. Grid: tokens, groups of 512 columns.
 KERNEL(128) add_experts(const Route* routes, const float4* outputs, int* counts, float4* x) {
+    // The routes were complete before the down projection let this start.
+    Route own[TOP_K];
+    UNROLL for (int k = 0; k < TOP_K; k++) {
+        const Route* route = routes + blockIdx.x * TOP_K + k;
+        own[k] = {__ldcg(&route->expert), __ldcg(&route->weight), __ldcg(&route->slot)};
+    }
     begin_between_products();
     for (int expert = threadIdx.x; expert < EXPERTS && blockIdx.x + blockIdx.y == 0; expert += 128) counts[expert] = 0;
     const int quad = blockIdx.y * 128 + threadIdx.x;
-    routes += blockIdx.x * TOP_K;
-    if (quad >= HIDDEN / 4 || routes[0].expert < 0) return;
+    if (quad >= HIDDEN / 4 || own[0].expert < 0) return;
     float4 sum = x[(u64)blockIdx.x * (HIDDEN / 4) + quad];
     UNROLL for (int k = 0; k < TOP_K; k++) {
-        const float weight = routes[k].weight;
-        const float4 y = outputs[(u64)routes[k].slot * (HIDDEN / 4) + quad];
+        const float weight = own[k].weight;
+        const float4 y = outputs[(u64)own[k].slot * (HIDDEN / 4) + quad];
         sum = {sum.x + weight * y.x, sum.y + weight * y.y, sum.z + weight * y.z, sum.w + weight * y.w};
     }
     x[(u64)blockIdx.x * (HIDDEN / 4) + quad] = sum;
 }
 
 // The host instantiates these for each format that experts may have.
-#define GROUPED(name, Format, slots)                                                           \
-    KERNEL(128) grouped_##name##_##slots(Linear p, u64 scale_bytes, const ExpertTile* tiles) { \
-        grouped_matmul<Format, slots>(p, scale_bytes, tiles);                                  \
+#define GROUPED(name, Format, slots)                                                                              \
+    KERNEL(128) grouped_##name##_##slots(Linear p, u64 scale_bytes, const float* bias, const ExpertTile* tiles) { \
+        grouped_matmul<Format, slots>(p, scale_bytes, bias, tiles);                                               \
     }
-#define EXPERT_KERNELS(name, Format)                                                           \
-    GROUPED(name, Format, 16) GROUPED(name, Format, 32) GROUPED(name, Format, 64)              \
-    SINGLE_KERNEL single_expert_##name(Single p, u64 scale_bytes, const Route* routes) {       \
-        single_expert<Format>(p, scale_bytes, routes);                                         \
+#define EXPERT_KERNELS(name, Format)                                                 \
+    GROUPED(name, Format, 16) GROUPED(name, Format, 32) GROUPED(name, Format, 64)    \
+    SINGLE_KERNEL single_expert_##name(Single p, u64 scale_bytes, Routing routing) { \
+        single_expert<Format>(p, scale_bytes, routing);                              \
     }
 #endif

@@ -25,20 +25,21 @@ KERNEL(NORM_THREADS) rms_norm_fp8(const float4* x, const float4* weights, float 
     put_fp8_row(values, HIDDEN, out, scales);
 }
 
-// A row of `sums` holds all gates, then all ups, in BF16.
-KERNEL(GATE_THREADS) silu_gate_fp8(const uint4* sums, uint2* out, float* scales) {
+// A row of `sums` holds `width` gates, then as many ups, in BF16.
+KERNEL(GATE_THREADS) gate_rows_fp8(const uint4* sums, int width, uint2* out, float* scales) {
     begin_between_products();
-    constexpr int RUNS = INTERMEDIATE / 8, COUNT = (RUNS + GATE_THREADS - 1) / GATE_THREADS;
+    constexpr int COUNT = (INTERMEDIATE / 8 + GATE_THREADS - 1) / GATE_THREADS;
+    const int runs = width / 8;
     float values[COUNT][8];
     UNROLL for (int i = 0; i < COUNT; i++) {
         const int run = i * GATE_THREADS + threadIdx.x;
-        const uint4* row = sums + (u64)blockIdx.x * 2 * RUNS;
-        const Span gates = {run < RUNS ? row[run] : uint4{}}, ups = {run < RUNS ? row[RUNS + run] : uint4{}};
+        const uint4* row = sums + (u64)blockIdx.x * 2 * runs;
+        const Span gates = {run < runs ? row[run] : uint4{}}, ups = {run < runs ? row[runs + run] : uint4{}};
         UNROLL for (int j = 0; j < 8; j++) {
             values[i][j] = gated(act_value(gates.word(j / 2) >> j % 2 * 16), act_value(ups.word(j / 2) >> j % 2 * 16));
         }
     }
-    put_fp8_row(values, INTERMEDIATE, out, scales);
+    put_fp8_row(values, width, out, scales);
 }
 
 // Adds sums that lack their scales to the residual stream. Grid: tokens, groups of 1024 columns.

@@ -88,14 +88,15 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Linear& p) {
         });                                                                                       \
     }
 
-// Looks up each token's row of a table, and multiplies it by `scale`.
+// Looks up each token's row of a table, and multiplies it by `scale`. That is added to `out`, or replaces it.
 #define EMBED(name, Format)                                                                       \
-    KERNEL(256) embed_##name(Matrix table, const Token* tokens, const SamplerOutput* previous, float scale, float* out) { \
+    KERNEL(256) embed_##name(Matrix table, const Token* tokens, const SamplerOutput* previous, float scale, int add, float* out) { \
         begin();                                                                                  \
         const int id = tokens[blockIdx.x].id, row = id < 0 ? previous[~id].token : id;            \
-        for (int col = threadIdx.x * Format::SPAN; col < HIDDEN; col += 256 * Format::SPAN) {     \
+        for (int col = threadIdx.x * Format::SPAN; col < table.cols; col += 256 * Format::SPAN) { \
             read_span<Format>(table, row, col, [&](int octet, float(&values)[8]) {                \
-                UNROLL for (int i = 0; i < 8; i++) out[(u64)blockIdx.x * HIDDEN + col + 8 * octet + i] = values[i] * scale; \
+                float* place = out + (u64)blockIdx.x * table.cols + col + 8 * octet;              \
+                UNROLL for (int i = 0; i < 8; i++) place[i] = values[i] * scale + (add ? place[i] : 0.0f); \
             });                                                                                   \
         }                                                                                         \
     }

@@ -45,21 +45,48 @@ KERNEL(NORM_THREADS) rms_norm(const float4* x, const float4* weights, float eps,
     }
 }
 
-DEVICE float gated(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }
-
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
-// A row of `sums`, and `bias` unless it is null, holds `quads` fours of gates and then as many of ups.
-// Grid: rows, groups of 256 fours.
-KERNEL(256) silu_gate(const float4* sums, const float4* bias, int quads, uint2* out) {
+// Adds the norm of `branch` to `out`, scales the sum, and clears `branch`. Grid: tokens.
+KERNEL(NORM_THREADS) add_normed(float4* branch, const float4* weights, float eps, float scale, float4* out) {
+    float values[NORM_RUNS][8];
+    normalize(branch, weights, eps, values);
+    UNROLL for (int i = 0; i < 2 * NORM_RUNS; i++) {
+        const int quad = 2 * (i / 2 * NORM_THREADS + threadIdx.x) + i % 2;
+        if (quad >= HIDDEN / 4) continue;
+        const u64 at = (u64)blockIdx.x * (HIDDEN / 4) + quad;
+        const float* v = values[i / 2] + i % 2 * 4;
+        const float4 sum = out[at] + float4{v[0], v[1], v[2], v[3]};
+        out[at] = {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
+        branch[at] = {};
+    }
+}
+
+// The stream as the input of a matmul, without a norm. Grid: tokens.
+KERNEL(256) round_rows(const float4* x, uint2* out) {
     begin_between_products();
-    const int quad = blockIdx.y * 256 + threadIdx.x;
-    if (quad >= quads) return;
-    const u64 row = (u64)blockIdx.x * quads;
-    float4 g = sums[2 * row + quad], u = sums[2 * row + quads + quad];
-    if (bias) g = g + bias[quad], u = u + bias[quads + quad];
-    out[row + quad] = make_uint2(pack_act(gated(g.x, u.x), gated(g.y, u.y)),
-                                 pack_act(gated(g.z, u.z), gated(g.w, u.w)));
+    for (int i = threadIdx.x; i < HIDDEN / 4; i += 256) {
+        const float4 v = x[(u64)blockIdx.x * (HIDDEN / 4) + i];
+        out[(u64)blockIdx.x * (HIDDEN / 4) + i] = make_uint2(pack_act(v.x, v.y), pack_act(v.z, v.w));
+    }
+}
+
+// The RMS norm of each run of `width` in `x`, in place. Grid: runs.
+KERNEL(32) norm_runs(const float* weights, float eps, int width, float* x) {
+    begin();
+    x += (u64)blockIdx.x * width;
+    float squares = 0.0f;
+    for (int i = threadIdx.x; i < width; i += 32) squares += x[i] * x[i];
+    const float scale = rsqrtf(reduce_lanes<32>(squares, Sum()) / width + eps);
+    for (int i = threadIdx.x; i < width; i += 32) x[i] *= scale * weights[i];
+}
+
+// Grid: groups of 256 tokens of the vocabulary, rows.
+KERNEL(256) cap_logits(float cap, float* logits) {
+    begin();
+    const int token = blockIdx.x * 256 + threadIdx.x;
+    logits += (u64)blockIdx.y * VOCAB + token;
+    if (token < VOCAB) *logits = cap * tanhf(*logits / cap);
 }
 
 // Grid: tokens.

@@ -50,6 +50,21 @@ DEVICE u64 best_under(Logits logits, u64 limit) {
     return reduce_block(best, Max());
 }
 
+// The highest of all. One block reads the whole row, so each thread first finds its best four.
+DEVICE u64 best_of(Logits logits) {
+    if (VOCAB % 4 || VOCAB < 4 * SAMPLE_THREADS || logits.mask) return best_under(logits, ~0ull);
+    float most = NEGATIVE_INFINITY;
+    int first = 4 * threadIdx.x;
+    _Pragma("unroll 8") for (int token = first; token < VOCAB; token += 4 * SAMPLE_THREADS) {
+        const float4 four = *(const float4*)(logits.values + token);
+        const float value = fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w));
+        if (value > most) most = value, first = token;
+    }
+    u64 best = 0;
+    UNROLL for (int token = first; token < first + 4; token++) best = Max()(best, rank_of(logits.values[token], token));
+    return reduce_block(best, Max());
+}
+
 // The unnormalized probabilities of a row. The likeliest token weighs 1.
 struct Weights {
     Logits logits;
@@ -124,7 +139,7 @@ DEVICE int choose(Logits logits, const SamplerInput& choice, Adjustment* adjustm
         change.offset = raw;
     }
     __syncthreads();
-    int token = token_of(best_under(logits, ~0ull));
+    int token = token_of(best_of(logits));
     if (choice.sharpness > 0.0f) {
         Weights weights = {logits, logits[token], choice.sharpness, fabsf(choice.min_p)};
         if (choice.top_k > 0) weights.cut(true, choice.top_k);
@@ -152,7 +167,7 @@ KERNEL(SAMPLE_THREADS) sample(float* all_logits, const SamplerInput* choices, Ad
     if (threadIdx.x == 0) result.token = token;
     if (choice.top < 0) return;
 
-    u64 rank = best_under(logits, ~0ull);
+    u64 rank = best_of(logits);
     const Weights raw = {logits, logits[token_of(rank)], 1.0f, 0.0f};
     const float offset = raw.best + logf(raw.measure(false));
     if (threadIdx.x == 0) result.logprob = logits[token] - offset;

@@ -5,8 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use cudarc::driver::CudaEvent;
+use terrace_kvcache::Bytes;
 use terrace_kvcache::store::Device;
-use terrace_kvcache::{Bytes, CacheGroups};
 use terrace_model::{
     BackendError, Capacity, Decoder, Format, Model, ModelInfo, Result, Want, Wanted, Weights,
     assemble, is_reported, wanted,
@@ -16,13 +16,15 @@ use terrace_scheduler::{
 };
 use terrace_spec::ModelSpec;
 
-use crate::attention::{self, DeviceBatch, prefill_rows};
+use crate::attention_shape::AttentionShape;
+use crate::delta_net::DeltaNet;
 use crate::device::{During, Gpu};
 use crate::graph::Graph;
 use crate::memory::{Buffer, Pinned};
-use crate::ops::{CudaOps, lacks};
+use crate::ops::CudaOps;
+use crate::packet::Packet;
 use crate::sampler::{SamplerOutput, SamplerSections};
-use crate::step::{BatchSections, Packet};
+use crate::step::{BatchSections, DeviceBatch};
 use crate::transfer::CudaDevice;
 
 /// Rows of logits held at once.
@@ -55,7 +57,7 @@ pub struct CudaBackend {
     graphs: HashMap<usize, Graph>,
     ops: CudaOps,
     decoder: Decoder<CudaOps>,
-    cache: Arc<Buffer>,
+    pub(crate) cache: Arc<Buffer>,
     packet: Buffer,
     slots: [Slot; 2],
     /// The slot of the latest step.
@@ -69,20 +71,12 @@ pub struct CudaBackend {
 impl CudaBackend {
     /// Whether the kernels can run this model.
     pub fn supports(spec: &ModelSpec) -> Result<()> {
-        let features = [
-            (spec.linear().is_some(), "gated delta nets"),
-            (spec.post_norms, "post-norms"),
-            (spec.attentions().any(|it| it.sinks), "attention sinks"),
-            (spec.zero_centered_norms, "Qwen3.5's attention"),
-        ];
-        features.into_iter().filter(|(is_used, _)| *is_used).try_for_each(|(_, it)| lacks(it))?;
-        let (widths, heads) = (spec.input_widths(), spec.heads());
-        let needs = if widths.iter().any(|width| width % 32 != 0) {
-            format!("layer widths that are multiples of 32, not {widths:?}")
-        } else if !heads.dim.is_multiple_of(16) || heads.dim > 256 {
-            format!("heads whose width is a multiple of 16 up to 256, not {}", heads.dim)
-        } else if heads.group() > 16 {
-            format!("at most 16 query heads for a key head, not {}", heads.group())
+        let widths = [spec.input_widths(), vec![spec.per_layer_input]].concat();
+        let attention = AttentionShape::all(spec).into_iter().find_map(AttentionShape::unmet_need);
+        let needs = if let Some(width) = widths.iter().find(|&width| width % 32 != 0) {
+            format!("layer widths that are multiples of 32, not {width}")
+        } else if let Some(need) = attention.or_else(|| DeltaNet::unmet_need(spec.linear()?)) {
+            need
         } else if let Some(moe) = spec.moe().filter(|moe| moe.top_k > 32 || moe.experts > 1024) {
             format!("at most 32 of 1,024 experts for a token, not {} of {}", moe.top_k, moe.experts)
         } else {
@@ -115,8 +109,8 @@ impl CudaBackend {
         let free = gpu.free_memory()?;
         let (model, tenants) = (empty.saturating_sub(free), gpu.tenants as u64);
         let share = free.saturating_sub((tenants - 1) * model) / tenants;
-        let block_bytes = attention::block_bytes(&spec, capacity);
-        let groups = CacheGroups::FULL;
+        let block_bytes = Bytes(ops.pool.block_bytes as u64);
+        let groups = ops.pool.groups;
         let blocks = capacity.blocks(
             block_bytes,
             groups,
@@ -133,7 +127,7 @@ impl CudaBackend {
             device: gpu.name.clone(),
             spec,
             weights: decoder.stats(),
-            kv_format: attention::kv_format(capacity.kv_dtype),
+            kv_format: ops.pool.kv_format(),
             block_size: capacity.block_size,
             groups,
             block_bytes,
@@ -174,9 +168,9 @@ impl CudaBackend {
         assert!(self.in_flight.len() < self.slots.len(), "too many steps are in flight");
         self.info.check(batch, &self.capacity)?;
         self.gpu.bind()?;
-        let (heads, mut packet) = (self.info.spec.heads(), Packet::default());
-        let (group, rows) = (heads.group(), prefill_rows(heads, self.gpu.target));
-        let layout = BatchSections::pack(&mut packet, batch, group, rows, |id| self.sampled[&id]);
+        let (mut packet, sampled) = (Packet::default(), |id| self.sampled[&id]);
+        let layout =
+            BatchSections::pack(&mut packet, batch, self.info.groups, self.ops.tilings(), sampled);
         Ok((packet, layout))
     }
 
@@ -193,9 +187,10 @@ impl CudaBackend {
         }
         slot.packet.upload(&self.ops.kernels, &packet.words, &self.packet)?;
 
-        let (step, rows) = (DeviceBatch { layout, base: self.packet.address }, layout.tokens.len);
+        let (rows, only_decodes) = (layout.tokens.len, layout.only_decodes);
+        let step = DeviceBatch { layout, base: self.packet.address };
         let (marked, layers) =
-            (self.report.is_some() && layout.prefills.len > 0, self.info.spec.layers.len());
+            (self.report.is_some() && !only_decodes, self.info.spec.layers.len());
         let mark = |written| {
             if marked && is_reported(written, layers) {
                 let event = self.gpu.stream.record_event(None).during("recording an event")?;
@@ -204,7 +199,7 @@ impl CudaBackend {
             Ok(())
         };
         let launch = || self.decoder.forward(&self.ops, &step, rows, &mut self.cache, mark);
-        if layout.prefills.len > 0 {
+        if !only_decodes {
             return launch();
         }
         let graph = match self.graphs.entry(rows) {

@@ -1,19 +1,35 @@
-//! Launches `experts.cu`: a mixture of experts, whose launches depend only on the size of the step.
+//! Launches `routing.cu` and `experts.cu`: a mixture of experts, whose launches depend only on the
+//! size of the step.
 
+use bytemuck::{Pod, Zeroable};
 use terrace_model::Result;
 use terrace_spec::Moe;
 
 use crate::device::Gpu;
+use crate::gates::Gating;
 use crate::launch::{Grid, Kernels, arguments};
-use crate::linear::{BATCHED_TILE, LinearArgument, batched_shared_bytes, silu_gate};
-use crate::memory::{Address, Buffer};
-use crate::single::{Finish, SingleArgument, single_grid};
+use crate::linear::{BATCHED_TILE, LinearArgument, batched_shared_bytes};
+use crate::memory::{Address, Buffer, or_null};
+use crate::single::{Finish, Single};
 use crate::stack::Stack;
 
-/// The size of `Route` and of `ExpertTile` in `experts.cu`.
+/// The size of `Route` in `routing.cu`, and of `ExpertTile` in `experts.cu`.
 const RECORD_BYTES: usize = 12;
 /// The slots that a tile may have.
 const TILE_SLOTS: [usize; 3] = [16, 32, 64];
+
+/// `Routing` in `routing.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Routing {
+    logits: Address,
+    bias: Address,
+    scales: Address,
+    routes: Address,
+}
+
+/// One projection of all experts, and its bias.
+pub(crate) type Projection<'a> = (&'a Stack, Option<&'a Buffer>);
 
 /// The buffers of a layer's experts, with a row for each slot unless they say otherwise.
 pub(crate) struct Experts {
@@ -48,44 +64,50 @@ impl Experts {
         })
     }
 
+    /// With a layer's bias for each logit, and its scale for each expert's weight.
+    pub(crate) fn routing(&self, bias: Option<&Buffer>, scales: Option<&Buffer>) -> Routing {
+        let (logits, routes) = (self.logits.address, self.routes.address);
+        Routing { logits, bias: or_null(bias), scales: or_null(scales), routes }
+    }
+
     /// Runs the experts of one token, whose `logits` are ready, on the norm of the stream `x`.
     ///
     /// # Safety
-    /// `token` must be a step's, and the other arguments of the model that this was made for.
+    /// The arguments must be of the model that this was made for.
     pub(crate) unsafe fn run_single(
         &self,
         kernels: &Kernels,
-        token: Address,
+        routing: Routing,
         x: &Buffer,
         norm: (&Buffer, f32),
-        [gate_up, down]: [&Stack; 2],
+        [gate_up, down]: [Projection; 2],
     ) -> Result<()> {
-        let multiply = |stack: &Stack, input: &Buffer, norm, finish, out: &Buffer| {
+        let multiply = |(stack, bias): Projection, single: Single| {
             let (weights, scale_bytes) = stack.first_of(self.spec.experts);
-            let argument = SingleArgument::new(weights, input.address, norm, finish, out.address);
-            let grid = single_grid(&kernels.gpu, &argument, self.spec.top_k);
+            let (grid, argument) =
+                Single { bias, ..single }.plan(&kernels.gpu, weights, self.spec.top_k);
             let name = format!("single_expert_{}", stack.format.name());
             // SAFETY: by the contract above; every route names an expert.
-            unsafe {
-                kernels.launch(&name, grid, arguments![argument, scale_bytes, self.routes.address])
-            }
+            unsafe { kernels.launch(&name, grid, arguments![argument, scale_bytes, routing]) }
         };
-        // SAFETY: by the contract above.
-        unsafe { self.route(kernels, token, 1, Address(0))? };
-        multiply(gate_up, x, Some(norm), Finish::Gate, &self.gated)?;
-        multiply(down, &self.gated, None, Finish::Store, &self.outputs)
+        multiply(
+            gate_up,
+            Single { norm: Some(norm), ..Single::new(x, Finish::Gate, &self.gated) },
+        )?;
+        multiply(down, Single::new(&self.gated, Finish::Store, &self.outputs))
     }
 
     /// Runs the experts of `count` tokens, whose `logits` are ready.
     ///
     /// # Safety
-    /// As for [`run_single`](Self::run_single), with no more tokens than `new` was given.
+    /// As for [`run_single`](Self::run_single), and `tokens` must hold `count`, no more than `new` was given.
     pub(crate) unsafe fn run_grouped(
         &self,
         kernels: &Kernels,
+        routing: Routing,
         (tokens, count): (Address, usize),
         normed: &Buffer,
-        [gate_up, down]: [&Stack; 2],
+        [gate_up, down]: [Projection; 2],
     ) -> Result<()> {
         let Moe { experts, top_k, intermediate, .. } = self.spec;
         let slots = count * top_k;
@@ -93,7 +115,7 @@ impl Experts {
         let fits = |&size: &usize| size >= count.min(2 * slots / experts);
         let tile_slots = TILE_SLOTS.into_iter().find(fits).unwrap_or(TILE_SLOTS[2]);
         let most_tiles = slots.min(slots / tile_slots + experts);
-        let multiply = |stack: &Stack, inputs: &Buffer, out: &Buffer| {
+        let multiply = |(stack, bias): Projection, inputs: &Buffer, out: &Buffer| {
             let (weights, scale_bytes) = stack.first_of(experts);
             let rows = stack.rows / experts;
             let linear = LinearArgument::new(weights, inputs.address, 0, out.address, rows, false);
@@ -104,7 +126,11 @@ impl Experts {
             let name = format!("grouped_{}_{tile_slots}", stack.format.name());
             // SAFETY: by the contract above; every tile lies among the slots.
             unsafe {
-                kernels.launch(&name, grid, arguments![linear, scale_bytes, self.tiles.address])
+                kernels.launch(
+                    &name,
+                    grid,
+                    arguments![linear, scale_bytes, or_null(bias), self.tiles.address],
+                )
             }
         };
         let Self { counts, routes, sorted, tiles, gates_and_ups, gated, .. } = self;
@@ -112,39 +138,23 @@ impl Experts {
             ([tile_slots, most_tiles].map(|n| n as i32), Grid::new(count + 1, 1, 256));
         // SAFETY: by the contract above.
         unsafe {
-            self.route(kernels, tokens, count, counts.address)?;
             let [counts, routes, normed, into, tiles] =
                 [counts, routes, normed, sorted, tiles].map(|it| it.address);
+            let warps = Grid::new(count.div_ceil(4), 1, 128);
+            kernels.launch(
+                "route_tokens",
+                warps,
+                arguments![tokens, count as i32, routing, counts],
+            )?;
             kernels.launch(
                 "sort_slots",
                 grid,
                 arguments![counts, routes, normed, into, tiles, sizes[0], sizes[1]],
             )?;
             multiply(gate_up, sorted, gates_and_ups)?;
-            silu_gate(kernels, (slots, intermediate), gates_and_ups, None, gated)?;
+            Gating::side_by_side(gates_and_ups, intermediate, gated).run(kernels, slots)?;
         }
         multiply(down, gated, &self.outputs)
-    }
-
-    /// # Safety
-    /// `tokens` must hold `count` tokens.
-    unsafe fn route(
-        &self,
-        kernels: &Kernels,
-        tokens: Address,
-        count: usize,
-        counts: Address,
-    ) -> Result<()> {
-        let (grid, logits, routes) =
-            (Grid::new(count.div_ceil(4), 1, 128), self.logits.address, self.routes.address);
-        // SAFETY: by the contract above.
-        unsafe {
-            kernels.launch(
-                "route_tokens",
-                grid,
-                arguments![tokens, count as i32, logits, routes, counts],
-            )
-        }
     }
 
     /// Adds the results of the last run to the stream `x`.

@@ -4,9 +4,9 @@ use terrace_model::Result;
 use terrace_spec::ModelSpec;
 
 use crate::blas::{Blas, Dimensions, Operands, Precision};
-use crate::compile::{gate_threads, norm_threads};
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::Buffer;
+use crate::modules::{gate_threads, norm_threads};
 use crate::stack::Stack;
 
 /// Up to this many tokens, cuBLASLt's kernels that apply scales have too few tiles of the down
@@ -25,16 +25,17 @@ pub(crate) struct Fp8Mlp<'a> {
 }
 
 impl Fp8Mlp<'_> {
-    /// Adds its output to `x`, given the weights and the epsilon of the norm before it.
+    /// Adds its output for `x` to `out`, given the weights and the epsilon of the norm before it.
     ///
     /// # Safety
-    /// Its buffers and `x` must have room for `tokens` rows.
+    /// Its buffers, `x` and `out` must have room for `tokens` rows.
     pub(crate) unsafe fn run(
         &self,
         tokens: usize,
         x: &Buffer,
         (norm, eps): (&Buffer, f32),
         [gate_up, down]: [&Stack; 2],
+        out: &Buffer,
     ) -> Result<()> {
         let Self { kernels, blas, spec, .. } = *self;
         let [norm, normed, sums, gated, scales] =
@@ -60,15 +61,19 @@ impl Fp8Mlp<'_> {
             )?;
             multiply(gate_up, normed, Precision::Fp8ToBf16, sums, false)?;
             let grid = Grid::new(tokens, 1, gate_threads(spec));
-            kernels.launch("silu_gate_fp8", grid, arguments![sums, gated, scales])?;
+            kernels.launch(
+                "gate_rows_fp8",
+                grid,
+                arguments![sums, down.cols as i32, gated, scales],
+            )?;
         }
         if tokens > NARROW_TOKENS || 4 * tokens * spec.hidden > self.gates_and_ups.bytes {
-            return multiply(down, gated, Precision::Fp8, x.address, true);
+            return multiply(down, gated, Precision::Fp8, out.address, true);
         }
         multiply(down, gated, Precision::Fp8Unscaled, sums, false)?;
         let (grid, rows) =
             (Grid::new(tokens, spec.hidden.div_ceil(1024), 256), down.argument().row_scales);
         // SAFETY: as above.
-        unsafe { kernels.launch("add_scaled", grid, arguments![sums, rows, scales, x.address]) }
+        unsafe { kernels.launch("add_scaled", grid, arguments![sums, rows, scales, out.address]) }
     }
 }

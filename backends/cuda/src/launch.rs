@@ -9,11 +9,16 @@ use cudarc::driver::{CudaFunction, CudaModule};
 use cudarc::nvrtc::Ptx;
 use terrace_model::{BackendError, Result};
 
+use crate::compile::Module;
 use crate::device::{During, Gpu};
 
 /// How the kernels of a step with one token all split a multiprocessor's cache into L1 and shared
 /// memory. With different splits they could not overlap on it, and would crowd onto the idle ones.
 const CHAIN_SHARED_PERCENT: i32 = 50;
+
+/// Those kernels, beside the matmuls and attention.
+const CHAIN_LINKS: [&str; 6] =
+    ["merge_splits", "delta_decode", "router_logits", "add_experts", "add_normed", "gate_rows"];
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +42,8 @@ pub(crate) struct Kernels {
 }
 
 impl Kernels {
-    pub(crate) fn load(gpu: &Gpu, code: Vec<u8>) -> Result<Self> {
+    pub(crate) fn load(gpu: &Gpu, module: &Module) -> Result<Self> {
+        let code = module.code(gpu)?;
         let module = gpu.context().load_module(Ptx::from_binary(code)).during("loading kernels")?;
         Ok(Self { gpu: gpu.clone(), module, functions: RefCell::default() })
     }
@@ -93,9 +99,7 @@ impl Kernels {
         }
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         function.set_attribute(attribute, shared_bytes as i32).during(name)?;
-        if name.starts_with("single_")
-            || ["merge_splits", "route_tokens", "add_experts", "add_bias"].contains(&name)
-        {
+        if name.starts_with("single_") || CHAIN_LINKS.contains(&name) {
             let attribute =
                 CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
             function.set_attribute(attribute, CHAIN_SHARED_PERCENT).during(name)?;

@@ -4,22 +4,29 @@
 //! The driver and libraries are loaded at run time, so this builds and links without CUDA.
 
 mod attention;
+mod attention_shape;
 mod backend;
 mod blas;
 mod code_cache;
 mod compile;
+mod delta_net;
 mod device;
 mod experts;
 mod fp8_mlp;
+mod gates;
 mod graph;
 mod launch;
 mod libraries;
 mod linear;
 mod memory;
+mod modules;
 mod ops;
+mod packet;
+mod pool;
 mod sampler;
 mod single;
 mod stack;
+mod state_step;
 mod step;
 mod transfer;
 

@@ -57,25 +57,6 @@ pub(crate) fn batched_shared_bytes(gpu: &Gpu, format: Format, tokens: usize) -> 
     stage * if 3 * stage <= batched_budget(gpu.target) { 3 } else { 2 }
 }
 
-/// Gates the ups in each row of `both`, which holds `width` gates and then as many ups.
-///
-/// # Safety
-/// The buffers must have those sizes.
-pub(crate) unsafe fn silu_gate(
-    kernels: &Kernels,
-    (rows, width): (usize, usize),
-    both: &Buffer,
-    bias: Option<&Buffer>,
-    out: &Buffer,
-) -> Result<()> {
-    let (quads, bias) = (width / 4, bias.map_or(Address(0), |bias| bias.address));
-    let grid = Grid::new(rows, quads.div_ceil(256), 256);
-    // SAFETY: by the contract above.
-    unsafe {
-        kernels.launch("silu_gate", grid, arguments![both.address, bias, quads as i32, out.address])
-    }
-}
-
 /// Runs linear operations.
 pub(crate) struct Multiplier {
     pub(crate) blas: Blas,

@@ -20,6 +20,11 @@ impl Address {
     }
 }
 
+/// The address of a buffer that a kernel may do without.
+pub(crate) fn or_null(buffer: Option<&Buffer>) -> Address {
+    buffer.map_or(Address(0), |buffer| buffer.address)
+}
+
 /// An allocation on the device.
 pub(crate) struct Buffer {
     gpu: Gpu,

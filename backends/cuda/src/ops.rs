@@ -6,23 +6,27 @@
 use std::sync::Arc;
 
 use terrace_model::{
-    AttentionParams, BackendError, Capacity, DeltaNetParams, FP8_INPUT_TOKENS, Format, Matrix,
-    MlpBuffers, MlpWeights, MoeWeights, Norm, Ops, PerLayerEmbedding, PerLayerWeights, Result,
+    AttentionParams, Capacity, DeltaNetParams, FP8_INPUT_TOKENS, Format, Matrix, MlpBuffers,
+    MlpWeights, MoeWeights, Norm, Ops, PerLayerEmbedding, PerLayerWeights, Result,
 };
 use terrace_spec::ModelSpec;
 
-use crate::attention::{DeviceAttention, DeviceBatch, PagedAttention};
-use crate::compile::{KernelConfig, norm_threads};
+use crate::attention::{DeviceAttention, PagedAttention};
+use crate::attention_shape::AttentionShape;
+use crate::delta_net::{DeltaNet, DeviceDeltaNet};
 use crate::device::Gpu;
 use crate::experts::Experts;
 use crate::fp8_mlp::Fp8Mlp;
+use crate::gates::Gating;
 use crate::launch::{Grid, Kernels, arguments};
-use crate::linear::{Multiplier, silu_gate};
+use crate::linear::Multiplier;
 use crate::memory::{Address, Buffer};
+use crate::modules::{KernelConfig, norm_threads};
+use crate::pool::PoolLayout;
 use crate::sampler::SamplerOutput;
-use crate::single::{Finish, fits_single, multiply_single};
+use crate::single::{Finish, Single, fits_single};
 use crate::stack::{Stack, is_quantized};
-use crate::step::padded;
+use crate::step::{DeviceBatch, Tiling, padded};
 
 pub(crate) struct CudaOps {
     pub(crate) kernels: Kernels,
@@ -30,6 +34,7 @@ pub(crate) struct CudaOps {
     pub(crate) results: Buffer,
     /// The most rows in a step, with padding.
     pub(crate) max_rows: usize,
+    pub(crate) pool: PoolLayout,
     spec: ModelSpec,
     /// Whether `single.cu` takes a step of one row.
     fits_single: bool,
@@ -38,7 +43,9 @@ pub(crate) struct CudaOps {
     /// The scale of each row of an MLP's inputs in E4M3.
     token_scales: Buffer,
     dense: Format,
-    attention: PagedAttention,
+    /// One for each shape.
+    attention: Vec<PagedAttention>,
+    delta_net: Option<DeltaNet>,
     experts: Option<Experts>,
 }
 
@@ -52,29 +59,44 @@ impl CudaOps {
     ) -> Result<Self> {
         let dense = if formats == [Format::F16] { Format::F16 } else { Format::Bf16 };
         let quantized: Vec<_> = formats.iter().copied().filter(|f| is_quantized(*f)).collect();
+        let gated = spec.dense_width().max(spec.per_layer_input);
+        let per_layer = spec.layers.len() * spec.per_layer_input;
         let widest =
-            spec.heads().qkv_width().max(2 * spec.dense_width()).max(spec.experts().unwrap_or(0));
+            spec.mixer_widths().0.max(2 * gated).max(per_layer).max(spec.experts().unwrap_or(0));
         let unpacked = if quantized.is_empty() { 0 } else { widest * spec.hidden };
-        let Capacity { block_size, kv_dtype, .. } = *capacity;
-        let code = KernelConfig { spec, block_size, kv_dtype, dense, quantized }.code(gpu)?;
+        let pool = PoolLayout::new(spec, capacity.block_size, capacity.kv_dtype);
+        let config = KernelConfig { spec, pool: &pool, target: gpu.target, dense, quantized };
         let max_decodes = padded(capacity.max_seqs.min(capacity.max_tokens));
         let max_rows = capacity.max_tokens.max(max_decodes);
         Ok(Self {
-            kernels: Kernels::load(gpu, code)?,
+            kernels: Kernels::load(gpu, &config.main())?,
             results: Buffer::zeroed(gpu, max_rows * size_of::<SamplerOutput>())?,
             max_rows,
             spec: spec.clone(),
             fits_single: fits_single(spec),
             dense,
             multiplier: Multiplier::new(gpu, dense, unpacked)?,
-            attention: PagedAttention::new(gpu, spec, max_rows)?,
+            attention: AttentionShape::all(spec)
+                .into_iter()
+                .map(|shape| PagedAttention::new(gpu, &config, shape, max_rows))
+                .collect::<Result<_>>()?,
+            delta_net: spec
+                .linear()
+                .map(|net| DeltaNet::new(gpu, &config, net, (max_rows, max_decodes)))
+                .transpose()?,
             experts: spec
                 .moe()
                 .map(|moe| Experts::new(gpu, moe, spec.hidden, max_rows))
                 .transpose()?,
             token_scales: Buffer::zeroed(gpu, 4 * max_rows)?,
-            gates_and_ups: Buffer::zeroed(gpu, 4 * max_rows * 2 * spec.dense_width())?,
+            gates_and_ups: Buffer::zeroed(gpu, 4 * max_rows * 2 * gated)?,
+            pool,
         })
+    }
+
+    /// That of each shape of attention.
+    pub(crate) fn tilings(&self) -> impl Iterator<Item = Tiling> {
+        self.attention.iter().map(PagedAttention::tiling)
     }
 
     fn is_single(&self, rows: usize) -> bool {
@@ -85,45 +107,72 @@ impl CudaOps {
         self.experts.as_ref().expect("the spec has experts")
     }
 
-    fn single(
-        &self,
-        x: &Buffer,
-        norm: Option<&Norm<Self>>,
-        w: &[Stack],
-        finish: Finish,
-        out: &Buffer,
-    ) -> Result<()> {
-        let norm = norm.map(|norm| (&norm.weights, norm.eps));
+    /// Queues a kernel of the main module, with the parameters that it takes.
+    fn launch(&self, name: &str, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
         // SAFETY: see the top of this file.
-        unsafe { multiply_single(&self.kernels, x, norm, w, finish, out) }
+        unsafe { self.kernels.launch(name, grid, arguments) }
+    }
+
+    fn single(&self, single: Single, w: &[Stack]) -> Result<()> {
+        // SAFETY: see the top of this file.
+        unsafe { single.run(&self.kernels, w) }
+    }
+
+    fn gate(&self, rows: usize, gating: Gating) -> Result<()> {
+        // SAFETY: see the top of this file.
+        unsafe { gating.run(&self.kernels, rows) }
     }
 
     fn norm(&self, rows: usize, x: &Buffer, norm: &Norm<Self>, out: &Buffer) -> Result<()> {
         let (grid, weights) = (Grid::new(rows, 1, norm_threads(&self.spec)), norm.weights.address);
-        // SAFETY: see the top of this file.
-        unsafe {
-            self.kernels.launch(
-                "rms_norm",
-                grid,
-                arguments![x.address, weights, norm.eps, out.address],
-            )
-        }
+        self.launch("rms_norm", grid, arguments![x.address, weights, norm.eps, out.address])
+    }
+
+    /// `out = x Wᵀ` for the stream `x`, which passes through `rounded`.
+    fn stream_linear(
+        &self,
+        rows: usize,
+        x: &Buffer,
+        rounded: &Buffer,
+        w: &[Stack],
+        out: &Buffer,
+    ) -> Result<()> {
+        self.launch("round_rows", Grid::new(rows, 1, 256), arguments![x.address, rounded.address])?;
+        self.linear(rows, rounded, w, out)
+    }
+
+    /// Adds each token's row of `table`, times `scale`, to `out`; or replaces `out`.
+    fn look_up(
+        &self,
+        batch: &DeviceBatch,
+        table: &Stack,
+        scale: f32,
+        add: bool,
+        out: &Buffer,
+    ) -> Result<()> {
+        let (name, tokens) = (format!("embed_{}", table.format.name()), batch.layout.tokens);
+        let (table, ids, add) = (table.argument(), tokens.address(batch.base), i32::from(add));
+        let arguments: &[_] = arguments![table, ids, self.results.address, scale, add, out.address];
+        self.launch(&name, Grid::new(tokens.len, 1, 256), arguments)
     }
 
     pub(crate) fn linear(&self, rows: usize, x: &Buffer, w: &[Stack], out: &Buffer) -> Result<()> {
+        if self.is_single(rows) {
+            return self.single(Single::new(x, Finish::Store, out), w);
+        }
         self.multiplier.multiply(&self.kernels, rows, x, w, out, false)
     }
 }
 
-pub(crate) fn lacks(feature: &str) -> Result<()> {
-    Err(BackendError(format!("the CUDA backend has no kernels for {feature}")))
+fn parts(norm: &Norm<CudaOps>) -> (&Buffer, f32) {
+    (&norm.weights, norm.eps)
 }
 
 impl Ops for CudaOps {
     type Linear = Vec<Stack>;
     type Vector = Buffer;
     type Attention = DeviceAttention;
-    type DeltaNet = ();
+    type DeltaNet = DeviceDeltaNet;
     type Activations = Buffer;
     type LinearInput = Buffer;
     type Batch<'a> = DeviceBatch;
@@ -142,7 +191,13 @@ impl Ops for CudaOps {
     }
 
     fn load_attention(&self, params: AttentionParams) -> Result<DeviceAttention> {
-        DeviceAttention::upload(&self.kernels.gpu, params)
+        let shape =
+            self.attention.iter().position(|it| it.shape == AttentionShape::of(params.spec));
+        DeviceAttention::upload(&self.kernels.gpu, params, shape.expect("the layer is the spec's"))
+    }
+
+    fn load_delta_net(&self, params: DeltaNetParams) -> Result<DeviceDeltaNet> {
+        DeviceDeltaNet::upload(&self.kernels.gpu, params)
     }
 
     fn new_activations(&self, rows: usize, width: usize) -> Result<Buffer> {
@@ -160,27 +215,31 @@ impl Ops for CudaOps {
         scale: f32,
         out: &Buffer,
     ) -> Result<()> {
-        let (name, tokens) = (format!("embed_{}", table[0].format.name()), batch.layout.tokens);
-        let (table, ids) = (table[0].argument(), tokens.address(batch.base));
-        // SAFETY: see the top of this file.
-        unsafe {
-            self.kernels.launch(
-                &name,
-                Grid::new(tokens.len, 1, 256),
-                arguments![table, ids, self.results.address, scale, out.address],
-            )
-        }
+        self.look_up(batch, &table[0], scale, false, out)
+    }
+
+    fn embed_per_layer(
+        &self,
+        batch: &DeviceBatch,
+        x: &Buffer,
+        PerLayerEmbedding { table, scale, projection, norm }: &PerLayerEmbedding<Self>,
+        buffers: &MlpBuffers<Self>,
+        out: &Buffer,
+    ) -> Result<()> {
+        let (rows, width) = (batch.layout.tokens.len, self.spec.per_layer_input as i32);
+        self.stream_linear(rows, x, &buffers.normed, projection, out)?;
+        let grid = Grid::new(rows * self.spec.layers.len(), 1, 32);
+        self.launch(
+            "norm_runs",
+            grid,
+            arguments![norm.weights.address, norm.eps, width, out.address],
+        )?;
+        self.look_up(batch, &table[0], *scale, true, out)
     }
 
     fn select(&self, (rows, count): (Address, usize), x: &Buffer, out: &Buffer) -> Result<()> {
-        // SAFETY: see the top of this file.
-        unsafe {
-            self.kernels.launch(
-                "select_rows",
-                Grid::new(count, 1, 256),
-                arguments![rows, x.address, out.address],
-            )
-        }
+        let grid = Grid::new(count, 1, 256);
+        self.launch("select_rows", grid, arguments![rows, x.address, out.address])
     }
 
     fn norm_linear(
@@ -193,7 +252,10 @@ impl Ops for CudaOps {
         out: &Buffer,
     ) -> Result<()> {
         if self.is_single(rows) {
-            return self.single(x, Some(norm), w, Finish::Store, out);
+            return self.single(
+                Single { norm: Some(parts(norm)), ..Single::new(x, Finish::Store, out) },
+                w,
+            );
         }
         self.norm(rows, x, norm, normed)?;
         self.linear(rows, normed, w, out)
@@ -207,60 +269,49 @@ impl Ops for CudaOps {
         bias: Option<&Buffer>,
         out: &Buffer,
     ) -> Result<()> {
-        match self.is_single(rows) {
-            true => self.single(x, None, w, Finish::Add, out)?,
-            false => self.multiplier.multiply(&self.kernels, rows, x, w, out, true)?,
+        if self.is_single(rows) {
+            return self.single(Single { bias, ..Single::new(x, Finish::Add, out) }, w);
         }
-        let (Some(bias), grid) = (bias, Grid::new(rows, 1, 256)) else { return Ok(()) };
-        // SAFETY: see the top of this file.
-        unsafe { self.kernels.launch("add_bias", grid, arguments![bias.address, out.address]) }
+        self.multiplier.multiply(&self.kernels, rows, x, w, out, true)?;
+        let Some(bias) = bias else { return Ok(()) };
+        self.launch("add_bias", Grid::new(rows, 1, 256), arguments![bias.address, out.address])
     }
 
-    fn load_delta_net(&self, _: DeltaNetParams) -> Result<()> {
-        lacks("gated delta nets")
-    }
-
-    fn delta_net(
+    fn add_normed(
         &self,
-        _: &DeviceBatch,
-        _: &mut Arc<Buffer>,
-        _: usize,
-        (): &(),
-        _: &Buffer,
-        _: &Buffer,
+        rows: usize,
+        branch: &Buffer,
+        norm: &Norm<Self>,
+        scale: f32,
+        out: &Buffer,
     ) -> Result<()> {
-        lacks("gated delta nets")
-    }
-
-    fn embed_per_layer(
-        &self,
-        _: &DeviceBatch,
-        _: &Buffer,
-        _: &PerLayerEmbedding<Self>,
-        _: &MlpBuffers<Self>,
-        _: &Buffer,
-    ) -> Result<()> {
-        lacks("per-layer embeddings")
+        let (grid, weights) = (Grid::new(rows, 1, norm_threads(&self.spec)), norm.weights.address);
+        self.launch(
+            "add_normed",
+            grid,
+            arguments![branch.address, weights, norm.eps, scale, out.address],
+        )
     }
 
     fn add_per_layer_input(
         &self,
-        _: usize,
-        _: &Buffer,
-        _: (&Buffer, usize),
-        _: &PerLayerWeights<Self>,
-        _: &MlpBuffers<Self>,
-        _: &Buffer,
+        rows: usize,
+        x: &Buffer,
+        (inputs, layer): (&Buffer, usize),
+        PerLayerWeights { gate, down, .. }: &PerLayerWeights<Self>,
+        MlpBuffers { normed, gated }: &MlpBuffers<Self>,
+        out: &Buffer,
     ) -> Result<()> {
-        lacks("per-layer embeddings")
+        let (width, gates) = (self.spec.per_layer_input, &self.gates_and_ups);
+        self.stream_linear(rows, x, normed, gate, gates)?;
+        let ups = (inputs.address.at::<f32>(layer * width), self.spec.layers.len() * width);
+        self.gate(rows, Gating::apart(gates, width, ups, gated))?;
+        self.linear_add(rows, gated, down, None, out)
     }
 
-    fn add_normed(&self, _: usize, _: &Buffer, _: &Norm<Self>, _: f32, _: &Buffer) -> Result<()> {
-        lacks("post-norms")
-    }
-
-    fn cap_logits(&self, _: usize, _: f32, _: &Buffer) -> Result<()> {
-        lacks("capped logits")
+    fn cap_logits(&self, rows: usize, cap: f32, logits: &Buffer) -> Result<()> {
+        let grid = Grid::new(self.spec.vocab.div_ceil(256), rows, 256);
+        self.launch("cap_logits", grid, arguments![cap, logits.address])
     }
 
     fn mlp(
@@ -268,12 +319,13 @@ impl Ops for CudaOps {
         rows: usize,
         x: &Buffer,
         norm: &Norm<Self>,
-        MlpWeights { gate_up, gate_up_bias, down, down_bias, .. }: &MlpWeights<Self>,
+        MlpWeights { gate_up, gate_up_bias, down, down_bias, output_gate, .. }: &MlpWeights<Self>,
         MlpBuffers { normed, gated }: &MlpBuffers<Self>,
         out: &Buffer,
     ) -> Result<()> {
         let Self { kernels, spec, gates_and_ups, token_scales, .. } = self;
-        match (&gate_up[..], gate_up_bias, &down[..]) {
+        let (bias, output_gate) = (gate_up_bias.as_ref(), output_gate.as_ref());
+        match (&gate_up[..], bias.or(output_gate).or(down_bias.as_ref()), &down[..]) {
             ([gate_up], None, [down])
                 if rows >= FP8_INPUT_TOKENS
                     && kernels.gpu.target.hopper
@@ -284,16 +336,17 @@ impl Ops for CudaOps {
                 let mlp =
                     Fp8Mlp { kernels, blas, spec, normed, gates_and_ups, gated, token_scales };
                 // SAFETY: see the top of this file.
-                return unsafe { mlp.run(rows, x, (&norm.weights, norm.eps), [gate_up, down]) };
+                return unsafe { mlp.run(rows, x, parts(norm), [gate_up, down], out) };
             }
-            ([_], None, _) if self.is_single(rows) => {
-                self.single(x, Some(norm), gate_up, Finish::Gate, gated)?;
+            ([_], _, _) if self.is_single(rows) => {
+                let (norm, plain) = (Some(parts(norm)), Single::new(x, Finish::Gate, gated));
+                self.single(Single { norm, bias, output_gate, ..plain }, gate_up)?;
             }
-            (_, bias, _) => {
-                self.norm_linear(rows, x, norm, normed, gate_up, gates_and_ups)?;
-                let size = (rows, down[0].cols);
-                // SAFETY: see the top of this file.
-                unsafe { silu_gate(kernels, size, gates_and_ups, bias.as_ref(), gated)? };
+            _ => {
+                self.norm(rows, x, norm, normed)?;
+                self.linear(rows, normed, gate_up, gates_and_ups)?;
+                let gating = Gating::side_by_side(gates_and_ups, down[0].cols, gated);
+                self.gate(rows, gating.with(bias, output_gate, normed))?;
             }
         }
         self.linear_add(rows, gated, down, down_bias.as_ref(), out)
@@ -304,22 +357,38 @@ impl Ops for CudaOps {
         batch: &DeviceBatch,
         x: &Buffer,
         norm: &Norm<Self>,
-        MoeWeights { router, gate_up, down, .. }: &MoeWeights<Self>,
+        moe: &MoeWeights<Self>,
         MlpBuffers { normed, .. }: &MlpBuffers<Self>,
     ) -> Result<()> {
         let (tokens, rows) = (batch.layout.tokens.address(batch.base), batch.layout.tokens.len);
-        let ([gate_up], [down]) = (&gate_up[..], &down[..]) else {
+        let ([router], [gate_up], [down]) = (&moe.router[..], &moe.gate_up[..], &moe.down[..])
+        else {
             unreachable!("the experts of a layer have one format")
         };
-        let (experts, kernels, stacks) = (self.experts(), &self.kernels, [gate_up, down]);
-        self.norm_linear(rows, x, norm, normed, router, &experts.logits)?;
-        // SAFETY: see the top of this file.
-        unsafe {
-            match self.is_single(rows) {
-                true => experts.run_single(kernels, tokens, x, (&norm.weights, norm.eps), stacks),
-                false => experts.run_grouped(kernels, (tokens, rows), normed, stacks),
-            }
+        let (experts, router_norm) = (self.experts(), moe.router_norm.as_ref().unwrap_or(norm));
+        let routing = experts.routing(moe.router_bias.as_ref(), moe.expert_scales.as_ref());
+        if self.is_single(rows) && router.format == self.dense {
+            let (grid, (weights, eps)) =
+                (Grid::new(1, router.rows, norm_threads(&self.spec)), parts(router_norm));
+            let (router, logits) = (router.argument(), experts.logits.address);
+            self.launch(
+                "router_logits",
+                grid,
+                arguments![router, x.address, weights.address, eps, routing, logits],
+            )?;
+        } else {
+            self.norm_linear(rows, x, router_norm, normed, &moe.router, &experts.logits)?;
         }
+        let stacks = [(gate_up, moe.gate_up_bias.as_ref()), (down, moe.down_bias.as_ref())];
+        if self.is_single(rows) {
+            // SAFETY: see the top of this file.
+            return unsafe { experts.run_single(&self.kernels, routing, x, parts(norm), stacks) };
+        }
+        if moe.router_norm.is_some() {
+            self.norm(rows, x, norm, normed)?;
+        }
+        // SAFETY: see the top of this file.
+        unsafe { experts.run_grouped(&self.kernels, routing, (tokens, rows), normed, stacks) }
     }
 
     fn add_experts(&self, rows: usize, x: &Buffer) -> Result<()> {
@@ -336,7 +405,22 @@ impl Ops for CudaOps {
         qkv: &Buffer,
         out: &Buffer,
     ) -> Result<()> {
+        let attention = &self.attention[params.shape];
         // SAFETY: see the top of this file.
-        unsafe { self.attention.run(&self.kernels, *batch, cache, (layer, params), qkv, out) }
+        unsafe { attention.run(batch, (cache, &self.pool), (layer, params), qkv, out) }
+    }
+
+    fn delta_net(
+        &self,
+        batch: &DeviceBatch,
+        cache: &mut Arc<Buffer>,
+        layer: usize,
+        params: &DeviceDeltaNet,
+        inputs: &Buffer,
+        out: &Buffer,
+    ) -> Result<()> {
+        let net = self.delta_net.as_ref().expect("the spec has a gated delta net");
+        // SAFETY: see the top of this file.
+        unsafe { net.run(batch, (cache, &self.pool), (layer, params), inputs, out) }
     }
 }

@@ -7,7 +7,7 @@ use terrace_scheduler::{Logprobs, SampledToken, TokenId};
 
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
-use crate::step::{Packet, Section};
+use crate::packet::{Packet, Section};
 
 /// The most alternatives listed beside a token.
 pub(crate) const MAX_TOP: usize = terrace_scheduler::MAX_TOP_LOGPROBS;

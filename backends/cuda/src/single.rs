@@ -6,7 +6,7 @@ use terrace_spec::ModelSpec;
 
 use crate::device::Gpu;
 use crate::launch::{Grid, Kernels, arguments};
-use crate::memory::{Address, Buffer};
+use crate::memory::{Address, Buffer, or_null};
 use crate::stack::{MatrixArgument, Stack};
 
 /// The thread blocks that a multiprocessor runs at once.
@@ -33,54 +33,72 @@ pub(crate) struct SingleArgument {
     weights: MatrixArgument,
     input: Address,
     norm: Address,
+    bias: Address,
+    output_gate: Address,
     out: Address,
     eps: f32,
     finish: i32,
 }
 
-impl SingleArgument {
-    /// With the weights and the epsilon of a `norm`, `input` is the residual stream.
-    pub(crate) fn new(
+/// A matmul with one token, but for its matrices.
+#[derive(Clone, Copy)]
+pub(crate) struct Single<'a> {
+    /// The residual stream, if there is a norm.
+    pub(crate) input: &'a Buffer,
+    /// Its weights and its epsilon.
+    pub(crate) norm: Option<(&'a Buffer, f32)>,
+    pub(crate) bias: Option<&'a Buffer>,
+    /// [`MlpWeights::output_gate`](terrace_model::MlpWeights::output_gate), for [`Finish::Gate`].
+    pub(crate) output_gate: Option<&'a Buffer>,
+    pub(crate) finish: Finish,
+    pub(crate) out: &'a Buffer,
+}
+
+impl<'a> Single<'a> {
+    pub(crate) fn new(input: &'a Buffer, finish: Finish, out: &'a Buffer) -> Self {
+        Self { input, norm: None, bias: None, output_gate: None, finish, out }
+    }
+
+    /// The launch for this many `matrices` like `weights`: as many blocks as fill the GPU, or fewer
+    /// if they then have equal shares.
+    pub(crate) fn plan(
+        self,
+        gpu: &Gpu,
         weights: MatrixArgument,
-        input: Address,
-        norm: Option<(&Buffer, f32)>,
-        finish: Finish,
-        out: Address,
-    ) -> Self {
-        let (norm, eps) = norm.map_or((Address(0), 0.0), |(weights, eps)| (weights.address, eps));
-        Self { weights, input, norm, out, eps, finish: finish as i32 }
+        matrices: usize,
+    ) -> (Grid, SingleArgument) {
+        let tiles = (weights.rows as usize).div_ceil(16);
+        let turns = tiles.div_ceil((SINGLE_BLOCKS * gpu.multiprocessors / matrices).max(1));
+        let grid = Grid {
+            shared_bytes: if self.norm.is_none() { 2 } else { 6 } * weights.cols as usize,
+            ..Grid::new(tiles.div_ceil(turns), matrices, 256)
+        };
+        let argument = SingleArgument {
+            weights,
+            input: self.input.address,
+            norm: or_null(self.norm.map(|(weights, _)| weights)),
+            bias: or_null(self.bias),
+            output_gate: or_null(self.output_gate),
+            out: self.out.address,
+            eps: self.norm.map_or(0.0, |(_, eps)| eps),
+            finish: self.finish as i32,
+        };
+        (grid, argument)
     }
-}
 
-/// The grid for this many matrices like that of `argument`: as many blocks as fill the GPU, or fewer
-/// if they then have equal shares.
-pub(crate) fn single_grid(gpu: &Gpu, argument: &SingleArgument, matrices: usize) -> Grid {
-    let tiles = (argument.weights.rows as usize).div_ceil(16);
-    let turns = tiles.div_ceil((SINGLE_BLOCKS * gpu.multiprocessors / matrices).max(1));
-    Grid {
-        shared_bytes: if argument.norm.0 == 0 { 2 } else { 6 } * argument.weights.cols as usize,
-        ..Grid::new(tiles.div_ceil(turns), matrices, 256)
+    /// # Safety
+    /// Each buffer must hold a row of the width that the stacks give it.
+    pub(crate) unsafe fn run(self, kernels: &Kernels, stacks: &[Stack]) -> Result<()> {
+        let mut first = 0;
+        for stack in stacks {
+            let (grid, mut argument) = self.plan(&kernels.gpu, stack.argument(), 1);
+            argument.out = argument.out.at::<f32>(first);
+            argument.bias = self.bias.map_or(Address(0), |bias| bias.address.at::<f32>(first));
+            let name = format!("single_{}", stack.format.name());
+            // SAFETY: by the contract above.
+            unsafe { kernels.launch(&name, grid, arguments![argument])? };
+            first += stack.rows;
+        }
+        Ok(())
     }
-}
-
-/// # Safety
-/// Each buffer must hold a row of the width that the stacks give it.
-pub(crate) unsafe fn multiply_single(
-    kernels: &Kernels,
-    input: &Buffer,
-    norm: Option<(&Buffer, f32)>,
-    stacks: &[Stack],
-    finish: Finish,
-    out: &Buffer,
-) -> Result<()> {
-    let mut out = out.address;
-    for stack in stacks {
-        let argument = SingleArgument::new(stack.argument(), input.address, norm, finish, out);
-        let grid = single_grid(&kernels.gpu, &argument, 1);
-        let name = format!("single_{}", stack.format.name());
-        // SAFETY: by the contract above.
-        unsafe { kernels.launch(&name, grid, arguments![argument])? };
-        out = out.at::<f32>(stack.rows);
-    }
-    Ok(())
 }

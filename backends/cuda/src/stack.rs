@@ -54,10 +54,17 @@ impl Stack {
             }
             _ => parts.iter().map(|part| part.codes().into()).collect(),
         };
-        let mut block_scales = Vec::new();
-        let rows = parts.iter().flat_map(|part| (0..part.rows()).map(move |row| (part, row)));
-        let row_scales: Vec<f32> =
-            rows.map(|(part, row)| put_scales(part, row, &mut block_scales)).collect();
+        // The block scales and the row scales of each run of rows.
+        let scales: Vec<(Vec<u8>, Vec<f32>)> = parts
+            .par_iter()
+            .flat_map(|part| (0..part.rows()).into_par_iter().map(move |row| (part, row)))
+            .fold(Default::default, |(mut blocks, mut rows): (_, Vec<_>), (part, row)| {
+                rows.push(put_scales(part, row, &mut blocks));
+                (blocks, rows)
+            })
+            .collect();
+        let (block_scales, row_scales): (Vec<_>, Vec<_>) = scales.into_iter().unzip();
+        let (block_scales, row_scales) = (block_scales.concat(), row_scales.concat());
         Ok(Self {
             format,
             rows: row_scales.len(),

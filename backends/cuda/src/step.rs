@@ -4,9 +4,12 @@
 //! only on the padded batch size. That is what lets a recorded graph be replayed.
 
 use bytemuck::{Pod, Zeroable};
-use terrace_scheduler::{Batch, Input, RequestId};
+use terrace_kvcache::CacheGroups;
+use terrace_scheduler::{Batch, Chunk, Input, RequestId};
 
 use crate::memory::Address;
+use crate::packet::{Packet, Section};
+use crate::state_step::{StateChunks, StateSections};
 
 /// `Token` in `common.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -14,7 +17,7 @@ use crate::memory::Address;
 struct Token {
     id: i32,
     position: i32,
-    table: i32,
+    tables: [i32; 2],
 }
 
 /// `Tile` in `attention.cu`.
@@ -26,34 +29,6 @@ struct Tile {
     rows: i32,
 }
 
-/// Arrays of plain data, one after the other.
-#[derive(Default)]
-pub(crate) struct Packet {
-    pub(crate) words: Vec<u32>,
-}
-
-/// An array in a [`Packet`].
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Section {
-    offset: usize,
-    pub(crate) len: usize,
-}
-
-impl Packet {
-    pub(crate) fn push<T: Pod>(&mut self, items: &[T]) -> Section {
-        let offset = self.words.len();
-        self.words.extend_from_slice(bytemuck::cast_slice(items));
-        Section { offset, len: items.len() }
-    }
-}
-
-impl Section {
-    /// Where it lies once its packet is at `base`.
-    pub(crate) fn address(self, base: Address) -> Address {
-        base.at::<u32>(self.offset)
-    }
-}
-
 /// The batch size that a graph for this many decoding requests has. Few sizes mean few graphs.
 pub(crate) fn padded(requests: usize) -> usize {
     match requests {
@@ -63,31 +38,56 @@ pub(crate) fn padded(requests: usize) -> usize {
     }
 }
 
-/// The sections that the layers read.
+/// How the attention kernels of one shape cut a chunk into tiles.
+#[derive(Clone, Copy)]
+pub(crate) struct Tiling {
+    /// The query heads for each key head.
+    pub(crate) group: usize,
+    /// The most rows in a tile.
+    pub(crate) rows: usize,
+}
+
+/// The tiles of one [`Tiling`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct BatchSections {
-    pub(crate) tokens: Section,
+pub(crate) struct TileSections {
     pub(crate) decodes: Section,
     pub(crate) prefills: Section,
+}
+
+/// The sections that the layers read.
+#[derive(Clone, Debug)]
+pub(crate) struct BatchSections {
+    /// Whether every chunk has one token, so that the step is padded for a graph.
+    pub(crate) only_decodes: bool,
+    pub(crate) tokens: Section,
+    pub(crate) tiles: Vec<TileSections>,
+    pub(crate) states: StateSections,
+    /// The block ids of all groups.
     pub(crate) tables: Section,
 }
 
+/// A step's layout, and where its packet is on the device.
+pub(crate) struct DeviceBatch {
+    pub(crate) layout: BatchSections,
+    pub(crate) base: Address,
+}
+
 impl BatchSections {
-    /// `group` is the query heads for each key head, and `tile_rows` the most rows in a tile.
     /// `sampled` finds a request among the results of the step before.
     pub(crate) fn pack(
         packet: &mut Packet,
         batch: &Batch,
-        group: usize,
-        tile_rows: usize,
+        groups: CacheGroups,
+        tilings: impl Iterator<Item = Tiling>,
         sampled: impl Fn(RequestId) -> usize,
     ) -> Self {
-        let (mut tokens, mut decodes, mut prefills) = (Vec::new(), Vec::new(), Vec::new());
-        let mut tables = Vec::new();
+        let (mut tokens, mut tables, mut states) = (Vec::new(), Vec::new(), StateChunks::default());
         for chunk in &batch.chunks {
-            let (token, table, rows) =
-                (tokens.len() as i32, tables.len() as i32, chunk.len * group);
-            let at = |(id, position): (i32, usize)| Token { id, position: position as i32, table };
+            if groups.state_blocks > 0 {
+                states.add(chunk, tokens.len(), &mut tables);
+            }
+            let tables = list_rows(chunk, groups, &mut tables);
+            let at = |(id, position): (i32, usize)| Token { id, position: position as i32, tables };
             match &chunk.input {
                 Input::Tokens(ids) => {
                     tokens.extend(ids.iter().map(|&id| id as i32).zip(chunk.start..).map(at))
@@ -95,25 +95,48 @@ impl BatchSections {
                 Input::Sampled => tokens.push(at((!(sampled(chunk.request) as i32), chunk.start))),
                 Input::Opaque => unreachable!("the batch was checked"),
             }
-            tables.extend(chunk.block_tables.full.iter().map(|block| block.0));
-            // Later rows see more keys. They go first, so that the short tiles fill the gaps.
-            let tiles = (0..rows).step_by(tile_rows).rev().map(|first| Tile {
-                token,
-                first_row: first as i32,
-                rows: tile_rows.min(rows - first) as i32,
-            });
-            if chunk.len == 1 { &mut decodes } else { &mut prefills }.extend(tiles);
         }
-        if prefills.is_empty() {
-            let size = padded(tokens.len());
-            tokens.resize(size, Token { id: 0, position: -1, table: 0 });
-            decodes.resize(size, Tile::zeroed());
+        let mut decodes = batch.chunks.iter().filter(|chunk| chunk.len == 1).count();
+        let only_decodes = decodes == batch.chunks.len();
+        if only_decodes {
+            decodes = padded(decodes);
+            tokens.resize(decodes, Token { position: -1, ..Token::zeroed() });
         }
         Self {
+            only_decodes,
             tokens: packet.push(&tokens),
-            decodes: packet.push(&decodes),
-            prefills: packet.push(&prefills),
+            tiles: tilings.map(|tiling| tiling.pack(packet, batch, decodes)).collect(),
+            states: states.pack(packet, if groups.state_blocks > 0 { decodes } else { 0 }),
             tables: packet.push(&tables),
         }
+    }
+}
+
+/// Appends the blocks of a chunk's rows, and returns where those of row 0 start in the Full and the
+/// Window group. The latter may be gone, and no kernel looks for them then.
+fn list_rows(chunk: &Chunk, groups: CacheGroups, tables: &mut Vec<u32>) -> [i32; 2] {
+    let (own, full) = (&chunk.block_tables, tables.len());
+    tables.extend(own.full.iter().chain(&own.window).map(|block| block.0));
+    let gone = own.window_start * groups.window_width;
+    [full as i32, (full + own.full.len()) as i32 - gone as i32]
+}
+
+impl Tiling {
+    /// Pushes a batch's tiles, with empty ones up to `padded_decodes` of one token.
+    fn pack(self, packet: &mut Packet, batch: &Batch, padded_decodes: usize) -> TileSections {
+        let (mut decodes, mut prefills, mut token) = (Vec::new(), Vec::new(), 0);
+        for chunk in &batch.chunks {
+            let rows = chunk.len * self.group;
+            // Later rows see more keys. They go first, so that the short tiles fill the gaps.
+            let tiles = (0..rows).step_by(self.rows).rev().map(|first| Tile {
+                token,
+                first_row: first as i32,
+                rows: self.rows.min(rows - first) as i32,
+            });
+            if chunk.len == 1 { &mut decodes } else { &mut prefills }.extend(tiles);
+            token += chunk.len as i32;
+        }
+        decodes.resize(padded_decodes, Tile::zeroed());
+        TileSections { decodes: packet.push(&decodes), prefills: packet.push(&prefills) }
     }
 }

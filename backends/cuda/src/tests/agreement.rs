@@ -19,7 +19,7 @@ use super::{gpu, spec_with};
 use crate::device::{LEAST_SHARED_BYTES, Target};
 use crate::{CudaBackend, Gpu};
 
-const TOLERANCE: f32 = 0.05;
+pub(super) const TOLERANCE: f32 = 0.05;
 const OUTPUT: usize = 24;
 
 /// For each prompt, its scored tokens if any, then its output.
@@ -70,13 +70,13 @@ fn run(
     sampled_tokens
 }
 
-fn capacity(block_size: usize) -> Capacity {
+pub(super) fn capacity(block_size: usize) -> Capacity {
     let (kv_device, kv_dtype) = (Some(Size::Tokens(8192)), KvDtype::Auto);
     Capacity { block_size, kv_device, kv_dtype, max_tokens: 300, max_seqs: 20 }
 }
 
 /// Long, short and single-token prompts; the last shares most of the first.
-fn prompts(lengths: &[usize]) -> Vec<Vec<TokenId>> {
+pub(super) fn prompts(lengths: &[usize]) -> Vec<Vec<TokenId>> {
     let mut rng = StdRng::seed_from_u64(0);
     let random = |&len: &usize| (0..len).map(|_| rng.random_range(0..5003)).collect();
     let mut prompts: Vec<Vec<TokenId>> = lengths.iter().map(random).collect();
@@ -114,7 +114,7 @@ impl Backend for SwapBlocks<'_> {
 }
 
 /// The GPU generates, with every other prompt scored; the CPU then scores all that it saw.
-fn mean_difference(
+pub(super) fn mean_difference(
     gpu: &Gpu,
     weights: &Weights,
     capacity: Capacity,

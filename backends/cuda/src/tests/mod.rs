@@ -2,7 +2,11 @@
 //! `TERRACE_REQUIRE_GPU` is set.
 
 mod agreement;
+mod compile;
+mod delta_net;
+mod hybrids;
 mod linear;
+mod resume;
 mod sampling;
 
 use std::io::Write;

@@ -11,8 +11,8 @@ use terrace_scheduler::{Sampling, SamplingMetadata, TokenMask};
 use super::{gpu, spec_with};
 use crate::memory::Buffer;
 use crate::ops::CudaOps;
+use crate::packet::Packet;
 use crate::sampler::{SamplerOutput, SamplerSections};
-use crate::step::Packet;
 
 const ROWS: usize = 240;
 
@@ -42,8 +42,13 @@ fn settings(row: usize) -> Sampling {
 
 #[test]
 fn the_device_samples_the_tokens_that_the_host_samples() {
+    // The second is read four logits at a time.
+    [5003, 9004].into_iter().for_each(check);
+}
+
+fn check(vocab: usize) {
     let Some(gpu) = gpu() else { return };
-    let spec = spec_with(json!({}));
+    let spec = spec_with(json!({"vocab_size": vocab}));
     let capacity = Capacity {
         block_size: 16,
         kv_device: None,
