@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 use terrace_server::ApiKeys;
 
-use crate::client::{Client, with};
+use crate::client::{Client, prompt, tiers, with};
 use crate::formats::{XML, parameters};
+use crate::process::Served;
 use crate::scripted::Setup;
 
 const MESSAGES: &str = "/v1/messages";
@@ -308,4 +309,40 @@ async fn the_store_is_private_to_a_key_and_drops_what_was_used_longest_ago() {
     assert!(!is_stored(&own, &create(json!({"store": false})).await).await);
     assert!(delete(&own, &first).await == 200 && !is_stored(&own, &first).await);
     own.refused(404, RESPONSES, ask(json!({"previous_response_id": third}))).await;
+}
+
+#[tokio::test]
+async fn a_prompt_that_asks_to_be_kept_outlasts_others_and_has_one_pin() {
+    let server = Served::dummy("--kv-device 512tok --kv-host 2048tok");
+    let chat = |text: String| json!({"messages": [{"role": "user", "content": text}]});
+    let ask = |body: &Value, more| with(with(body.clone(), json!({"max_tokens": 1})), more);
+    let held = async |blocks| server.until_metric("terrace_kv_blocks host held", blocks).await;
+    // The template adds 17 tokens, so the first prompt's four whole blocks start the longer one.
+    let [first, longer, other, plain] = [("a", 60), ("a", 160), ("b", 64), ("c", 64)]
+        .map(|(text, length)| chat(text.repeat(length)));
+
+    server.post(MESSAGES, ask(&plain, json!({}))).await;
+    server.post(MESSAGES, ask(&first, json!({"cache_control": {"type": "ephemeral"}}))).await;
+    held(4.0).await;
+    let block = json!({"type": "text", "text": "a".repeat(160), "cache_control": {"ttl": "1h"}});
+    server
+        .post(
+            MESSAGES,
+            ask(&json!({"messages": [{"role": "user", "content": [block]}]}), json!({})),
+        )
+        .await;
+    held(11.0).await;
+    server.post(RESPONSES, json!({"input": "b".repeat(64), "max_output_tokens": 1, "prompt_cache_retention": "24h"})).await;
+    held(16.0).await;
+
+    for seed in 0..10 {
+        server.answer(&prompt(seed, 400)).await;
+    }
+    for (body, tokens) in [(&longer, 176), (&other, 80), (&plain, 0)] {
+        let cached = tiers(&server.post("/v1/kv/lookup", body.clone()).await["cached"]);
+        assert_eq!(cached.iter().sum::<u64>(), tokens, "{body}");
+    }
+    // Only the last turn of the first conversation still has a pin.
+    server.post("/v1/kv/pin", with(longer, json!({"ttl_s": 0}))).await;
+    held(5.0).await;
 }

@@ -7,14 +7,14 @@ use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
-use terrace_kvcache::{BlockHasher, OverQuota, PerTier, Quota, Tier};
+use terrace_kvcache::{BlockHasher, OverQuota, PerTier, Tier};
 use terrace_scheduler::{Content, Hint, HintRefusal};
 
 use super::app::App;
 use super::body;
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::{messages, params, prompts};
+use super::{messages, params, prompts, retention};
 use crate::frontend::RequestError;
 
 const MAX_TTL_S: f64 = 3600.0;
@@ -43,8 +43,7 @@ pub(super) async fn pin(State(app): State<Arc<App>>, request: Request) -> ApiRes
     let hint = |app: &App, fields: &mut Fields| {
         let ttl = fields.within("ttl_s", 0.0..=MAX_PIN_S)?;
         let ttl = ttl.ok_or_else(|| ApiError::invalid("ttl_s", "is required; 0 ends a pin"))?;
-        let quota = Quota { tenant: fields.tenant.tag(), tenants: app.options.keys.tenants() };
-        Ok(Hint::Pin(Duration::from_secs_f64(ttl), quota))
+        Ok(Hint::Pin(Duration::from_secs_f64(ttl), retention::quota(app, fields)))
     };
     follow(&app, request, hint).await
 }

@@ -69,9 +69,9 @@ impl Fields {
         }
     }
 
-    /// A copy of a field that is left to be taken.
-    pub(super) fn peek(&self, name: &str) -> Value {
-        self.parsed.get(name).cloned().unwrap_or_default()
+    /// A field that is left to be taken.
+    pub(super) fn peek(&self, name: &str) -> &Value {
+        self.parsed.get(name).unwrap_or(&Value::Null)
     }
 
     /// All that are left, to be read on another thread.

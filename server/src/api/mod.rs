@@ -24,6 +24,7 @@ mod prompts;
 mod reply;
 mod response_store;
 mod responses;
+mod retention;
 mod sampling;
 mod sampling_defaults;
 mod status;

@@ -6,7 +6,7 @@ use terrace_scheduler::TokenId;
 use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
-use super::sampling;
+use super::{retention, sampling};
 use crate::frontend::{Handover, Params, TRANSFER_FIELD};
 
 const MAX_N: usize = 128;
@@ -43,6 +43,7 @@ pub(super) fn take(app: &App, fields: &mut Fields, stop_field: &str) -> ApiResul
         shows_reasoning: fields.flag("include_reasoning", true)?,
         cache_salt: cache_salt(fields)?,
         tenant: fields.tenant.tag(),
+        retention: retention::asked(app, fields).filter(|_| !transfer.is_prefill()),
         transfer,
         is_streamed,
     })

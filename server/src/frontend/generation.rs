@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::Value;
-use terrace_kvcache::{PerTier, Tier};
+use terrace_kvcache::{BlockHash, PerTier, Tier};
 use terrace_scheduler::{Event, FinishReason, Refusal, RequestId};
 
 use super::choice::Choice;
@@ -43,6 +43,8 @@ pub(crate) struct Generation {
     /// A choice's index, and those of its deltas that have not been handed out.
     backlog: (usize, VecDeque<Delta>),
     ids: Vec<RequestId>,
+    /// The block hashes of each prompt, if it is to be kept.
+    to_retain: Vec<Arc<Vec<BlockHash>>>,
     hit_tokens: PerTier<usize>,
     pulled_tokens: usize,
 }
@@ -63,6 +65,9 @@ impl Generation {
         }
         let (requests, mut request) = (prepared.requests(&frontend), prepared.request);
         let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
+        let firsts = requests.iter().step_by(request.params.n);
+        let kept = firsts.filter(|_| request.params.retention.is_some());
+        let to_retain = kept.map(|choice| choice.content.block_hashes().clone()).collect();
         let (part, streamed) =
             (|index| request.params.transfer.part(index), request.params.is_streamed);
         let outputs =
@@ -87,6 +92,7 @@ impl Generation {
             choices,
             unfinished,
             ids,
+            to_retain,
             hit_tokens,
             pulled_tokens,
         })
@@ -120,6 +126,9 @@ impl Generation {
             if delta.finish.is_some() {
                 self.unfinished -= 1;
                 self.outputs.stop(index);
+                if self.unfinished == 0 {
+                    self.retain_prompts();
+                }
             }
             if echoes {
                 // That was a whole prompt's work, and other connections share this thread.
@@ -132,6 +141,16 @@ impl Generation {
             }
         }
         Ok(None)
+    }
+
+    fn retain_prompts(&mut self) {
+        if let (Some(retained), Some(asked)) =
+            (&self.frontend.retained, self.request.params.retention)
+        {
+            for hashes in self.to_retain.drain(..) {
+                tokio::spawn(retained.clone().retain(hashes, asked));
+            }
+        }
     }
 
     /// Once the reply is full, each choice that is left has reached its length.

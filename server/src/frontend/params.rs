@@ -3,6 +3,7 @@
 use terrace_scheduler::{Sampling, TokenId};
 
 use super::handover::Handover;
+use super::retention::Retention;
 
 pub(crate) struct Params {
     pub(crate) sampling: Sampling,
@@ -20,6 +21,7 @@ pub(crate) struct Params {
     pub(crate) cache_salt: Option<String>,
     /// Marks its blocks as those of an API key.
     pub(crate) tenant: u32,
+    pub(crate) retention: Option<Retention>,
     pub(crate) transfer: Handover,
     /// Whether the client reads the answer as it is written.
     pub(crate) is_streamed: bool,

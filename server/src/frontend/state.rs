@@ -10,6 +10,7 @@ use terrace_scheduler::{Limits, TokenId};
 
 use super::compiler::Compiler;
 use super::error::RequestError;
+use super::retention::RetainedPrompts;
 use crate::chat::ChatFormat;
 use crate::grammar::Grammars;
 use crate::metrics::Metrics;
@@ -43,6 +44,8 @@ pub(crate) struct Frontend {
     pub(super) vocab: usize,
     pub(crate) eos_tokens: Vec<TokenId>,
     pub(crate) worker: Worker,
+    /// `None` without a host pool, as pins would then take room from running requests.
+    pub(super) retained: Option<Arc<RetainedPrompts>>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) recording: OnceLock<Recording>,
     pub(super) network: Option<Arc<Network>>,
@@ -69,6 +72,7 @@ impl Frontend {
         tracing::info!("{chat}");
         let tokenizer = Arc::new(tokenizer);
         let metrics = Arc::new(Metrics::new(name, &limits, engine.block_bytes));
+        let has_host_pool = engine.config.ranks.iter().all(|rank| rank.tiers.host_blocks > 0);
         let worker = Worker::spawn(engine, Arc::clone(&metrics))?;
         Ok(Self {
             options,
@@ -81,6 +85,7 @@ impl Frontend {
             namespace,
             vocab,
             eos_tokens,
+            retained: has_host_pool.then(|| Arc::new(RetainedPrompts::new(worker.core.clone()))),
             worker,
             metrics,
             recording: OnceLock::new(),

@@ -33,7 +33,7 @@ pub(super) fn take(
     fields: &mut Fields,
 ) -> ApiResult<(PreparedRequest, ResponseReply)> {
     let mut echo: Map<_, _> =
-        ECHOED.into_iter().map(|name| (name.into(), fields.peek(name))).collect();
+        ECHOED.into_iter().map(|name| (name.into(), fields.peek(name).clone())).collect();
     let params = params::take_for_one(app, fields, "max_output_tokens", "stop")?;
     let is_stored = fields.flag("store", true)? && app.responses.is_on();
     echo.insert("store".into(), is_stored.into());
