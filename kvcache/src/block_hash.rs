@@ -32,6 +32,11 @@ impl BlockHash {
         self
     }
 
+    /// What all the [parts](Self::part) of a row have in common.
+    pub(crate) fn row(&self) -> [u8; 24] {
+        *self.0.last_chunk().expect("a hash has 32 bytes")
+    }
+
     /// Its bytes, for a file or a peer.
     pub fn to_bytes(self) -> [u8; 32] {
         self.0

@@ -82,8 +82,8 @@ impl Costs {
     }
 
     /// A write pins its source, so one that is slower than computing would throttle the device.
-    pub(crate) fn write_pays(&self, now: Duration, tier: Tier) -> bool {
-        !self.slower_than_computing(now, &self.write[tier], 1.0)
+    pub(crate) fn write_pays(&self, now: Duration, tier: Tier, blocks_per_row: f64) -> bool {
+        !self.slower_than_computing(now, &self.write[tier], blocks_per_row)
     }
 
     pub(crate) fn takes_writes(&self, now: Duration, tier: Tier) -> bool {

@@ -18,8 +18,8 @@ pub struct Owner {
 /// The blocks to delete.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Selection {
-    /// Those with these hashes.
-    Blocks(FxHashSet<BlockHash>),
+    /// Those of [these rows](Self::rows), in every cache group.
+    Rows(FxHashSet<[u8; 24]>),
     /// Those of one tenant that have, or may have, this salt.
     Salt(Owner),
     /// Those of one tenant.
@@ -27,10 +27,15 @@ pub enum Selection {
 }
 
 impl Selection {
+    /// The blocks of a prompt with these hashes.
+    pub fn rows(rows: &[BlockHash]) -> Self {
+        Self::Rows(rows.iter().map(BlockHash::row).collect())
+    }
+
     /// Whether it has a block.
     pub fn contains(&self, hash: &BlockHash, owner: Owner) -> bool {
         match self {
-            Self::Blocks(hashes) => hashes.contains(hash),
+            Self::Rows(rows) => rows.contains(&hash.row()),
             Self::Salt(it) => it.tenant == owner.tenant && [0, it.salt].contains(&owner.salt),
             Self::Tenant(tenant) => *tenant == owner.tenant,
         }

@@ -84,6 +84,8 @@ pub struct Transfer {
     pub layers: Option<Range<usize>>,
     /// The blocks that a disk pool no longer counts on, if that is the target. These take their slots.
     pub evicted: Vec<BlockHash>,
+    /// The blocks of the same chain that such a pool had already, and that count as just used.
+    pub reused: Vec<BlockHash>,
 }
 
 /// News of a disk pool that its own transfers did not cause.
@@ -93,4 +95,6 @@ pub enum DiskChange {
     Added(BlockHash, Owner),
     /// It no longer has this one.
     Removed(BlockHash),
+    /// Another server has used this one again.
+    Used(BlockHash),
 }

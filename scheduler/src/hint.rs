@@ -14,7 +14,7 @@ pub enum Hint {
     Prefetch(Duration),
     /// Move it from the device to the nearest tier.
     Demote,
-    /// Keep it cached for this long, in the host pool if there is one.
+    /// Keep it cached for this long, in the host pool if there is one. No time ends its pin.
     Pin(Duration, Quota),
 }
 

@@ -187,14 +187,18 @@ impl RequestBlocks {
     }
 
     /// Notes that a step has computed these rows to their end. It publishes their blocks, and lets go
-    /// of those that no later step reads.
+    /// of those that no later step reads. Says whether there were any.
     pub(crate) fn advance(
         &mut self,
         rows: Range<usize>,
         hashes: &[BlockHash],
         pool: &mut DevicePool,
-    ) {
+    ) -> bool {
         self.publish(rows.clone(), hashes, pool);
+        if !pool.limits.groups.is_hybrid() {
+            return false;
+        }
+        let before = self.count();
         if let Some(blocks) = self.initial_state.take() {
             pool.cache.release(pool.rank, &blocks);
         }
@@ -213,6 +217,7 @@ impl RequestBlocks {
                 .release(pool.rank, tables.window.drain(..gone * groups.window_width).as_slice());
             tables.window_start = first;
         }
+        self.count() < before
     }
 
     /// Gives all its blocks back, after `rows` whole ones were computed.

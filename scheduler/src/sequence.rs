@@ -264,7 +264,7 @@ impl Sequence {
         let full = (self.computed / pool.limits.block_size).min(self.block_hashes().len());
         if full > std::mem::replace(&mut self.written, full) && !pool.limits.groups.is_hybrid() {
             let (hashes, blocks) = (self.block_hashes(), &self.blocks.tables().full);
-            pool.cache.write_through(pool.rank, &hashes[..full], &blocks[..full]);
+            pool.cache.write_through(pool.rank, &hashes[..full], &blocks[..full], full);
         }
     }
 
@@ -340,12 +340,12 @@ impl Sequence {
         }
     }
 
-    /// Notes that a step computed `len` more positions.
-    pub(crate) fn advance(&mut self, len: usize, pool: &mut DevicePool) {
+    /// Notes that a step computed `len` more positions, and says whether that has freed any blocks.
+    pub(crate) fn advance(&mut self, len: usize, pool: &mut DevicePool) -> bool {
         let block_size = pool.limits.block_size;
         let filled = self.computed / block_size..(self.computed + len) / block_size;
         self.computed += len;
-        self.blocks.advance(filled, self.content.block_hashes(), pool);
+        self.blocks.advance(filled, self.content.block_hashes(), pool)
     }
 
     /// Appends a sampled token, and says whether it is the last.

@@ -47,18 +47,20 @@ pub struct BenchReport {
 /// Loads the model in `folder` and measures it.
 pub fn bench(folder: &Path, mut options: EngineOptions, plan: BenchPlan) -> Result<BenchReport> {
     let prompt = plan.prompt.max(1);
-    let needed = plan.batch * (prompt + plan.generate).next_multiple_of(options.block_size);
     let room = room_for(folder, &options, plan.batch, prompt + plan.generate)?;
     options.kv_device.get_or_insert(room);
     options.max_num_seqs.get_or_insert(plan.batch);
     let (mut model, limits) = load_model(folder, &options)?;
     limits.check(prompt, plan.generate + 1).map_err(BackendError::new)?;
     let at_once = limits.max_num_seqs.min(limits.max_num_batched_tokens);
-    if limits.cache_tokens() < needed || at_once < plan.batch {
+    let (groups, rows) = (limits.groups, (prompt + plan.generate).div_ceil(limits.block_size));
+    let each = usize::from(groups.full) * rows + groups.fixed_blocks(rows) + groups.state_blocks;
+    let needed = plan.batch * each * limits.block_size;
+    let room = limits.device_blocks as usize * limits.block_size;
+    if room < needed || at_once < plan.batch {
         return Err(BackendError(format!(
-            "{} streams need room for {needed} tokens and must run at once, but the limits are {} tokens and {at_once} requests",
-            plan.batch,
-            limits.cache_tokens()
+            "{} streams need room for {needed} tokens and must run at once, but the limits are {room} tokens and {at_once} requests",
+            plan.batch
         )));
     }
 

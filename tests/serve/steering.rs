@@ -117,6 +117,11 @@ async fn a_pin_outlasts_other_prompts_within_each_keys_quota() {
     );
     one.refused(400, "/v1/kv/pin", named(1, None)).await;
 
+    // A pin is known by its prompt, also when more of that has been cached since.
+    let longer = |ttl_s: u32| json!({"prompt": prompt(0, 200), "ttl_s": ttl_s});
+    assert_eq!(two.post("/v1/kv/pin", longer(600)).await["pinned_tokens"], 160);
+    two.answer(&prompt(0, 200)).await;
+    two.post("/v1/kv/pin", longer(0)).await;
     assert_eq!(two.post("/v1/kv/pin", for_s(0, 0)).await["pinned_tokens"], 0);
     for seed in 2..12 {
         one.answer(&prompt(seed, 400)).await;

@@ -4,18 +4,12 @@ use rustc_hash::FxHashSet;
 
 use super::Cache;
 use crate::pool::Holder;
-use crate::{BlockHash, BlockId, DiskChange, Owner, RankId, Selection, Tier};
+use crate::{BlockId, DiskChange, Owner, RankId, Selection, Tier};
 
 impl Cache {
     /// Says whose these device blocks are. Their copies in other tiers get the same owner.
     pub fn set_owner(&mut self, rank: RankId, blocks: &[BlockId], owner: Owner) {
         blocks.iter().for_each(|&block| self.device_mut(rank).set_owner(block, owner));
-    }
-
-    /// Every block along `rows`, in any group, that some rank has.
-    pub fn select(&self, rows: &[BlockHash]) -> Selection {
-        let ranks = (0..self.ranks.len() as u32).map(RankId);
-        Selection::Blocks(ranks.flat_map(|rank| self.along(rank, rows)).collect())
     }
 
     /// Forgets the selected blocks in `tiers`, and ends the holds of hints and pins on them. Requests
@@ -52,6 +46,11 @@ impl Cache {
                     disk.forget(block);
                     // The store knows of this one.
                     disk.forgotten.as_mut().and_then(Vec::pop);
+                }
+                DiskChange::Used(hash) => {
+                    let block = disk.find(&hash);
+                    disk.hold(block.as_slice(), Holder::Copy);
+                    disk.release(block.as_slice(), Holder::Copy);
                 }
                 DiskChange::Added(hash, _) if disk.claimant(&hash).is_some() => {}
                 DiskChange::Added(hash, owner) => {

@@ -30,6 +30,8 @@ pub(super) enum HoldKind {
     Hint,
     Pin {
         tenant: u32,
+        /// The last row of the prompt, however much of it is pinned.
+        prompt: BlockHash,
     },
 }
 

@@ -218,6 +218,7 @@ impl Cache {
                         blocks,
                         layers,
                         evicted,
+                        reused: Vec::new(),
                     },
                     Part { job: id, tier, targets: Vec::new() },
                 ));

@@ -172,9 +172,9 @@ impl Cache {
     }
 
     /// Whether blocks from peers are worth waiting for. They count as the remote tier.
-    pub fn peers_pay(&self, rank: RankId) -> bool {
+    pub fn peers_pay(&self, rank: RankId, blocks_per_row: f64) -> bool {
         self.policy.load == LoadPolicy::Always
-            || self.ranks[rank.index()].costs.load_pays(self.now, Tier::Remote, 1.0)
+            || self.ranks[rank.index()].costs.load_pays(self.now, Tier::Remote, blocks_per_row)
     }
 
     /// The device blocks that could be allocated while `prefix` is held.

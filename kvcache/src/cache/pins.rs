@@ -40,22 +40,23 @@ impl Cache {
     }
 
     /// Pins the longest prefix of `rows` that is in place, and says how many rows that is. It replaces
-    /// the tenant's pin of the same prefix, and a pin that is refused changes nothing.
+    /// the tenant's pin of the same prompt, and a pin that is refused changes nothing.
     pub fn pin_prefix(
         &mut self,
         rank: RankId,
         rows: &[BlockHash],
         Quota { tenant, tenants }: Quota,
     ) -> Result<Option<(HoldId, usize)>, OverQuota> {
-        let (tier, kind) = (self.pin_tier(rank), HoldKind::Pin { tenant });
+        let tier = self.pin_tier(rank);
         let count = self.lookup(rank, &[tier], rows).total();
-        if count == 0 {
-            return Ok(None);
-        }
+        let Some(&prompt) = rows.last().filter(|_| count > 0) else { return Ok(None) };
+        let kind = HoldKind::Pin { tenant, prompt };
         let pool = self.pool((rank, tier));
         let blocks = pool.matching(&self.groups.resume_set(&rows[..count]).collect::<Vec<_>>());
-        let own = self.holds.iter().filter(|(_, hold)| hold.rank == rank && hold.kind == kind);
-        let (same, others): (Vec<_>, Vec<_>) = own.partition(|(_, hold)| hold.blocks == blocks);
+        let is_own =
+            |hold: &Hold| matches!(hold.kind, HoldKind::Pin { tenant: it, .. } if it == tenant);
+        let own = self.holds.iter().filter(|(_, hold)| hold.rank == rank && is_own(hold));
+        let (same, others): (Vec<_>, Vec<_>) = own.partition(|(_, hold)| hold.kind == kind);
         let pinned = others.iter().flat_map(|(_, hold)| &hold.blocks).chain(&blocks);
         let needed = pinned.collect::<FxHashSet<&BlockId>>().len();
         let allowed = (pool.occupancy().total() as f64 * self.policy.pin_budget) as usize / tenants;
@@ -66,6 +67,12 @@ impl Cache {
         let id = self.insert_hold(Hold { rank, tier, blocks, kind });
         earlier.into_iter().for_each(|id| self.let_go(id));
         Ok(Some((id, count)))
+    }
+
+    /// Ends a tenant's pins of a prompt, on every rank.
+    pub fn unpin(&mut self, rows: &[BlockHash], tenant: u32) {
+        let kind = rows.last().map(|&prompt| HoldKind::Pin { tenant, prompt });
+        self.revoke_holds(|hold| Some(hold.kind) == kind);
     }
 
     /// The tier that a rank pins in.

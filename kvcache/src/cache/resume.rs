@@ -81,7 +81,7 @@ impl Cache {
         let blocks = self.prefix(rank, &hashes);
         if blocks.len() == hashes.len() {
             self.device_mut(rank).hold(&blocks, Holder::User);
-            self.write_through(rank, &hashes, &blocks);
+            self.write_through(rank, &hashes, &blocks, rows.len());
             self.release(rank, &blocks);
         }
     }
@@ -169,8 +169,19 @@ impl Cache {
         Resume { shared_rows, ..self.resume_after(rank, &rows[..count]) }
     }
 
+    /// The better of the rank's `own` place to resume, and that after the `rows` that a peer offers.
+    pub fn resume_with_peer(&self, rank: RankId, own: Resume, rows: &[BlockHash]) -> Resume {
+        let Some(gained @ 1..) = rows.len().checked_sub(own.rows) else { return own };
+        let offered = self.resume_after(rank, rows);
+        let lacking = offered.hashes.len() - self.prefix(rank, &offered.hashes).len();
+        match self.peers_pay(rank, lacking as f64 / gained as f64) {
+            true => Resume { shared_rows: own.shared_rows.max(rows.len()), ..offered },
+            false => own,
+        }
+    }
+
     /// Resuming after all of `rows`. The blocks that no tier has come last, for a peer to send.
-    pub fn resume_after(&self, rank: RankId, rows: &[BlockHash]) -> Resume {
+    fn resume_after(&self, rank: RankId, rows: &[BlockHash]) -> Resume {
         let device = self.device(rank);
         let distance = |hash: &BlockHash| match device.claimant(hash) {
             Some(_) => usize::from(device.is_arriving(hash)),

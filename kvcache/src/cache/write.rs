@@ -10,9 +10,16 @@ use crate::{BlockHash, BlockId, LoadPolicy, Purpose, RankId, Tier, WritePolicy};
 const RESERVE_SHARE: usize = 16;
 
 impl Cache {
-    /// Writes a request's computed blocks, from the first on, if the policy writes them now.
-    pub fn write_through(&mut self, rank: RankId, hashes: &[BlockHash], blocks: &[BlockId]) {
-        let tiers = self.writable(rank, Tier::Device);
+    /// Writes a request's computed blocks, from the first on, if the policy writes them now. They save
+    /// computing this many `rows`.
+    pub fn write_through(
+        &mut self,
+        rank: RankId,
+        hashes: &[BlockHash],
+        blocks: &[BlockId],
+        rows: usize,
+    ) {
+        let tiers = self.writable(rank, Tier::Device, blocks.len() as f64 / rows.max(1) as f64);
         if self.policy.write == WritePolicy::Back || tiers.is_empty() {
             return;
         }
@@ -65,7 +72,7 @@ impl Cache {
         if self.policy.write != WritePolicy::Back {
             return pool.available() >= wanted;
         }
-        let below = self.writable(rank, tier);
+        let below = self.writable(rank, tier, 1.0);
         let Some(&last) = below.last() else { return pool.available() >= wanted };
         let reserve = pool.occupancy().total().div_ceil(RESERVE_SHARE);
         let coming = pool.expendable() + pool.leaving();
@@ -89,12 +96,12 @@ impl Cache {
     }
 
     /// The tiers beyond `tier` that are worth writing to, nearest first.
-    fn writable(&self, rank: RankId, tier: Tier) -> Vec<Tier> {
+    fn writable(&self, rank: RankId, tier: Tier, blocks_per_row: f64) -> Vec<Tier> {
         let (costs, always) =
             (&self.ranks[rank.index()].costs, self.policy.load == LoadPolicy::Always);
         let all = std::iter::once(Tier::Device).chain(self.lower_tiers(rank));
         let beyond = all.skip_while(|&other| other != tier).skip(1);
-        let pays = |tier| always || costs.write_pays(self.now, tier);
+        let pays = |tier| always || costs.write_pays(self.now, tier, blocks_per_row);
         beyond.filter(|&tier| costs.takes_writes(self.now, tier) && pays(tier)).collect()
     }
 
@@ -140,9 +147,12 @@ impl Cache {
             pool.release(&copies, Holder::Copy);
             return stored;
         }
+        let is_old = |&(_, copy): &(_, &BlockId)| to == Tier::Disk && pool.is_complete(*copy);
+        let reused = chain.iter().zip(&copies).filter(is_old).map(|(block, _)| block.0).collect();
         let job = self.open_job(Purpose::Offload, (rank, to), copies, targets);
         self.pin(job, (rank, from), chain[..stored].iter().map(|&(_, id)| id).collect());
         self.send(job, sources);
+        self.transfers.last_mut().expect("the job has targets").reused = reused;
         self.seal(job);
         stored
     }

@@ -188,6 +188,11 @@ impl BlockPool {
         self.slots[id.index()].is_held()
     }
 
+    /// Whether a block can be matched.
+    pub(crate) fn is_complete(&self, id: BlockId) -> bool {
+        matches!(self.slots[id.index()], Slot { hash: Some(_), arriving: false, .. })
+    }
+
     pub(crate) fn is_deleted(&self, id: BlockId) -> bool {
         self.slots[id.index()].deleted
     }
@@ -205,11 +210,6 @@ impl BlockPool {
 
     /// The selected blocks, with those that are arriving.
     pub(crate) fn selected(&self, selection: &Selection) -> Vec<BlockId> {
-        if let Selection::Blocks(hashes) = selection {
-            let mut blocks: Vec<_> = hashes.iter().filter_map(|hash| self.claimant(hash)).collect();
-            blocks.sort_unstable();
-            return blocks;
-        }
         let is_selected = |&id: &BlockId| {
             self.slots[id.index()]
                 .hash

@@ -23,6 +23,7 @@ impl Rank {
     pub(crate) fn fast_forward(&mut self, tokens: usize, cache: &mut Cache) {
         assert_eq!(self.in_flight.len(), 1, "a later step would start where this one ends");
         let pool = &mut DevicePool { rank: self.id, limits: &self.limits, cache };
+        self.full &= !self.limits.groups.is_hybrid();
         for seq in &mut self.running {
             seq.fast_forward(seq.fast_forward_room().unwrap_or(0).min(tokens), pool);
         }

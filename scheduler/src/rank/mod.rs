@@ -236,7 +236,7 @@ impl Rank {
         let (mut running, mut any_ended) = (self.running.iter_mut(), false);
         for ((id, len), output) in step.chunks.drain(..).zip(outputs) {
             let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
-            seq.advance(len, &mut shared.pool(self.id, &self.limits));
+            self.full &= !seq.advance(len, &mut shared.pool(self.id, &self.limits));
             seq.feed(0, [shared.layers; 2], &mut shared.pool(self.id, &self.limits));
             if !seq.ended && !output.prompt_logprobs.is_empty() {
                 shared.events.push((id, Event::PromptLogprobs(output.prompt_logprobs)));

@@ -20,8 +20,8 @@ impl Rank {
         let prompt_end = seq.prompt_end(limits);
         let mut resume = shared.cache.find_resume(self.id, seq.reusable(limits));
         if let Some((_, offered)) = seq.peer_offer {
-            let rows = seq.reusable(limits).get(..offered).filter(|_| offered > resume.rows);
-            rows.into_iter().for_each(|rows| resume = shared.cache.resume_after(self.id, rows));
+            let rows = seq.reusable(limits).get(..offered).unwrap_or_default();
+            resume = shared.cache.resume_with_peer(self.id, resume, rows);
         } else if seq.kv_transfer.origin() != Origin::Tiers {
             let rows = seq.reusable(limits);
             let handed = Resume::handed_over(limits.groups, &rows[..prompt_end.min(rows.len())]);

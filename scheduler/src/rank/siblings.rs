@@ -53,6 +53,9 @@ impl Rank {
     /// Those of a request's `blocks` that it does not share with its siblings.
     fn own_blocks(&self, seq: &Sequence, blocks: usize) -> usize {
         let [full, window, _] = self.limits.groups.resume_blocks(seq.prompt_end(&self.limits));
-        blocks.saturating_sub(full + if seq.known() > seq.prompt_len() { 0 } else { window })
+        let answer_rows = (seq.known() - seq.prompt_len()) / self.limits.block_size;
+        blocks.saturating_sub(
+            full + window.saturating_sub(answer_rows * self.limits.groups.window_width),
+        )
     }
 }

@@ -111,6 +111,10 @@ impl Scheduler {
             Hint::Prefetch(ttl) => {
                 (Ok((!ttl.is_zero()).then(|| cache.hold_for_hint(rank, hashes)).flatten()), ttl)
             }
+            Hint::Pin(Duration::ZERO, quota) => {
+                cache.unpin(hashes, quota.tenant);
+                (Ok(None), Duration::ZERO)
+            }
             Hint::Pin(ttl, quota) => {
                 let rows = |tiers: &[Tier]| cache.lookup(rank, tiers, hashes).total();
                 if !*pinning && rows(&[cache.pin_tier(rank)]) < rows(&Tier::ALL) {
@@ -137,18 +141,10 @@ impl Scheduler {
                 (Ok(None), Duration::ZERO)
             }
         };
-        let held = match hold {
-            Ok(Some((hold, _))) if ttl.is_zero() => {
-                cache.let_go(hold);
-                Ok(0)
-            }
-            Ok(Some((hold, rows))) => {
-                self.set_timer(self.shared.now.saturating_add(ttl), Timer::Hold(hold));
-                Ok(rows)
-            }
-            Err(refusal) if !ttl.is_zero() => Err(refusal),
-            _ => Ok(0),
-        };
+        if let Ok(Some((hold, _))) = hold {
+            self.set_timer(self.shared.now.saturating_add(ttl), Timer::Hold(hold));
+        }
+        let held = hold.map(|hold| hold.map_or(0, |(_, rows)| rows));
         self.shared.commands.extend(pending.id.map(|id| Command::HintDone { id, held }));
         true
     }

@@ -39,7 +39,10 @@ impl Scheduler {
     /// Has a new sequence wait for the peers' answers, if they could save it much.
     pub(super) fn ask_peers(&mut self, seq: &mut Sequence, rank: RankId) {
         let (limits, cache) = (&self.limits, &self.shared.cache);
-        if self.peers == 0 || seq.kv_transfer.origin() != Origin::Tiers || !cache.peers_pay(rank) {
+        if self.peers == 0
+            || seq.kv_transfer.origin() != Origin::Tiers
+            || !cache.peers_pay(rank, 1.0)
+        {
             return;
         }
         let rows = seq.reusable(limits);

@@ -110,8 +110,7 @@ impl Run {
         let rows = content(&self.any_prompt(), 4).block_hashes().clone();
         let scheduler = &mut self.rig.scheduler;
         let of_prompt = self.rng.random_bool(0.8);
-        let selection =
-            if of_prompt { scheduler.cache().select(&rows) } else { Selection::Tenant(0) };
+        let selection = if of_prompt { Selection::rows(&rows) } else { Selection::Tenant(0) };
         scheduler.delete(&selection, &Tier::ALL);
         assert_eq!(scheduler.lookup(&rows).1.total(), 0);
     }

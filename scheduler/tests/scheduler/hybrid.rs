@@ -173,6 +173,38 @@ fn a_preempted_request_resumes_near_where_it_was() {
 }
 
 #[test]
+fn a_waiting_request_starts_once_a_prefill_has_left_its_window_blocks() {
+    // The first holds 4 + 8 blocks for its prompt and 4 + 4 after it, and the second needs 6.
+    let mut rig = single(WINDOW, [17, 0, 0]);
+    rig.add(0, &text(0, 15), 9);
+    rig.add(1, &text(1, 8), 1);
+    while rig.outcomes.get(&RequestId(1)).is_none_or(|it| it.finish.is_none()) {
+        rig.schedule(FIRST);
+        rig.complete(FIRST);
+    }
+    assert_eq!(rig.outcome(0).finish, None);
+}
+
+#[test]
+fn a_checkpoint_is_not_written_for_a_prompt_that_is_quicker_to_compute() {
+    let groups = CacheGroups { state_blocks: 40, ..STATE };
+    let mut rig = single(groups, [200, 900, 0]);
+    rig.copy_time = Duration::from_millis(1);
+    let stored = [(0, 16), (1, 16), (2, 180)].map(|(id, len)| {
+        rig.add(id, &text(id as u32, len), 1);
+        while rig.schedule(FIRST).is_some() {
+            rig.wait(Duration::from_millis(16));
+            rig.complete(FIRST);
+        }
+        let blocks = rig.copying.iter().map(|transfer| transfer.blocks.len()).sum::<usize>();
+        rig.drain(1);
+        blocks
+    });
+    // A row takes 4 ms to compute. The first write measures the tier.
+    assert_eq!(stored, [2 + 40, 0, 43 + 40]);
+}
+
+#[test]
 fn every_kind_of_handoff_moves_the_tail_and_the_checkpoint() {
     for groups in HYBRIDS {
         for handoff in [Handoff::Pull, Handoff::Push, Handoff::Layerwise] {

@@ -9,7 +9,6 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use terrace_kvcache::{Selection, Tier};
-use terrace_scheduler::Content;
 
 use super::app::App;
 use super::error::{ApiError, ApiResult};
@@ -21,39 +20,27 @@ use crate::frontend::RequestError;
 /// How often a deletion looks whether the disk writes that it overtook have ended.
 const POLL: Duration = Duration::from_millis(5);
 
-enum Target {
-    Prompt(Content),
-    Namespace(Selection),
-}
-
 pub(super) async fn delete(
     State(app): State<Arc<App>>,
     request: Request,
 ) -> ApiResult<Json<Value>> {
-    let selection = match body::parse(&app, request, target).await? {
-        Target::Namespace(selection) => selection,
-        Target::Prompt(content) => {
-            let found =
-                app.frontend.worker.core.ask(move |it| it.cache().select(content.block_hashes()));
-            found.await.ok_or_else(RequestError::worker_stopped)?
-        }
-    };
+    let selection = body::parse(&app, request, selection).await?;
     Ok(Json(json!({"deleted_blocks": remove(&app, selection, &Tier::ALL).await?})))
 }
 
 /// A body must name what it deletes, so that a misspelt field cannot delete more than was meant.
-fn target(app: &App, fields: &mut Fields) -> ApiResult<Target> {
+fn selection(app: &App, fields: &mut Fields) -> ApiResult<Selection> {
     let (all, has_prompt) =
         (fields.flag("all", false)?, fields.has("prompt") || fields.has("messages"));
     if all && (has_prompt || fields.has("cache_salt")) {
         return Err(ApiError::invalid("all", "goes without `prompt`, `messages` and `cache_salt`"));
     }
     Ok(if all {
-        Target::Namespace(Selection::Tenant(fields.tenant.tag()))
+        Selection::Tenant(fields.tenant.tag())
     } else if has_prompt {
-        Target::Prompt(cache::content(app, fields)?)
+        Selection::rows(cache::content(app, fields)?.block_hashes())
     } else if fields.has("cache_salt") {
-        Target::Namespace(Selection::Salt(cache::hasher(app, fields)?.owner()))
+        Selection::Salt(cache::hasher(app, fields)?.owner())
     } else {
         let problem = "say what to delete, with `prompt`, `messages`, `cache_salt` or `all`";
         return Err(ApiError::new(StatusCode::BAD_REQUEST, problem));

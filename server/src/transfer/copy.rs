@@ -74,6 +74,10 @@ impl Lane {
             *copied += read;
             shortfall.map_or(Ok(()), Err)?;
         }
+        if let (Place::Disk(rank), [_, ..]) = (transfer.to, &transfer.reused[..]) {
+            // If this fails, other servers only evict in a worse order.
+            let _ = self.storage.disk(rank).touch(&transfer.reused);
+        }
         Ok(())
     }
 

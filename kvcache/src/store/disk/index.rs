@@ -1,7 +1,7 @@
 //! One server's view of which slot of a disk pool has which block, and which to write next.
 //!
 //! The [`Cache`](crate::Cache) chooses what to evict. Only when another server has taken those slots
-//! first does this choose, and it takes the one that was written longest ago.
+//! first does this choose, and it takes the one that was used longest ago.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -79,6 +79,15 @@ impl Index {
         self.slots[slot as usize] = Slot { hash, stamp: self.clock };
         self.taken.insert((self.clock, slot));
         self.by_hash.extend(hash.map(|hash| (hash, slot)));
+    }
+
+    /// Counts the block in a slot as just used, if it has one.
+    pub(super) fn touch(&mut self, slot: u32) -> Option<BlockHash> {
+        let own = self.slots.get_mut(slot as usize).filter(|own| own.hash.is_some())?;
+        self.clock += 1;
+        self.taken.remove(&(std::mem::replace(&mut own.stamp, self.clock), slot));
+        self.taken.insert((self.clock, slot));
+        own.hash
     }
 
     /// Takes in the labels that slots have now. The cache hears of the first to evict first.

@@ -14,9 +14,11 @@ use super::slots::open_private;
 const NAME_START: u64 = 8;
 const NAME_BYTES: usize = 248;
 const RING_START: u64 = NAME_START + NAME_BYTES as u64;
-const RING_ENTRIES: u64 = 1 << 16;
-/// Marks an entry as a claim. A slot's number is below this.
-const CLAIM: u32 = 1 << 31;
+const RING_ENTRIES: u64 = 1 << 20;
+/// An entry is a slot, which is below this, plus `CLAIM`, `USE` or nothing.
+pub(super) const MAX_SLOTS: u32 = 1 << 30;
+const CLAIM: u32 = 2 * MAX_SLOTS;
+const USE: u32 = MAX_SLOTS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Entry {
@@ -24,6 +26,8 @@ pub(super) enum Entry {
     Claimed(u32),
     /// The slot has a new label.
     Changed(u32),
+    /// A request has used its block again.
+    Used(u32),
 }
 
 pub(super) struct Journal {
@@ -106,6 +110,7 @@ impl Locked<'_> {
         self.0.read_at(start, first).and_then(|()| self.0.read_at(RING_START, wrapped)).ok()?;
         let entry = |bytes: &[u8; 4]| match u32::from_le_bytes(*bytes) {
             word @ CLAIM.. => Entry::Claimed(word - CLAIM),
+            word @ USE.. => Entry::Used(word - USE),
             slot => Entry::Changed(slot),
         };
         Some(bytes.as_chunks().0.iter().map(entry).collect())
@@ -115,6 +120,7 @@ impl Locked<'_> {
     pub(super) fn append(&mut self, entries: impl IntoIterator<Item = Entry>) -> io::Result<()> {
         let word = |entry| match entry {
             Entry::Claimed(slot) => (slot + CLAIM).to_le_bytes(),
+            Entry::Used(slot) => (slot + USE).to_le_bytes(),
             Entry::Changed(slot) => slot.to_le_bytes(),
         };
         let bytes: Vec<u8> = entries.into_iter().flat_map(word).collect();

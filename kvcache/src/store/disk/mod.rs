@@ -21,15 +21,18 @@ use std::time::Duration;
 use self::folder::is_unused;
 pub use self::folder::{DiskFile, PoolFile, unshared_files};
 use self::index::Index;
-use self::journal::{Entry, Journal, Locked};
+use self::journal::{Entry, Journal, Locked, MAX_SLOTS};
 pub use self::slots::{DISK_VERSION, blocks_within};
 use self::slots::{Label, Slots, lock, open_private};
 use crate::{BlockHash, DiskChange, Owner};
 
 /// How long a write waits for another server's turn at the journal.
 const WRITE_PATIENCE: Duration = Duration::from_secs(2);
-/// The same for what must not fail just because another server reads or erases a whole pool.
+/// The same for what must not fail just because another server is reading all labels again.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The slots that are erased in one turn at the journal.
+const ERASE_SLOTS: usize = 64;
 
 /// The open pool of one worker.
 pub struct DiskStore {
@@ -57,7 +60,7 @@ impl DiskStore {
         }
         locked.news();
         drop(locked);
-        let (journal, index) = (Mutex::new(journal), Mutex::new(Index::new(blocks)));
+        let (journal, index) = (Mutex::new(journal), Mutex::new(Index::new(blocks.min(MAX_SLOTS))));
         let store = Self { path, slots, journal, index };
         store.read_labels(0..store.slots.count()?);
         Ok(store)
@@ -124,6 +127,16 @@ impl DiskStore {
         written.and(locked.append(claimed.iter().map(|&(slot, ..)| Entry::Changed(slot))))
     }
 
+    /// Tells the other servers that a chain was used again, so that they do not evict its head first.
+    pub fn touch(&self, chain: &[BlockHash]) -> io::Result<()> {
+        let mut journal = lock(&self.journal);
+        let (mut locked, mut index) =
+            (self.catch_up(&mut journal, WRITE_PATIENCE)?, lock(&self.index));
+        let slots: Vec<_> = chain.iter().rev().filter_map(|hash| index.find(hash)).collect();
+        slots.iter().for_each(|&slot| _ = index.touch(slot));
+        locked.append(slots.into_iter().map(Entry::Used))
+    }
+
     /// Reads a block into `out`. It fails unless it has an intact block of that hash.
     pub fn read(&self, hash: BlockHash, out: &mut [u8]) -> io::Result<()> {
         let slot = lock(&self.index).find(&hash);
@@ -133,15 +146,19 @@ impl DiskStore {
 
     /// Overwrites the blocks that `is_selected`, whoever wrote them, and says how many there were.
     pub fn erase(&self, is_selected: impl Fn(&BlockHash, Owner) -> bool) -> io::Result<usize> {
-        let mut journal = lock(&self.journal);
-        let mut locked = self.catch_up(&mut journal, PATIENCE)?;
         let is_selected =
-            |&slot: &u32| self.slots.label(slot).is_some_and(|it| is_selected(&it.hash, it.owner));
-        let selected: Vec<_> = (0..self.slots.count()?).filter(is_selected).collect();
-        let erased = selected.iter().try_for_each(|&slot| self.slots.erase(slot));
-        self.read_labels(selected.iter().copied());
-        locked.append(selected.iter().copied().map(Entry::Changed))?;
-        erased.map(|()| selected.len())
+            |slot: &u32| self.slots.label(*slot).is_some_and(|it| is_selected(&it.hash, it.owner));
+        // Reading every label is slow, so writers wait only while a few slots are erased.
+        let found: Vec<_> = (0..self.slots.count()?).filter(is_selected).collect();
+        for slots in found.chunks(ERASE_SLOTS) {
+            let mut journal = lock(&self.journal);
+            let mut locked = self.catch_up(&mut journal, PATIENCE)?;
+            let slots: Vec<_> = slots.iter().copied().filter(is_selected).collect();
+            let erased = slots.iter().try_for_each(|&slot| self.slots.erase(slot));
+            self.read_labels(slots.iter().copied());
+            erased.and(locked.append(slots.into_iter().map(Entry::Changed)))?;
+        }
+        Ok(found.len())
     }
 
     /// Moves the blocks of one of the [`unshared_files`] here, if it has no user. It stays, and this
@@ -195,7 +212,7 @@ impl DiskStore {
             self.read_labels(0..self.slots.count()?.max(known));
             return Ok(locked);
         };
-        let (mut changed, mut index) = (BTreeSet::new(), lock(&self.index));
+        let (mut changed, mut used, mut index) = (BTreeSet::new(), Vec::new(), lock(&self.index));
         for entry in news {
             match entry {
                 Entry::Claimed(slot) if slot < index.capacity => {
@@ -203,11 +220,17 @@ impl DiskStore {
                     index.occupy(slot, None);
                 }
                 Entry::Claimed(_) => {}
+                Entry::Used(slot) => used.push(slot),
                 Entry::Changed(slot) => _ = changed.insert(slot),
             }
         }
         drop(index);
         self.read_labels(changed);
+        let mut index = lock(&self.index);
+        for slot in used {
+            let hash = index.touch(slot);
+            index.changes.extend(hash.map(DiskChange::Used));
+        }
         Ok(locked)
     }
 

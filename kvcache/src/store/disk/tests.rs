@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use super::*;
-use crate::DiskChange::{Added, Removed};
+use crate::DiskChange::{Added, Removed, Used};
 use crate::Namespace;
 
 const NOBODY: Owner = Owner { tenant: 0, salt: 0 };
@@ -82,6 +82,8 @@ fn two_servers_see_each_others_blocks_and_keep_one_limit() {
     assert_eq!(second.changes().unwrap(), [Added(hash(5), NOBODY), Removed(hash(2))]);
     assert!([1, 3, 5, 6].into_iter().all(|byte| has(&first, byte) && has(&second, byte)));
     assert_eq!(fs::metadata(first.path()).unwrap().len(), 64 + 4 * 164);
+    first.touch(&[hash(1), hash(3)]).unwrap();
+    assert_eq!(second.changes().unwrap(), [Used(hash(3)), Used(hash(1))]);
     // A smaller server must not cut a file that others use.
     drop(open(folder.path(), 1));
     assert!(has(&first, 5));
@@ -111,7 +113,7 @@ fn a_writer_that_dies_or_a_damaged_journal_hides_no_block_for_good() {
     let mut dead = Journal::open(store.path()).unwrap();
     let mut locked = dead.lock(PATIENCE).unwrap();
     locked.news();
-    locked.append([Entry::Claimed(3), Entry::Claimed(9), Entry::Changed(1 << 30)]).unwrap();
+    locked.append([Entry::Claimed(3), Entry::Claimed(9), Entry::Used(1 << 29)]).unwrap();
     drop(locked);
     write(&store, &[4], NOBODY);
     assert!(has(&store, 4));
@@ -135,7 +137,7 @@ fn a_server_that_has_missed_a_whole_ring_reads_the_labels_again() {
         write(&store, &[byte], NOBODY);
         let mut locked = busy.lock(PATIENCE).unwrap();
         locked.news();
-        locked.append(std::iter::repeat_n(Entry::Changed(3), 65_533)).unwrap();
+        locked.append(std::iter::repeat_n(Entry::Changed(3), (1 << 20) - 3)).unwrap();
     }
     assert_eq!(idle.changes().unwrap(), added(&[1, 2]));
 }
