@@ -35,7 +35,8 @@ fn prompt(seed: u64, len: usize) -> Vec<u64> {
     crate::client::prompt(seed, len).into_iter().map(|token| token % 256).collect()
 }
 
-/// A server that has never seen a prompt gives the same tokens, with logprobs within 0.02.
+/// A server that has never seen a prompt gives the same tokens, with the same logprobs to within
+/// rounding. On a CPU that is far less than 0.02, which a few wrong bytes of a block would pass.
 async fn assert_as_if_cold(name: &str, server: &Client, prompt: &[u64], found: &Answer) {
     let cold =
         server.answer_with(prompt, json!({"cache_salt": format!("cold {}", prompt.len())})).await;
@@ -48,10 +49,11 @@ async fn assert_as_if_cold(name: &str, server: &Client, prompt: &[u64], found: &
         entries(found).into_iter().zip(entries(&cold))
     {
         let difference = (found.as_f64().unwrap() - expected.as_f64().unwrap()).abs();
-        assert!(difference < 0.02, "{name}: {found} for {expected}");
+        let is_cpu = std::env::var_os("TERRACE_TEST_BACKEND").is_none();
+        assert!(difference < if is_cpu { 1e-4 } else { 0.02 }, "{name}: {found} for {expected}");
         // A GPU rounds by the size of its batch, which may turn a near tie.
         if token != expected_token {
-            return assert!(std::env::var_os("TERRACE_TEST_BACKEND").is_some(), "{name}");
+            return assert!(!is_cpu, "{name}");
         }
     }
 }
@@ -200,6 +202,16 @@ async fn a_conversation_passes_between_processes() {
     }
 }
 
+#[test]
+fn the_cost_of_an_fp8_cache_can_be_evaluated() {
+    for name in FAMILIES {
+        let flags = "--load-format dummy --backend cpu --text LICENSE --window 100 --windows 1";
+        let command = format!("eval {} {flags} --kv-cache-dtype fp8", fixture(name).display());
+        let kl = crate::quality::report(&command)["kl"].as_f64().unwrap();
+        assert!(0.0 < kl && kl < 0.1, "{name}: {kl}");
+    }
+}
+
 #[tokio::test]
 async fn the_simulator_gets_the_hits_and_moves_the_bytes_of_the_server() {
     let folder = tempfile::tempdir().unwrap();
@@ -231,14 +243,20 @@ async fn the_simulator_gets_the_hits_and_moves_the_bytes_of_the_server() {
             "simulate {load} --model {} --hardware h100 --kv-load always --max-num-batched-tokens 96 {sizes}",
             fixture(name).display()
         ));
-        assert_eq!(real["hit_tokens"], simulated["hit_tokens"], "{name}");
+        assert_eq!(real["cached_tokens"], simulated["cached_tokens"], "{name}");
         assert!(real["hit_tokens"]["host"].as_u64() > Some(0), "{name}: {real}");
         let per_token = simulated["deployment"]["pools"][0]["kv_bytes_per_token"].as_f64().unwrap();
-        for (direction, tokens) in [("store", "stored_tokens"), ("load", "loaded_tokens")] {
+        // When a copy ends decides which few blocks are still on the device.
+        for (direction, tokens, slack) in
+            [("store", "stored_tokens", 0.0), ("load", "loaded_tokens", 0.1)]
+        {
             let moved =
                 server.metric(&format!("terrace_kv_moved_bytes_total host {direction}")).await;
             let tokens = simulated["tiers"]["host"][tokens].as_f64().unwrap();
-            assert_eq!(moved, tokens * per_token, "{name} {direction}");
+            assert!(
+                (tokens * per_token - moved).abs() <= slack * moved,
+                "{name} {direction}: {moved}, {tokens}"
+            );
         }
     }
 }

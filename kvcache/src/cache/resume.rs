@@ -10,6 +10,10 @@ use super::{Admission, Cache, Origin};
 use crate::pool::Holder;
 use crate::{BlockHash, BlockId, CacheGroups, LoadPolicy, Owner, PerTier, RankId, Tier};
 
+/// A load of at most this many seconds always goes ahead. Too little is at stake to risk a whole
+/// recompute on the measured rates.
+const QUICK_S: f64 = 0.02;
+
 /// Where a request of a hybrid model can resume.
 #[derive(Clone, Debug, Default)]
 pub struct Resume {
@@ -159,8 +163,11 @@ impl Cache {
             let sources: Vec<_> = lacking.filter_map(|hash| below(&hash)).collect();
             let per_row = sources.len() as f64 / (count - near) as f64;
             let costs = &self.ranks[rank.index()].costs;
-            let is_slow =
-                |&tier: &Tier| sources.contains(&tier) && !costs.load_pays(self.now, tier, per_row);
+            let is_slow = |&tier: &Tier| {
+                let blocks = sources.iter().filter(|&&source| source == tier).count();
+                blocks as f64 * costs.load_time(tier) > QUICK_S
+                    && !costs.load_pays(self.now, tier, per_row)
+            };
             match tiers.iter().rposition(is_slow) {
                 Some(slow) => _ = tiers.remove(slow),
                 None => break count,

@@ -36,13 +36,16 @@ pub fn evaluate(
     let (mut tokens, mut sums) = (0, [0.0; 3]);
     for window in windows {
         let rows = window.len().div_ceil(block_size);
-        let blocks = Arc::new(BlockTables::take(model.info().groups, rows, &mut (0..)));
+        // The two may cache in different precisions, and so take different blocks.
+        let logits_of = |model: &mut dyn Model, start: usize, len: usize| {
+            let tables = Arc::new(BlockTables::take(model.info().groups, rows, &mut (0..)));
+            let chunk = Chunk::of_tokens(start, window[start..][..len].to_vec(), tables);
+            model.logits(&Batch { chunks: vec![chunk] })
+        };
         for (targets, start) in window[1..].chunks(CHUNK).zip((0..).step_by(CHUNK)) {
-            let inputs = window[start..][..targets.len()].to_vec();
-            let chunk = Chunk::of_tokens(start, inputs, Arc::clone(&blocks));
-            let batch = Batch { chunks: vec![chunk] };
-            let logits = model.logits(&batch)?;
-            let exact = reference.as_mut().map(|reference| reference.logits(&batch)).transpose()?;
+            let logits = logits_of(model, start, targets.len())?;
+            let exact =
+                reference.as_mut().map(|it| logits_of(*it, start, targets.len())).transpose()?;
             let rows =
                 logits.par_chunks(vocab).zip(exact.as_ref().unwrap_or(&logits).par_chunks(vocab));
             let scores: Vec<_> = rows.zip(targets).map(|((q, p), &t)| compare(q, p, t)).collect();

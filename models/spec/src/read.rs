@@ -38,7 +38,8 @@ impl ModelSpec {
         };
         let family = families::find(outer, &text, purpose)?;
         for key in ["tie_word_embeddings", "quantization_config"] {
-            if text[key].is_null() {
+            // `transformers` ties the head by the outer key, whatever the text part says.
+            if text[key].is_null() || outer[key] == true {
                 text[key] = outer[key].clone();
             }
         }

@@ -194,3 +194,14 @@ fn what_gemma_cannot_run_is_refused_by_name() {
     let error = gemma(json!({"rope_parameters": {"sliding_attention": partial}})).unwrap_err();
     assert!(error.contains("partial_rotary_factor"), "{error}");
 }
+
+#[test]
+fn a_multimodal_checkpoint_is_tied_by_its_outer_key() {
+    let text = json!({
+        "model_type": "qwen3_5_text", "hidden_size": 128, "intermediate_size": 96, "vocab_size": 100,
+        "num_attention_heads": 8, "num_hidden_layers": 4, "tie_word_embeddings": false,
+    });
+    let outer = json!({"model_type": "qwen3_5", "tie_word_embeddings": true, "text_config": text});
+    let spec = with(outer).unwrap();
+    assert!(spec.tied_embeddings);
+}

@@ -166,7 +166,17 @@ fn size_rank(
     let spare =
         u64::from(limits.device_blocks).saturating_sub(limits.groups.blocks_for(1)) as usize;
     if tiers.lent_blocks as usize > spare {
-        let tokens = |blocks| limits.groups.rows_in(blocks) * block_size;
+        if limits.groups.is_hybrid() {
+            let bytes = |blocks: usize| blocks as u64 * block_bytes.0;
+            return Err(BackendError(format!(
+                "--kv-remote lends {} out of a device pool of {}, of which a request's window and states need {}; what fits is --kv-remote {}, or see --kv-device",
+                Bytes(bytes(tiers.lent_blocks as usize)),
+                Bytes(bytes(limits.device_blocks as usize)),
+                Bytes(bytes(limits.groups.blocks_for(1) as usize)),
+                memory::suggestion(bytes(spare))
+            )));
+        }
+        let tokens = |blocks| blocks * block_size;
         return Err(BackendError(format!(
             "--kv-remote lends {} tokens out of the device pool, which has only {}; what fits is --kv-remote {}tok, or see --kv-device",
             tokens(tiers.lent_blocks as usize),

@@ -40,6 +40,13 @@ impl Storage {
         self.ranks[rank.index()].disk.as_ref().expect("a rank with disk blocks has a file")
     }
 
+    /// The bytes of a block that hold these layers, or all. A hybrid model's block is no multiple of
+    /// its layers.
+    fn bytes_of(&self, layers: Option<Range<usize>>) -> Range<usize> {
+        let Range { start, end } = layers.unwrap_or(0..self.layers);
+        start * self.block_bytes / self.layers..end * self.block_bytes / self.layers
+    }
+
     /// The address of some bytes of a block in memory.
     fn address(&self, place: Place, id: BlockId, part: &Range<usize>) -> usize {
         let rank = |rank: RankId| &self.ranks[rank.index()];
@@ -129,9 +136,7 @@ impl Stage {
     /// The cache must have asked for it, and not yet heard of its end.
     pub(super) unsafe fn direct(&mut self, transfer: &Transfer) -> io::Result<()> {
         let storage = &self.storage;
-        let layers = transfer.layers.clone().unwrap_or(0..storage.layers);
-        let layer_bytes = storage.block_bytes / storage.layers;
-        let part = layers.start * layer_bytes..layers.end * layer_bytes;
+        let part = storage.bytes_of(transfer.layers.clone());
         let spans = transfer.blocks.iter().map(|block| Span {
             from: storage.address(transfer.from, block.from, &part),
             to: storage.address(transfer.to, block.to, &part),
@@ -173,6 +178,14 @@ fn merged(mut spans: Vec<Span>) -> Vec<Span> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_byte_of_a_block_is_copied_whatever_the_number_of_layers() {
+        let storage = Storage { block_bytes: 4096, layers: 30, ranks: Vec::new() };
+        assert_eq!(storage.bytes_of(None), 0..4096);
+        let [first, rest] = [0..7, 7..30].map(|layers| storage.bytes_of(Some(layers)));
+        assert_eq!((first.start, first.end, rest.end), (0, rest.start, 4096));
+    }
 
     #[test]
     fn only_spans_that_follow_each_other_at_both_ends_merge() {

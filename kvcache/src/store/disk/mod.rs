@@ -154,7 +154,9 @@ impl DiskStore {
             let mut journal = lock(&self.journal);
             let mut locked = self.catch_up(&mut journal, PATIENCE)?;
             let slots: Vec<_> = slots.iter().copied().filter(is_selected).collect();
-            let erased = slots.iter().try_for_each(|&slot| self.slots.erase(slot));
+            let mut runs = slots.chunk_by(|a, b| a + 1 == *b);
+            let erased =
+                runs.try_for_each(|run| self.slots.erase(run[0]..run[0] + run.len() as u32));
             self.read_labels(slots.iter().copied());
             erased.and(locked.append(slots.into_iter().map(Entry::Changed)))?;
         }

@@ -5,6 +5,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -157,10 +158,10 @@ impl Slots {
         }
     }
 
-    /// Turns a slot into zeros, which take no space where the file system allows that.
-    pub(super) fn erase(&self, slot: u32) -> io::Result<()> {
-        let (start, mut file) = (self.start(slot), lock(&self.writer));
-        let len = self.start(slot + 1) - start;
+    /// Turns slots into zeros, which take no space where the file system allows that.
+    pub(super) fn erase(&self, slots: Range<u32>) -> io::Result<()> {
+        let (start, mut file) = (self.start(slots.start), lock(&self.writer));
+        let len = self.start(slots.end) - start;
         #[cfg(target_os = "linux")]
         {
             use rustix::fs::{FallocateFlags, fallocate};
