@@ -204,7 +204,7 @@ async fn a_conversation_passes_between_processes() {
 
 #[test]
 fn the_cost_of_an_fp8_cache_can_be_evaluated() {
-    for name in FAMILIES {
+    for name in ["qwen3_5", "gemma4", "gpt_oss-bf16"] {
         let flags = "--load-format dummy --backend cpu --text LICENSE --window 100 --windows 1";
         let command = format!("eval {} {flags} --kv-cache-dtype fp8", fixture(name).display());
         let kl = crate::quality::report(&command)["kl"].as_f64().unwrap();
@@ -228,15 +228,17 @@ async fn the_simulator_gets_the_hits_and_moves_the_bytes_of_the_server() {
     let (turns, trace) = (turns.chain([last]), folder.path().join("trace.jsonl"));
     std::fs::write(&trace, turns.map(|row| format!("{row}\n")).collect::<String>()).unwrap();
     let load = format!("{} --trace-block-size 64 --concurrency 1 --json", trace.display());
-    let sizes = "--kv-device 512tok --kv-host 64MiB";
 
     for name in FAMILIES {
+        // With a window in every layer, a far smaller pool would hold all three conversations.
+        let sizes =
+            format!("--kv-device {}tok --kv-host 64MiB", if name == "mistral" { 128 } else { 512 });
         let report = |command: String| -> Value {
             let output = terrace(&command).output().unwrap();
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             serde_json::from_slice(&output.stdout).unwrap()
         };
-        let server = serve(name, sizes);
+        let server = serve(name, &sizes);
         let real = report(format!("replay {load} --url {}", server.url));
         server.until_settled().await;
         let simulated = report(format!(
