@@ -16,6 +16,22 @@ pub(crate) fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParse
     RangedU64ValueParser::new().range(range)
 }
 
+/// Parses a number of tokens within `range`. As in vLLM, `k` and `m` are powers of 1000, and `K`
+/// and `M` of 1024.
+fn tokens(
+    range: std::ops::RangeInclusive<usize>,
+) -> impl Fn(&str) -> Result<usize, String> + Clone {
+    const UNITS: [(char, f64); 4] = [('k', 1e3), ('m', 1e6), ('K', 1024.0), ('M', 1_048_576.0)];
+    move |text| {
+        let scaled = UNITS.iter().find_map(|&(unit, factor)| {
+            Some((text.strip_suffix(unit)?.parse::<f64>().ok()? * factor).round() as usize)
+        });
+        scaled.or(text.parse().ok()).filter(|count| range.contains(count)).ok_or_else(|| {
+            format!("expected a number in {range:?}, as 4096, 4K or 4.1k; leave the flag out for the default")
+        })
+    }
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine")]
 pub(crate) struct EngineArgs {
@@ -40,16 +56,16 @@ pub(crate) struct ModelArgs {
     #[arg(long, value_name = "bf16|fp8|nvfp4|mxfp4", value_parser = quant)]
     pub(crate) quant: Option<WeightFormat>,
     /// dummy fills the model's config.json with seeded random weights
-    #[arg(long, default_value = "auto", value_name = "auto|dummy")]
+    #[arg(long, default_value = "auto", value_name = "auto|dummy", value_parser = load_format)]
     load_format: LoadFormat,
-    /// The longest prompt and output together [default: the model's context]
-    #[arg(long, value_name = "TOKENS", value_parser = count(2..=1 << 30))]
+    /// The longest prompt and output together; 2k is 2000, and 2K is 2048 [default: the model's context]
+    #[arg(long, value_name = "TOKENS", allow_negative_numbers = true, value_parser = tokens(2..=1 << 30))]
     pub(crate) max_model_len: Option<usize>,
     /// Requests that run at once [default: 64 on a CPU, 256 on a GPU]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 14))]
     pub(crate) max_num_seqs: Option<usize>,
     /// Tokens computed in one step [default: up to 512 on a CPU, by --max-step-ms; 8192 on a GPU]
-    #[arg(long, value_name = "TOKENS", value_parser = count(1..=1 << 17))]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens(1..=1 << 17))]
     pub(crate) max_num_batched_tokens: Option<usize>,
     /// Tokens in a KV block
     #[arg(long, value_name = "TOKENS", default_value_t = EngineOptions::default().block_size, value_parser = count(1..=4096))]
@@ -58,12 +74,20 @@ pub(crate) struct ModelArgs {
     #[arg(long, value_name = "SIZE")]
     pub(crate) kv_device: Option<Size>,
     /// The precision of cached keys and values; fp8 halves their size in every tier
-    #[arg(long, default_value = "auto", value_name = "auto|fp8")]
+    #[arg(long, default_value = "auto", value_name = "auto|fp8", value_parser = kv_dtype)]
     kv_cache_dtype: KvDtype,
 }
 
 fn quant(name: &str) -> Result<WeightFormat, &'static str> {
     WeightFormat::named(name).ok_or("expected bf16, fp8, nvfp4 or mxfp4")
+}
+
+fn load_format(name: &str) -> Result<LoadFormat, String> {
+    if name == "safetensors" { Ok(LoadFormat::Auto) } else { name.parse() }
+}
+
+fn kv_dtype(name: &str) -> Result<KvDtype, String> {
+    if name == "bfloat16" { Ok(KvDtype::Auto) } else { name.parse() }
 }
 
 impl ModelArgs {

@@ -25,7 +25,7 @@ pub(crate) struct LayoutArgs {
     stack: Option<Stack>,
     /// Devices that split each matrix; a TPUv7 chip has two [default: 1]
     #[arg(long, value_name = "N", value_parser = count(DEVICES))]
-    tp: Option<usize>,
+    pub(crate) tp: Option<usize>,
     /// Attention-data-parallel ranks in a worker, each of --tp devices [default: what --ep needs]
     #[arg(long, value_name = "N", value_parser = count(DEVICES))]
     dp: Option<usize>,
@@ -62,9 +62,9 @@ pub(crate) struct LayoutArgs {
     /// Whether the NVLink switch of a rack reduces [default: on]
     #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
     sharp: Option<bool>,
-    /// The share of a device's memory that may be used [default: 0.92]
+    /// The share of a device's memory that may be used, on a real GPU too [default: 0.92 if it is modelled; see --kv-device]
     #[arg(long, value_name = "SHARE")]
-    gpu_memory_utilization: Option<f64>,
+    pub(crate) gpu_memory_utilization: Option<f64>,
     /// On a TPU, compile each batch size when it is first met, in place of ahead
     #[arg(long)]
     cold_start: bool,

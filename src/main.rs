@@ -29,6 +29,7 @@ mod tokenizer;
 mod trace;
 mod validate;
 mod verdict;
+mod vllm;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -97,7 +98,7 @@ async fn main() -> ExitCode {
 
 async fn run() -> anyhow::Result<()> {
     let root = settings::declare(Command::command());
-    let arguments = settings::apply(&root, std::env::args_os().collect())?;
+    let arguments = settings::apply(&root, vllm::respell(std::env::args_os().collect())?)?;
     let matches = root.clone().get_matches_from(arguments);
     let files = NamedFiles::of(&root, &matches);
     files.check()?;

@@ -10,6 +10,7 @@ mod timing;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
+use terrace_scheduler::Role;
 use terrace_server::{
     ApiOptions, BackendKind, ClusterOptions, Engine, Recording, Server, Tokenizer,
 };
@@ -19,19 +20,29 @@ pub(crate) use self::args::Args;
 use self::args::other_tokenizer;
 use crate::layout_args::LayoutArgs;
 
-pub(crate) async fn run(args: Args) -> Result<()> {
+pub(crate) async fn run(mut args: Args) -> Result<()> {
     if args.try_grammar {
         return grammar_trial::run();
     }
+    args.vllm.apply(&mut args.engine, &mut args.cluster, &mut args.layout)?;
     // A port that is taken should not cost a download and a load to find out.
+    let (host, port) = (args.host.clone(), args.port);
     let listen = || async {
-        let listener = TcpListener::bind((args.host.as_str(), args.port)).await;
-        listener.with_context(|| format!("cannot listen on {}:{}", args.host, args.port))
+        let listener = TcpListener::bind((host.as_str(), port)).await;
+        listener.with_context(|| format!("cannot listen on {host}:{port}"))
     };
     let address = listen().await?.local_addr()?;
     let (mut api, mut cluster) =
         (args.api.options(address)?, args.machine.options(&args.cluster, address)?);
     api.grammar_trial = Some(grammar_trial::command()?);
+    api.prefix_caching = !args.no_enable_prefix_caching;
+    let shares_blocks = cluster.peers.role != Role::Both
+        || !cluster.peers.urls.is_empty()
+        || !cluster.kv_disk.is_zero();
+    ensure!(
+        api.prefix_caching || !shares_blocks,
+        "--role, --kv-peer and --kv-disk find blocks by their prefix: leave them out, or --no-enable-prefix-caching"
+    );
     cluster.model_name.clone_from(&args.model);
     cluster.peers.api_key = args.api.keys().into_iter().next();
     // The usual soft limit is 1,024 files, and each stream takes one.
@@ -51,9 +62,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             let (engine, tokenizer) = timing::engine(&args, &cluster).await?;
             (engine, args.api.adjust(tokenizer)?)
         }
-        _ => real_engine(&args, &cluster, &mut api).await?,
+        _ => real_engine(&mut args, &cluster, &mut api).await?,
     };
-    let name = args.served_model_name.as_ref().unwrap_or(&args.model);
+    let name = args.served_model_name.first().unwrap_or(&args.model);
+    api.other_names = args.served_model_name.iter().skip(1).cloned().collect();
     let server = Server::new(name.clone(), engine, tokenizer, api)?;
     if let Some(recording) = recording {
         server.record(recording);
@@ -67,15 +79,21 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 }
 
 async fn real_engine(
-    args: &Args,
+    args: &mut Args,
     cluster: &ClusterOptions,
     api: &mut ApiOptions,
 ) -> Result<(Engine, Tokenizer)> {
+    let gpu_share = args.layout.gpu_memory_utilization.take();
+    ensure!(
+        gpu_share.is_none_or(|share| share > 0.0 && share <= 1.0),
+        "--gpu-memory-utilization must be above 0 and at most 1"
+    );
     ensure!(
         args.layout == LayoutArgs::default(),
         "--hardware, --tp and their like describe a modelled machine, and need --backend timing"
     );
     let mut options = args.engine.options()?;
+    options.gpu_memory_utilization = gpu_share;
     options.max_queued = args.max_queued_requests;
     let folder = args.engine.locate(&args.model, args.tokenizer.is_none()).await?;
     terrace_spec::ModelSpec::from_folder(&folder, terrace_spec::Purpose::Serve)?;

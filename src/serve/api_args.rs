@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Error, Result, ensure};
+use reqwest::Url;
 use serde_json::{Map, Value};
 use terrace_server::{
     ApiKeys, ApiOptions, CallFormat, ReasoningFormat, SamplingDefaults, Tokenizer,
@@ -24,6 +25,12 @@ pub(super) struct ApiArgs {
     /// Let all API keys share cached prompts, so that each can learn what another has sent
     #[arg(long)]
     share_cache_across_keys: bool,
+    /// The web pages that may call the server, as ["https://chat.example"] or ["*"] [default: none]
+    #[arg(long, value_name = "JSON", value_parser = origins)]
+    allowed_origins: Vec<Origins>,
+    /// Log no line of throughput, queue and hits while busy
+    #[arg(long)]
+    disable_log_stats: bool,
     /// How long a client may be idle, or stall while it sends or reads
     #[arg(long, value_name = "SECONDS", default_value_t = ApiOptions::default().client_timeout.as_secs() as usize, value_parser = count(1..=86_400))]
     client_timeout: usize,
@@ -40,6 +47,9 @@ pub(super) struct ApiArgs {
     /// Sampling defaults: auto reads the model's generation_config.json, DIR another's, and vllm none
     #[arg(long, value_name = "auto|vllm|DIR", default_value = "auto", help_heading = "Chat")]
     generation_config: String,
+    /// Makes the requests that have no seed give the same answers in each run, if they come in the same order [default: random]
+    #[arg(long, value_name = "N", help_heading = "Chat")]
+    seed: Option<u64>,
     /// A Jinja template, in place of the model's own
     #[arg(long, value_name = "FILE", help_heading = "Chat")]
     chat_template: Option<PathBuf>,
@@ -59,6 +69,23 @@ pub(super) struct ApiArgs {
 
 fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
+}
+
+#[derive(Clone)]
+struct Origins(Vec<String>);
+
+/// A JSON list or one origin, spelled as a browser sends it.
+fn origins(text: &str) -> Result<Origins> {
+    let list =
+        if text.starts_with('[') { serde_json::from_str(text)? } else { vec![text.to_owned()] };
+    let origin = |text: String| match Url::parse(&text) {
+        _ if text == "*" => Ok(text),
+        Ok(url) if url.has_host() && url.path().len() <= 1 && !text.contains(['*', ',']) => {
+            Ok(url.as_str().trim_end_matches('/').to_owned())
+        }
+        _ => anyhow::bail!("`{text}` is not * or an origin such as https://chat.example"),
+    };
+    list.into_iter().map(origin).collect::<Result<_>>().map(Origins)
 }
 
 impl ApiArgs {
@@ -83,6 +110,10 @@ impl ApiArgs {
         options.shutdown_timeout = Duration::from_secs(self.shutdown_timeout as u64);
         options.max_connections = self.max_connections;
         options.response_store_bytes = self.response_store_mib << 20;
+        options.allowed_origins =
+            self.allowed_origins.iter().flat_map(|list| list.0.clone()).collect();
+        options.log_stats = !self.disable_log_stats;
+        options.seed = self.seed;
         options.call_format = self.tool_call_parser;
         options.reasoning_format = self.reasoning_parser;
         options.template_variables = self.default_chat_template_kwargs.clone().unwrap_or_default();

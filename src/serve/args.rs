@@ -12,6 +12,7 @@ use super::machine_args::MachineArgs;
 use crate::cluster_args::ClusterArgs;
 use crate::engine_args::{EngineArgs, count};
 use crate::layout_args::LayoutArgs;
+use crate::vllm::VllmArgs;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,9 +34,9 @@ pub(crate) struct Args {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8000)]
     pub(super) port: u16,
-    /// The name that clients ask for [default: MODEL]
+    /// The names that clients ask for; answers and metrics have the first [default: MODEL]
     #[arg(long, value_name = "NAME")]
-    pub(super) served_model_name: Option<String>,
+    pub(super) served_model_name: Vec<String>,
     /// Take the tokenizer and chat template from another model
     #[arg(long, value_name = "MODEL")]
     pub(super) tokenizer: Option<String>,
@@ -45,6 +46,12 @@ pub(crate) struct Args {
     /// Requests that may wait; further ones get a 429
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().max_queued, value_parser = count(0..=1 << 20))]
     pub(super) max_queued_requests: usize,
+    /// Reuse the cached prefixes of prompts, which is the default
+    #[arg(long, conflicts_with = "no_enable_prefix_caching")]
+    enable_prefix_caching: bool,
+    /// Let no request reuse the blocks of another
+    #[arg(long)]
+    pub(super) no_enable_prefix_caching: bool,
     #[arg(long = grammar_trial::FLAG, hide = true)]
     pub(super) try_grammar: bool,
     #[command(flatten)]
@@ -57,6 +64,8 @@ pub(crate) struct Args {
     pub(super) machine: MachineArgs,
     #[command(flatten)]
     pub(super) layout: LayoutArgs,
+    #[command(flatten)]
+    pub(super) vllm: VllmArgs,
 }
 
 /// The one that `--tokenizer` names.

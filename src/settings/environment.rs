@@ -1,9 +1,10 @@
 //! `TERRACE_MAX_MODEL_LEN` for `--max-model-len`, and so on.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Command;
 
 use super::setting::{Setting, find, key, nearest};
+use crate::vllm;
 
 const PREFIX: &str = "TERRACE_";
 /// Those that stand for no flag.
@@ -24,6 +25,10 @@ pub(super) fn read(root: &Command, command: &Command) -> Result<Vec<Setting>> {
             if !is_service_link && (!value.is_empty() || key == "api-key") {
                 settings.push(Setting { key, values: vec![value], origin });
             }
+        } else if let (Err(refusal), "serve") = (vllm::refused::check(&key), command.get_name())
+            && !value.is_empty()
+        {
+            return Err(refusal).context(origin);
         } else if let Some((edits @ 1.., meant)) = nearest(&key, all())
             && edits <= (key.len() / 5).max(1)
         {

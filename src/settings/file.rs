@@ -7,7 +7,7 @@ use clap::Command;
 use toml::{Table, Value};
 
 use super::setting::{CONFIG, Setting, find, is_configurable, key, nearest};
-use crate::output;
+use crate::{output, vllm};
 
 const VERSION: i64 = 1;
 
@@ -45,7 +45,7 @@ fn parse(text: &str) -> Result<Table> {
     let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-        anyhow!("line {line} is not valid TOML: {}", error.message())
+        anyhow!("line {line} is not valid TOML (key = \"value\"): {}", error.message())
     })?;
     match table.remove("version") {
         None | Some(Value::Integer(VERSION)) => Ok(table),
@@ -67,6 +67,7 @@ fn settings(
     for (written, value) in table {
         let (key, origin) = (written.replace('_', "-"), format!("{place}: `{written}`"));
         if !flags.contains(&key.as_str()) {
+            vllm::refused::check(&key).context(place.to_owned())?;
             let known = flags.iter().chain(others).copied();
             match nearest(key.trim_start_matches('-').to_lowercase().as_str(), known) {
                 Some((_, meant)) => {

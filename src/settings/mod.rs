@@ -57,7 +57,9 @@ pub(crate) fn apply(root: &Command, mut arguments: Vec<OsString>) -> Result<Vec<
         for setting in layer {
             let arg = find(command, &setting.key).expect("a setting is for this command");
             if !decided[..above].iter().any(|other| overrules(command, other, arg)) {
-                added.extend(setting.arguments(arg).map_err(|e| e.context(setting.origin))?);
+                added.extend(
+                    setting.arguments(command, arg).map_err(|e| e.context(setting.origin))?,
+                );
                 decided.push(arg);
             }
         }

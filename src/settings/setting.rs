@@ -18,14 +18,17 @@ pub(super) struct Setting {
 }
 
 impl Setting {
-    pub(super) fn arguments(&self, arg: &Arg) -> Result<Vec<String>> {
+    pub(super) fn arguments(&self, command: &Command, arg: &Arg) -> Result<Vec<String>> {
         let is_list = matches!(arg.get_action(), ArgAction::Append);
         ensure!(is_list || self.values.len() == 1, "expected one value, not a list");
         let flag = format!("--{}", self.key);
         if !arg.get_action().takes_values() {
             return match self.values[0].to_lowercase().as_str() {
                 "true" | "1" => Ok(vec![flag]),
-                "false" | "0" => Ok(Vec::new()),
+                "false" | "0" => {
+                    let opposite = find(command, &format!("no-{}", self.key));
+                    Ok(opposite.iter().map(|arg| format!("--{}", key(arg))).collect())
+                }
                 other => Err(anyhow!("expected true or false, not `{other}`")),
             };
         }

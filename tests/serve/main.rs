@@ -36,6 +36,7 @@ mod text;
 mod tiers;
 mod tolerance;
 mod tools;
+mod vllm;
 
 use std::io::Write;
 

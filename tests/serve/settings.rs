@@ -9,7 +9,7 @@ use crate::client::with;
 use crate::process::{Served, TINY, terrace};
 
 /// A command that runs in a folder with this `terrace.toml`.
-fn configured(toml: &str, arguments: &str) -> (Command, TempDir) {
+pub(crate) fn configured(toml: &str, arguments: &str) -> (Command, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("terrace.toml"), toml).unwrap();
     let mut command = terrace(arguments);

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::process::{TINY, shape, terrace};
 
 #[track_caller]
-fn assert_refused(flags: &str, cause: &str) {
+pub(crate) fn assert_refused(flags: &str, cause: &str) {
     let output = terrace(&format!("serve --backend cpu --port 0 {flags}")).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     let lines: Vec<_> = log.lines().filter(|line| !line.contains(" INFO ")).collect();

@@ -31,6 +31,8 @@ use crate::transfer::CudaDevice;
 const LOGIT_ROWS: usize = 256;
 /// The share of free memory that the KV pool takes, unless another size is asked for.
 const DEFAULT_KV_SHARE: f64 = 0.9;
+/// The most that it takes for a share of the whole memory. Graphs need the rest.
+const MAX_KV_SHARE: f64 = 0.98;
 /// The room for a packet at first. It grows if one needs more.
 const PACKET_BYTES: usize = 1 << 20;
 
@@ -111,11 +113,12 @@ impl CudaBackend {
         let share = free.saturating_sub((tenants - 1) * model) / tenants;
         let block_bytes = Bytes(ops.pool.block_bytes as u64);
         let groups = ops.pool.groups;
-        let blocks = capacity.blocks(
-            block_bytes,
-            groups,
-            Bytes((share as f64 * DEFAULT_KV_SHARE) as u64),
-        )?;
+        let default = match gpu.memory_share {
+            Some(part) => (gpu.total_memory()? as f64 * part - model as f64)
+                .clamp(0.0, share as f64 * MAX_KV_SHARE),
+            None => share as f64 * DEFAULT_KV_SHARE,
+        };
+        let blocks = capacity.blocks(block_bytes, groups, Bytes(default as u64))?;
         let cache_bytes = Bytes(block_bytes.0.saturating_mul(blocks.into()));
         if cache_bytes.0 > share {
             return Err(BackendError(format!(

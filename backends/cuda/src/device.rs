@@ -35,6 +35,8 @@ pub struct Gpu {
     pub(crate) libraries: Libraries,
     /// The backends that have yet to be loaded onto it, the next included.
     pub(crate) tenants: usize,
+    /// The share of its memory that the next backend fills, if that was asked for.
+    pub(crate) memory_share: Option<f64>,
 }
 
 impl Gpu {
@@ -71,6 +73,7 @@ impl Gpu {
             target: Target { arch, hopper: arch == 90, shared_bytes },
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             tenants: 1,
+            memory_share: None,
         })
     }
 
@@ -78,6 +81,11 @@ impl Gpu {
     pub fn for_worker(&self, later: usize) -> Result<Self> {
         let stream = self.context().new_stream().during("creating a stream")?;
         Ok(Self { stream, tenants: later + 1, ..self.clone() })
+    }
+
+    /// The same GPU, for a backend whose weights and default KV pool take this share of its memory.
+    pub fn with_memory_share(self, memory_share: Option<f64>) -> Self {
+        Self { memory_share, ..self }
     }
 
     /// Lets copies from `other` bypass the host, if the two are linked.
@@ -91,6 +99,10 @@ impl Gpu {
 
     pub(crate) fn free_memory(&self) -> Result<u64> {
         Ok(self.context().mem_get_info().during("measuring free memory")?.0 as u64)
+    }
+
+    pub(crate) fn total_memory(&self) -> Result<u64> {
+        Ok(self.context().mem_get_info().during("measuring memory")?.1 as u64)
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {

@@ -45,7 +45,7 @@ pub(super) async fn parse_and_hold<T: Send + 'static>(
         let mut fields = Fields::parse(&bytes, tenant)?;
         drop(bytes);
         match fields.take::<String>("model")? {
-            Some(model) if model != app.model => Err(ApiError::unknown_model(&model, &app.model)),
+            Some(model) if !app.serves(&model) => Err(ApiError::unknown_model(&model, &app.model)),
             _ => Ok((parse(&app, &mut fields)?, held)),
         }
     });

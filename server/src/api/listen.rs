@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use hyper::server::conn::http1;
@@ -21,6 +21,8 @@ use super::write_timeout::WriteTimeout;
 const BUFFER_BYTES: usize = 64 << 10;
 /// How often histograms fold in their samples, which would pile up if nothing scraped them.
 const METRICS_UPKEEP: Duration = Duration::from_secs(5);
+/// How often a busy server logs what it does.
+const STATS_INTERVAL: Duration = Duration::from_secs(5);
 /// How long requests that were cut off have to hear of it.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
@@ -47,7 +49,20 @@ pub(super) async fn serve(
     tokio::select! {
         () = accept(&app, router, listener, &closing) => {}
         () = upkeep => {}
+        () = log_stats(&app), if app.options.log_stats => {}
         () = end => {}
+    }
+}
+
+async fn log_stats(app: &App) {
+    loop {
+        let start = Instant::now();
+        sleep(STATS_INTERVAL).await;
+        if let Some(stats) = app.frontend.worker.core.ask(|core| core.stats()).await
+            && let Some(line) = app.frontend.metrics.activity.line(start.elapsed(), &stats)
+        {
+            tracing::info!("{line}");
+        }
     }
 }
 

@@ -18,6 +18,7 @@ mod keys;
 mod listen;
 mod messages;
 mod options;
+mod origins;
 mod params;
 mod pieces;
 mod prompts;
@@ -71,6 +72,7 @@ impl Server {
             reasoning_format: options.reasoning_format,
             template_variables: options.template_variables.clone(),
             grammar_trial: options.grammar_trial.clone(),
+            prefix_caching: options.prefix_caching,
             isolates_keys: options.keys.are_isolated(),
         };
         Ok(Self(Arc::new(App {
@@ -80,6 +82,7 @@ impl Server {
             options,
             started: jiff::Timestamp::now().as_second(),
             bodies: Budget::default(),
+            seeds_drawn: 0.into(),
         })))
     }
 
@@ -126,11 +129,13 @@ fn router(app: Arc<App>) -> Router {
         .route(peer::ROUTE, get(handoff::connect))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
+        .route("/version", get(status::version))
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
         .fallback(unknown(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(middleware::from_fn_with_state(app.clone(), gate::pass))
         .layer(middleware::from_fn(error::reshape))
+        .layer(middleware::from_fn_with_state(app.clone(), origins::allow))
         .with_state(app)
 }

@@ -13,6 +13,16 @@ use crate::{CallFormat, GrammarTrial, ReasoningFormat};
 pub struct ApiOptions {
     /// Who may use it.
     pub keys: ApiKeys,
+    /// The origins of the web pages that may use it; `*` stands for all.
+    pub allowed_origins: Vec<String>,
+    /// Further names that clients may ask for the model by.
+    pub other_names: Vec<String>,
+    /// Whether a request may reuse the blocks of another.
+    pub prefix_caching: bool,
+    /// Decides the seeds of the requests that have none, which are otherwise random.
+    pub seed: Option<u64>,
+    /// Whether to log throughput, queue and hits while busy.
+    pub log_stats: bool,
     /// How long a client may be idle, or take over sending a request, or leave an answer unread.
     pub client_timeout: Duration,
     /// How long requests in progress may go on once it is told to stop.
@@ -37,6 +47,11 @@ impl Default for ApiOptions {
     fn default() -> Self {
         Self {
             keys: ApiKeys::default(),
+            allowed_origins: Vec::new(),
+            other_names: Vec::new(),
+            prefix_caching: true,
+            seed: None,
+            log_stats: true,
             client_timeout: Duration::from_secs(60),
             shutdown_timeout: Duration::from_secs(25),
             max_connections: 16_384,

@@ -1,6 +1,7 @@
 //! The fields that decide how tokens are sampled.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 
 use terrace_scheduler::{Sampling, TokenId};
 
@@ -24,9 +25,17 @@ pub(super) fn take(app: &App, fields: &mut Fields) -> ApiResult<Sampling> {
         min_p,
         top_k: (top_k > 0).then_some(top_k as usize),
         top_p,
-        seed: seed.map_or_else(rand::random, |seed| seed as u64),
+        seed: seed.map_or_else(|| draw_seed(app), |seed| seed as u64),
         ..Sampling::default()
     })
+}
+
+fn draw_seed(app: &App) -> u64 {
+    let Some(seed) = app.options.seed else { return rand::random() };
+    // Choices take the seeds that follow their request's, so those of two requests must lie apart.
+    let index = app.seeds_drawn.fetch_add(1, Ordering::Relaxed);
+    let hash = blake3::hash([seed, index].map(u64::to_le_bytes).as_flattened());
+    u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
 }
 
 fn logit_bias(app: &App, fields: &mut Fields) -> ApiResult<Vec<(TokenId, f32)>> {

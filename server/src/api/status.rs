@@ -1,4 +1,4 @@
-//! The routes that describe the server: `/v1/models`, `/health` and `/metrics`.
+//! The routes that describe the server: `/v1/models`, `/version`, `/health` and `/metrics`.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,7 +14,12 @@ use super::app::App;
 use super::error::{ApiError, ApiResult};
 
 pub(super) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [card(&app)]}))
+    let cards: Vec<_> = app.names().map(|name| card(&app, name)).collect();
+    Json(json!({"object": "list", "data": cards}))
+}
+
+pub(super) async fn version() -> Json<Value> {
+    Json(json!({"version": env!("CARGO_PKG_VERSION")}))
 }
 
 pub(super) async fn model(
@@ -22,8 +27,8 @@ pub(super) async fn model(
     name: Result<Path<String>, PathRejection>,
 ) -> ApiResult<Json<Value>> {
     let Path(name) = name.map_err(|error| ApiError::invalid("model", error))?;
-    match name == app.model {
-        true => Ok(Json(card(&app))),
+    match app.serves(&name) {
+        true => Ok(Json(card(&app, &name))),
         false => Err(ApiError::unknown_model(&name, &app.model)),
     }
 }
@@ -42,9 +47,9 @@ pub(super) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     )
 }
 
-fn card(app: &App) -> Value {
+fn card(app: &App, name: &str) -> Value {
     json!({
-        "id": app.model,
+        "id": name,
         "object": "model",
         "created": app.started,
         "owned_by": "terrace",

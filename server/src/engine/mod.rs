@@ -5,6 +5,7 @@ mod gpus;
 mod memory;
 mod models;
 mod options;
+mod summary;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -104,6 +105,7 @@ impl Engine {
         for ((model, _), rank) in models.iter().zip(&ranks) {
             stores.push(open_tiers(&**model, rank, disks.get(stores.len()).cloned())?);
         }
+        summary::log(&info, options.kv_dtype, &ranks);
         // Several workers lend to each other; one alone lends to other processes.
         let for_peers = match &mut ranks[..] {
             [only] => std::mem::take(&mut only.tiers.lent_blocks),

@@ -66,6 +66,12 @@ pub(super) fn load_models(
     let (max_tokens, max_seqs) = if on_cpu { CPU_BATCH } else { GPU_BATCH };
     let max_tokens = options.max_num_batched_tokens.unwrap_or(max_tokens);
 
+    if options.gpu_memory_utilization.is_some() && (on_cpu || options.kv_device.is_some()) {
+        tracing::warn!(
+            "--gpu-memory-utilization has no effect on a CPU or beside --kv-device, which sizes the KV cache"
+        );
+    }
+
     let available = memory::available();
     let fit = |weights: Bytes, block_bytes: Bytes, groups: CacheGroups| {
         let least_rows = max_model_len.min(LEAST_DEVICE_TOKENS).div_ceil(block_size);
@@ -102,6 +108,10 @@ pub(super) fn load_models(
             Box::new(CpuBackend::load(&weights, &capacity, cpu)?)
         } else {
             let gpu = gpus[worker % gpus.len()].for_worker((workers - 1 - worker) / gpus.len())?;
+            let sharing = (worker % gpus.len()..workers).step_by(gpus.len()).count();
+            let gpu = gpu.with_memory_share(
+                options.gpu_memory_utilization.map(|share| share / sharing as f64),
+            );
             Box::new(CudaBackend::load(gpu, &weights, &capacity)?)
         };
         let info = model.info();

@@ -58,6 +58,8 @@ pub struct EngineOptions {
     pub block_size: usize,
     /// The size of the KV pool.
     pub kv_device: Option<Size>,
+    /// Without that size, the share of a GPU's memory that its workers fill, weights included.
+    pub gpu_memory_utilization: Option<f64>,
     /// Its precision.
     pub kv_dtype: KvDtype,
     /// Threads of the CPU backend, for each worker.
@@ -78,6 +80,7 @@ impl Default for EngineOptions {
             max_queued: 2048,
             block_size: 16,
             kv_device: None,
+            gpu_memory_utilization: None,
             kv_dtype: KvDtype::Auto,
             threads: None,
             round_like_cuda: false,

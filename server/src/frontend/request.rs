@@ -90,8 +90,13 @@ impl GenerationRequest {
         }
         self.check_choices(frontend)?;
         self.check_logprobs()?;
-        let hasher = frontend.namespace.hasher(self.params.cache_salt.as_deref());
-        let hasher = hasher.for_tenant(self.params.tenant);
+        let hasher = || {
+            // A salt that no other prompt has turns reuse off.
+            let unique =
+                (!frontend.options.prefix_caching).then(|| rand::random::<u128>().to_string());
+            let salt = unique.as_deref().or(self.params.cache_salt.as_deref());
+            frontend.namespace.hasher(salt).for_tenant(self.params.tenant)
+        };
         let mut prompts = Vec::new();
         for index in 0..self.prompts.len() {
             let stopping = Stopping {
@@ -101,7 +106,7 @@ impl GenerationRequest {
             };
             // A request may wait long, so it keeps one copy of its tokens, and text only to echo it.
             let Prompt { tokens, text } = &mut self.prompts[index];
-            let content = Content::from_tokens(tokens.to_vec(), hasher);
+            let content = Content::from_tokens(tokens.to_vec(), hasher());
             *tokens = content.tokens().expect("it was made from tokens").clone();
             text.take_if(|_| !self.echo);
             prompts.push((content, stopping));

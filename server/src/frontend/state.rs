@@ -27,6 +27,7 @@ pub(crate) struct FrontendOptions {
     pub(crate) reasoning_format: Option<ReasoningFormat>,
     pub(crate) template_variables: Map<String, Value>,
     pub(crate) grammar_trial: Option<GrammarTrial>,
+    pub(crate) prefix_caching: bool,
     /// Whether each API key has a cache namespace of its own.
     pub(crate) isolates_keys: bool,
 }

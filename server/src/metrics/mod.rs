@@ -1,5 +1,6 @@
 //! The Prometheus metrics. Those that vLLM also has keep its names, for gateways and dashboards.
 
+mod activity;
 mod cache;
 mod register;
 
@@ -8,12 +9,14 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use terrace_kvcache::Bytes;
 use terrace_scheduler::Limits;
 
+use self::activity::Activity;
 use self::cache::CacheMetrics;
 use self::register::{BUCKETS, described_counter, described_gauge, described_histogram};
 
 /// Handles into a registry of this server's own.
 pub(crate) struct Metrics {
     pub(crate) registry: PrometheusHandle,
+    pub(crate) activity: Activity,
     pub(crate) waiting: Gauge,
     pub(crate) running: Gauge,
     pub(crate) cache_usage: Gauge,
@@ -63,6 +66,7 @@ impl Metrics {
             };
             Self {
                 registry: recorder.handle(),
+                activity: Activity::default(),
                 waiting: described_gauge(
                     "vllm:num_requests_waiting",
                     "Requests in the queue.",

@@ -174,18 +174,22 @@ impl Client {
                 metrics.queue_time.record(now - self.queued);
                 metrics.cache_queries.increment(self.prompt_tokens);
                 metrics.cache_hits.increment(cached_tokens as u64);
-                for tier in Tier::ALL {
+                metrics.activity.looked_up.add(self.prompt_tokens);
+                for (tier, recent) in Tier::ALL.into_iter().zip(&metrics.activity.hits) {
+                    recent.add(hit_tokens[tier] as u64);
                     metrics.cache.hit_tokens[tier].increment(hit_tokens[tier] as u64);
                 }
             }
             Event::PromptLogprobs(_) => {}
             Event::Token(_) => {
                 metrics.generation_tokens.increment(1);
+                metrics.activity.generated.add(1);
                 match self.last_token.replace(now) {
                     Some(last) => metrics.inter_token.record(now - last),
                     None => {
                         metrics.first_token.record(now - self.arrived);
                         metrics.prompt_tokens.increment(self.prompt_tokens);
+                        metrics.activity.prompt.add(self.prompt_tokens);
                     }
                 }
             }
