@@ -187,7 +187,7 @@ impl<R: AsRef<Report>> Stages<R> {
             return format!("There is no stage at which {goal} and the server kept up.");
         };
         format!(
-            "The highest load at which {goal} is {level}: {:.2} requests and {:.0} output tokens a \
+            "The highest load at which {goal} is {level}: {:.2} requests and {:.1} output tokens a \
              second.",
             best.requests_per_s, best.output_tokens_per_s
         )

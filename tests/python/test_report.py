@@ -143,3 +143,19 @@ def test_names_from_files_stay_text(show: Show, tmp_path: Path) -> None:
         assert page.locator("img, script").count() == 0
         assert HOSTILE in page.title() and HOSTILE in page.locator("td").all_inner_texts()
     assert any(HOSTILE in words for words in page.locator("svg text").all_text_contents())
+
+
+@pytest.mark.parametrize("command", ["simulate", "replay"])
+def test_stages_show_latency_against_throughput(
+    show: Show, spawn: Callable[..., subprocess.Popen], command: str
+) -> None:
+    side = ["--model", "Qwen3-8B", "--hardware", "h100"]
+    if command == "replay":
+        serve = [TERRACE, "serve", *side[1:], "--backend", "timing", "--port", "0"]
+        side = ["--url", spawn(serve, stdout=subprocess.PIPE).stdout.readline().split()[-1]]
+    load = "--concurrency 2,8,32 --max-think 0 --warmup 0.5 --duration 2 --ttft-ms 60000"
+    page = show(command, TRACE, *side, *load.split())
+    assert "is --concurrency 32:" in page.inner_text("h1")
+    assert page.locator("table").first.locator("tbody tr").count() == 3
+    assert_drawn(page, ["output tokens a second", "% of requests within"])
+    assert page.locator(".table").first.evaluate("box => box.scrollWidth <= box.clientWidth")

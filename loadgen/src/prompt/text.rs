@@ -1,7 +1,7 @@
 //! Sends the words that a trace holds.
 //!
-//! The first pass that a server gets is sent word for word, with a `cache_salt` that keeps it from
-//! the cache of earlier runs. Not every server takes a salt, so later passes also start with a mark.
+//! The first pass is sent word for word, with a `cache_salt` that keeps it from the cache of earlier
+//! runs. Not every server heeds a salt, so text that it may have seen also starts with a mark.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -52,8 +52,8 @@ pub(crate) struct Texts {
     pub(crate) seed: u64,
     /// Whether the first pass is to hit the cache of other runs.
     pub(crate) reuses_cache: bool,
-    /// Whether no run before this one has sent the text to these servers.
-    pub(crate) is_first_run: bool,
+    /// Whether the salt alone is not trusted to keep the first pass from that cache.
+    pub(crate) marks_first_pass: bool,
     /// The user's fields, which replace the trace's.
     pub(crate) extra_body: Map<String, Value>,
 }
@@ -72,7 +72,7 @@ impl Texts {
                 write!(out, r#""{key}":{json},"#).expect("a Vec grows");
             }
         }
-        let is_marked = pass > 0 || !(self.is_first_run || self.reuses_cache);
+        let is_marked = pass > 0 || self.marks_first_pass && !self.reuses_cache;
         let first = |json: &str, pointer: &str| match is_marked {
             true => marked(json, pointer, salt),
             false => json.to_owned(),

@@ -194,7 +194,9 @@ impl Replay {
             endpoint: self.clients[0].endpoint(),
             seed,
             reuses_cache: self.settings.prompt_seed.is_some(),
-            is_first_run: !self.has_run.swap(true, Ordering::Relaxed),
+            // llama.cpp is known to ignore a salt.
+            marks_first_pass: self.has_run.swap(true, Ordering::Relaxed)
+                || self.served.iter().any(|served| served.is_llama_cpp),
             extra_body: self.settings.extra_body.clone(),
         });
         let total = workload.duration().is_none().then(|| workload.trace().requests().len() as u64);

@@ -169,7 +169,7 @@ async fn cached_tokens_are_read_under_the_names_of_llama_cpp_and_deepseek() {
 }
 
 #[tokio::test]
-async fn llama_cpps_own_routes_give_a_chat_its_exact_length() {
+async fn llama_cpp_counts_tokens_by_its_own_routes_and_gets_a_mark_for_a_salt() {
     // A token for each word, and a template of three before the message and two after it.
     let ids = |text: &str| -> Vec<u32> {
         let id =
@@ -195,8 +195,14 @@ async fn llama_cpps_own_routes_give_a_chat_its_exact_length() {
         settings: settings(wire::serve(|socket| socket, script).unwrap()),
         ..Server::quick()
     };
-    let report = server.chat().run(Trace::uniform(2, 40, 1).unwrap()).await;
+    let mut server = server.chat();
+    let report = server.run(Trace::uniform(2, 40, 1).unwrap()).await;
     // The scripted usage leaves the template out.
     assert_eq!((report.input_tokens, report.expected_cached_tokens), (2 * 35, 3));
     assert_warns(&report, "--shrink-to 30");
+
+    let requests = with_text(&mut server, &[json!({"prompt": "one two", "max_tokens": 1})]);
+    assert_eq!(server.run(requests.clone()).await.input_tokens, 3);
+    server.settings.prompt_seed = Some(0);
+    assert_eq!(server.run(requests).await.input_tokens, 2);
 }

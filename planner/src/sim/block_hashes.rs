@@ -50,7 +50,8 @@ fn key(serial: u64) -> u64 {
     mix(mix(run)).rotate_left(32).wrapping_add(within << 57 | within)
 }
 
-/// A block's id, counting on through the passes, and its position in its prompt, unless it is a request's own.
+/// A block's id, counting on through the passes, and its position in its prompt, unless it is a
+/// request's own.
 pub(super) fn origin(hash: &BlockHash) -> Option<(usize, u32)> {
     let bytes = hash.to_bytes();
     let word = |index: usize| u64::from_le_bytes(std::array::from_fn(|at| bytes[8 * index + at]));

@@ -11,12 +11,19 @@ use super::block_hashes;
 use super::observer::Observer;
 
 /// The numbers of a run's requests, in the order in which they reached the scheduler.
-#[derive(Default)]
-pub(super) struct Rehearsal(pub(super) Vec<usize>);
+pub(super) struct Rehearsal<'a> {
+    pub(super) order: Vec<usize>,
+    /// That of the run itself, who may interrupt.
+    pub(super) observer: &'a dyn Observer,
+}
 
-impl Observer for Rehearsal {
+impl Observer for Rehearsal<'_> {
+    fn is_interrupted(&self) -> bool {
+        self.observer.is_interrupted()
+    }
+
     fn entered(&mut self, request: usize) {
-        self.0.push(request);
+        self.order.push(request);
     }
 }
 

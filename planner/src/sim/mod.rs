@@ -64,7 +64,10 @@ pub fn simulate_what_if(
     clients.caches_answers = deployment.profile.measured.is_some() || keeps_checkpoints;
     let mut core = Scheduler::new(config);
     if what_if.oracle {
-        let future = Arc::new(Future::new(workload, &order(deployment, workload, settings)?));
+        let future = Arc::new(Future::new(
+            workload,
+            &order(deployment, workload, settings, clients.observer)?,
+        ));
         core.foresee(&(future.clone() as Arc<dyn Oracle>));
         clients.future = Some(future);
     }
@@ -122,11 +125,12 @@ fn order(
     deployment: &Deployment,
     workload: &Workload,
     settings: &Settings,
+    observer: &dyn Observer,
 ) -> Result<Vec<usize>, PlannerError> {
     if workload.duration().is_none() {
         return Ok((0..workload.trace().requests().len()).collect());
     }
-    let mut rehearsal = Rehearsal::default();
+    let mut rehearsal = Rehearsal { order: Vec::new(), observer };
     simulate(deployment, &workload.clone().lengthened(2), settings, &mut rehearsal)?;
-    Ok(rehearsal.0)
+    Ok(rehearsal.order)
 }

@@ -47,7 +47,7 @@ pub(crate) fn format_of(first: &Object) -> Option<Format> {
 }
 
 pub(crate) fn begin(format: Format, first: &Object, scan: &mut Scan) {
-    let timed = format == Format::Requests && first.value(TIME_KEY).is_some();
+    let timed = format == Format::Requests && first.json(TIME_KEY).is_some();
     scan.describe(format, timed, Some(scan.options.block_size.unwrap_or(BLOCK_SIZE)));
     let what = match scan.options.keep_text {
         true => "the text is sent, and measured for its lengths and shared prefixes",
@@ -171,6 +171,10 @@ pub(crate) fn read_request(line: &Object, scan: &mut Scan) -> Result<(), Problem
         span(number * unit.unwrap_or(1e3)).ok_or_else(|| Fault::is_not(text, "a time"))
     };
     let at = scan.origin().timed.then(|| line.required(TIME_KEY, time)).transpose()?;
+    if at.is_none() && line.value(TIME_KEY).is_some() {
+        let reason = "this request has a time, and the first of the file has none";
+        return Err(Fault::Bad(reason.into()).at(line.place(TIME_KEY)));
+    }
     if line.value("session_id").is_some() {
         scan.tally(
             "requests with a session_id, each read as a whole prompt by itself",

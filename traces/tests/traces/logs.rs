@@ -376,5 +376,8 @@ fn plain_requests_may_have_times_and_a_log_with_counts_of_its_own_is_not_taken_f
     let (trace, origin) = read(jsonl(&[request(0.into()), request(250.into())]));
     assert_eq!((origin.format, rows(&trace)), (Format::Requests, vec![(0, 2, 3), (250_000, 2, 3)]));
     assert_says(&error(request(0.25.into()).to_string()), &["--time-unit"]);
+    let late = jsonl(&[json!({"prompt": "hi"}), request(5.into())]);
+    assert_says(&error(late), &["line 2", "the first of the file has none"]);
+    assert_says(&error(request(Value::Null).to_string()), &["timestamp", "missing"]);
     assert_says(&error(r#"{"prompt":"hi","prompt_len":1,"answer_len":2}"#), &["--columns"]);
 }
