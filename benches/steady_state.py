@@ -95,10 +95,14 @@ def rack(setup: Setup) -> bool:
 
 
 def agreement(setup: Setup) -> bool:
-    """One steady-state command, over HTTP against the timing backend and simulated."""
+    """One steady-state command, over HTTP against the timing backend and simulated.
+
+    The load leaves the workers room. Near saturation, steps that are 0.5% slower move the median
+    TTFT of a short simulation by 30%, and no two runs agree. Here 1% moves no figure by 10%.
+    """
     flags = (
-        "--concurrency 32 --shrink-to 32000 --max-think 2 --max-output 100 "
-        "--warmup-requests 2 --warmup 10 --duration 120"
+        "--concurrency 32 --shrink-to 32000 --max-think 10 "
+        "--warmup-requests 2 --warmup 20 --duration 300"
     )
     load = [str(setup.conversations), *flags.split()]
     with serving(setup.terrace, *WORKERS.split(), "--backend", "timing") as url:

@@ -144,7 +144,7 @@ impl Load {
     }
 }
 
-/// Checks that the load can fill its window, and warns if it cannot keep its users busy.
+/// Checks that the load can fill its window, and warns if it will be lower than was asked for.
 fn check_window(workload: &mut Workload, conversations: usize) -> Result<(), Invalid> {
     let refuse = |reason: &str| Err(Invalid(reason.into()));
     match (workload.users, workload.duration) {
@@ -158,6 +158,17 @@ fn check_window(workload: &mut Workload, conversations: usize) -> Result<(), Inv
             "all requests of the trace arrive at once, so --duration cannot loop its clock; pass \
              --rate R or --concurrency N",
         ),
+        (None, Some(duration)) if workload.rate.is_some() => {
+            let (ramp, window) = (ramp(workload), workload.window_after(Duration::ZERO));
+            if ramp > window.start + duration / 10 {
+                let seconds = ramp.as_secs_f64().ceil();
+                workload.warnings.push(format!(
+                    "conversations are long, so requests come near --rate only after {seconds} s; \
+                     pass --warmup {seconds}, or cut the pauses with --max-think"
+                ));
+            }
+            Ok(())
+        }
         (Some(users), None) if users > conversations => {
             if conversations < workload.trace.requests().len() {
                 workload.warnings.push(format!(
@@ -169,4 +180,18 @@ fn check_window(workload: &mut Workload, conversations: usize) -> Result<(), Inv
         }
         _ => Ok(()),
     }
+}
+
+/// The time that nine in ten requests spend in the pauses of their conversation before they are due.
+/// Conversations that start at a rate take at least so long to send nine tenths of it.
+fn ramp(workload: &Workload) -> Duration {
+    let requests = workload.trace.requests();
+    let mut paused: Vec<Duration> = Vec::with_capacity(requests.len());
+    for request in requests {
+        paused.push(request.follows.map_or(Duration::ZERO, |follows| {
+            let gap = (request.arrival - requests[follows.request].arrival).min(workload.max_think);
+            paused[follows.request].saturating_add(workload.think(request).unwrap_or(gap))
+        }));
+    }
+    *paused.select_nth_unstable(requests.len() * 9 / 10).1
 }

@@ -176,6 +176,17 @@ fn without_a_duration_a_short_trace_is_played_once_and_says_so() {
 }
 
 #[test]
+fn a_rate_that_long_conversations_reach_late_names_the_warmup_that_it_needs() {
+    let load = |warmup_s| window(warmup_s, 100.0, even(20.0));
+    let warnings =
+        |warmup_s| load(warmup_s).workload(conversations(1, 20, 10.0)).unwrap().warnings().join("");
+    assert!(warnings(0.0).contains("pass --warmup 180,"), "{}", warnings(0.0));
+    assert_eq!(warnings(180.0), "");
+    let sent = |warmup_s| run(conversations(1, 20, 10.0), &load(warmup_s), ms(1)).report.requests;
+    assert!(sent(0.0) < 1000 && sent(180.0) > 1950, "{} and {}", sent(0.0), sent(180.0));
+}
+
+#[test]
 fn users_do_not_spin_on_a_server_that_is_gone() {
     let refuse = |outcome: &mut Outcome| {
         outcome.end = outcome.sent;
