@@ -15,8 +15,9 @@ use crate::workload::Workload;
 
 /// How many bytes of first turns wait at most, and again how many of later turns.
 const AHEAD_BYTES: usize = 128 << 20;
-/// A body counts as at least this large, which keeps short prompts to 4,096 ahead.
-const LEAST_BYTES: usize = AHEAD_BYTES / 4096;
+/// How many first turns wait at most: for a burst on the clock, and for users, who start one by one.
+const AHEAD_ON_CLOCK: usize = 4096;
+const AHEAD_OF_USERS: usize = 256;
 
 /// The bodies of one run.
 pub(super) struct Bodies {
@@ -107,7 +108,7 @@ impl Bodies {
         }
         shelf.awaited.remove(&number);
         let body = shelf.ready.remove(&number);
-        shelf.bytes[kind] -= body.as_ref().map_or(0, room);
+        shelf.bytes[kind] -= body.as_ref().map_or(0, |body| self.room(number, body));
         // Waking the builder for each short body would cost more than building it.
         if shelf.bytes[0] <= AHEAD_BYTES / 8 * 7
             && self.workload.start_from(shelf.next_start).is_some()
@@ -136,10 +137,11 @@ impl Bodies {
             && let Some(number) = self.next_to_build(&mut shelf)
         {
             drop(shelf);
-            let body = self.build(number);
+            let mut body = self.build(number);
+            body.shrink_to_fit();
             shelf = self.lock();
             if shelf.awaited.remove(&number) {
-                shelf.bytes[self.kind(number)] += room(&body);
+                shelf.bytes[self.kind(number)] += self.room(number, &body);
                 shelf.ready.insert(number, body);
             }
         }
@@ -164,6 +166,12 @@ impl Bodies {
         Some(number)
     }
 
+    /// The room that a body takes on the shelf. A short first turn takes that of one of those ahead.
+    fn room(&self, number: usize, body: &[u8]) -> usize {
+        let ahead = self.workload.users().map_or(AHEAD_ON_CLOCK, |users| users.max(AHEAD_OF_USERS));
+        body.len().max(if self.kind(number) == 0 { AHEAD_BYTES / ahead } else { 0 })
+    }
+
     /// Zero for a first turn, and one for a later turn.
     fn kind(&self, number: usize) -> usize {
         usize::from(self.workload.request(number).follows.is_some())
@@ -172,8 +180,4 @@ impl Bodies {
     fn lock(&self) -> MutexGuard<'_, Shelf> {
         self.shelf.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn room(body: &Vec<u8>) -> usize {
-    body.capacity().max(LEAST_BYTES)
 }
