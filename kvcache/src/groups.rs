@@ -69,9 +69,14 @@ impl CacheGroups {
     /// window blocks of their tail, row by row, and then the checkpoint after the last.
     pub fn resume_set(self, rows: &[BlockHash]) -> impl Iterator<Item = BlockHash> {
         let full = if self.full { rows } else { &[] };
+        full.iter().copied().chain(self.tail_and_checkpoint(rows))
+    }
+
+    /// The same without the full blocks.
+    pub fn tail_and_checkpoint(self, rows: &[BlockHash]) -> impl Iterator<Item = BlockHash> {
         let tail = rows[self.tail(rows.len())].iter().flat_map(move |&row| self.window_hashes(row));
         let state = rows.last().into_iter().flat_map(move |&row| self.state_hashes(row));
-        full.iter().copied().chain(tail).chain(state)
+        tail.chain(state)
     }
 
     /// How many of those blocks are in the Full, the Window and the State group.

@@ -239,7 +239,8 @@ impl RequestBlocks {
         for (&block, hash) in state.iter().zip(pool.limits.groups.state_hashes(last)) {
             pool.cache.publish(pool.rank, block, hash, self.owner);
         }
-        pool.cache.keep_resume_set(pool.rank, rows);
+        let [full, ..] = pool.limits.groups.resume_blocks(rows.len());
+        pool.cache.keep_resume_set(pool.rank, rows, &self.tables.full[..full]);
     }
 
     fn publish(&self, rows: Range<usize>, hashes: &[BlockHash], pool: &mut DevicePool) {

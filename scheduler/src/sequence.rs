@@ -151,7 +151,7 @@ impl Sequence {
         let rows = (self.computed / block_size).min(end);
         let mut blocks = full[..groups.resume_blocks(rows)[0]].to_vec();
         if rows == end {
-            let rest = groups.resume_set(&self.block_hashes()[..end]).skip(blocks.len());
+            let rest = groups.tail_and_checkpoint(&self.block_hashes()[..end]);
             blocks.extend(pool.cache.prefix(pool.rank, &rest.collect::<Vec<_>>()));
         }
         blocks
@@ -284,7 +284,7 @@ impl Sequence {
         // A client that sends the answer back in other tokens needs the end of the prompt, which
         // would otherwise be evicted as if it were as old as the answer is long.
         if pool.limits.groups.is_hybrid() && self.has_passed_prompt_end(pool.limits) {
-            pool.cache.keep_resume_set(pool.rank, &hashes[..self.prompt_end(pool.limits)]);
+            pool.cache.keep_resume_set(pool.rank, &hashes[..self.prompt_end(pool.limits)], &[]);
         }
         self.blocks.release(rows, hashes, pool);
         (self.computed, self.scheduled) = (0, 0);

@@ -78,14 +78,16 @@ impl Cache {
         self.device_mut(rank).publish_spare(id, hash);
     }
 
-    /// Says that a conversation may come back after `rows`. If the device has their whole resume
-    /// set, that counts as just used and is written through.
-    pub fn keep_resume_set(&mut self, rank: RankId, rows: &[BlockHash]) {
-        let hashes: Vec<_> = self.groups.resume_set(rows).collect();
-        let blocks = self.prefix(rank, &hashes);
-        if blocks.len() == hashes.len() {
+    /// Says that a conversation may come back after `rows`. If the device has their tail and their
+    /// checkpoint, those count as just used and are written through, after `full`. That is the
+    /// caller's full blocks of those rows, or none if they have been written.
+    pub fn keep_resume_set(&mut self, rank: RankId, rows: &[BlockHash], full: &[BlockId]) {
+        let ending: Vec<_> = self.groups.tail_and_checkpoint(rows).collect();
+        let blocks = self.prefix(rank, &ending);
+        if blocks.len() == ending.len() {
             self.device_mut(rank).hold(&blocks, Holder::User);
-            self.write_through(rank, &hashes, &blocks, rows.len());
+            let hashes = [&rows[..full.len()], &ending].concat();
+            self.write_through(rank, &hashes, &[full, &blocks].concat(), rows.len());
             self.release(rank, &blocks);
         }
     }

@@ -266,7 +266,7 @@ impl Rank {
                 share_rows([device, host, remote, disk, handed_over], rows);
             (seq.hits, handed_over) = (PerTier([device, host, remote, disk]), handed);
             seq.skip(rows * block_size);
-            shared.cache.keep_resume_set(self.id, &seq.block_hashes()[..rows]);
+            shared.cache.keep_resume_set(self.id, &seq.block_hashes()[..rows], &[]);
         }
         if !std::mem::replace(&mut seq.started, true) {
             let hit_tokens = PerTier::from_fn(|tier| seq.hits[tier] * block_size);
