@@ -45,19 +45,19 @@ pub(crate) struct LoadArgs {
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     concurrency: Vec<usize>,
     /// Leave this long at the start of each stage out of every figure
-    #[arg(long, value_name = "SECONDS")]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     warmup: Option<f64>,
     /// Before --warmup, have each user of --concurrency send this many requests without pauses
     #[arg(long, value_name = "N")]
     warmup_requests: Option<u32>,
     /// Measure each stage for this long. The trace loops, and no pass hits the cache of another
-    #[arg(long, value_name = "SECONDS")]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     duration: Option<f64>,
     /// Send each turn at its own time, without waiting for the answer before it
     #[arg(long)]
     ignore_turns: bool,
     /// Cut the pauses between turns to this many seconds
-    #[arg(long, value_name = "SECONDS")]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     max_think: Option<f64>,
     /// Cut answers to this many tokens
     #[arg(long, value_name = "TOKENS")]
@@ -79,6 +79,11 @@ pub(crate) struct LoadArgs {
     pub(crate) seed: u64,
     #[command(flatten)]
     pub(crate) read: ReadArgs,
+}
+
+/// Reads the value of a flag that takes seconds.
+pub(crate) fn seconds(text: &str) -> Result<f64, &'static str> {
+    text.parse().map_err(|_| "expected a number of seconds with no unit, as 600 for ten minutes")
 }
 
 impl LoadArgs {

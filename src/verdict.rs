@@ -6,7 +6,7 @@ use terrace_loadgen::stages::Stages;
 
 #[derive(clap::Args)]
 pub(crate) struct VerdictArgs {
-    /// Exit with status 1 if a smaller share of requests, as 0.95, meets the targets in any stage
+    /// Exit with status 1 if a smaller share of requests, as 0.95, meets the targets in any stage, or its queue grows
     #[arg(long, value_name = "SHARE", value_parser = share, help_heading = "Latency targets")]
     min_on_target: Option<f64>,
 }
@@ -27,12 +27,14 @@ impl VerdictArgs {
         let runs: Vec<_> =
             only.map(|report| (String::new(), report)).into_iter().chain(staged).collect();
         check_measured(runs.iter().map(|&(_, report)| report))?;
-        let least = self.min_on_target.unwrap_or(0.0);
-        for (at, Report { on_target_share: share, .. }) in runs {
+        let Some(least) = self.min_on_target else { return Ok(()) };
+        for (at, report @ Report { on_target_share: share, .. }) in runs {
+            ensure!(report.requests > 0, "{at}there were no requests to hold to --min-on-target");
             ensure!(
                 *share >= least,
                 "{at}a share of {share:.4} of requests was on target, under --min-on-target {least}"
             );
+            ensure!(!report.queue_grows(), "{at}the queue grows, which fails --min-on-target");
         }
         Ok(())
     }

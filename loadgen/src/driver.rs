@@ -146,7 +146,7 @@ impl<'a> Driver<'a> {
 
     /// The report. Its warnings are those about the run; the workload has its own.
     pub fn finish(self) -> Report {
-        let mut report = self.tally.finish();
+        let mut report = self.tally.with_overdue(self.schedule.overdue).finish();
         if self.was_capped {
             let cap = self.workload.max_in_flight;
             report
@@ -156,7 +156,8 @@ impl<'a> Driver<'a> {
         let all = self.workload.duration.map_or(self.workload.trace().requests().len(), |_| 0);
         Report {
             interrupted: self.is_interrupted,
-            unsent: all.saturating_sub(self.sent) as u64,
+            unsent: report.unsent + all.saturating_sub(self.sent) as u64,
+            offered_per_s: self.workload.rate.as_ref().map(|(rate, _)| *rate),
             hints: self.hints.map(|hints| hints.report),
             ..report
         }

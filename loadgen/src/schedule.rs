@@ -9,6 +9,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rustc_hash::FxHashMap;
 
+use crate::report::LATE;
 use crate::turns::Turns;
 use crate::window::Window;
 use crate::workload::{Due, Starts, Workload};
@@ -19,6 +20,8 @@ const PARTWAY: RangeInclusive<f64> = 0.25..=0.75;
 /// would otherwise spin for the whole duration on a server that is gone.
 const FAILURES_BEFORE_PAUSE: usize = 16;
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
+/// Conversations that never began are counted up to this many, and beyond that told from their rate.
+const MOST_COUNTED: usize = 1 << 20;
 
 /// A conversation that has begun, or is next to.
 #[derive(Debug, Clone, Copy)]
@@ -51,6 +54,8 @@ pub(crate) struct Schedule<'a> {
     window: Window,
     in_flight: usize,
     failures_in_a_row: usize,
+    /// The requests that were overdue when the window closed, and so were never sent.
+    pub(crate) overdue: u64,
 }
 
 impl<'a> Schedule<'a> {
@@ -72,6 +77,7 @@ impl<'a> Schedule<'a> {
             }),
             in_flight: 0,
             failures_in_a_row: 0,
+            overdue: 0,
         };
         match (workload.users, workload.duration) {
             (Some(users), Some(_)) => schedule.start_partway(users),
@@ -108,7 +114,7 @@ impl<'a> Schedule<'a> {
     /// [`finished`](Self::finished).
     pub(crate) fn poll(&mut self, now: Duration) -> Option<Due> {
         if now >= self.window.end {
-            self.queue.clear();
+            self.drop_queue();
         }
         self.next_due().filter(|&at| at <= now)?;
         let Reverse(due) = self.queue.pop()?;
@@ -172,7 +178,12 @@ impl<'a> Schedule<'a> {
     /// Hands out nothing more, and closes the window at `now`.
     pub(crate) fn stop(&mut self, now: Duration) {
         self.window.end = self.window.end.min(now);
-        self.queue.clear();
+        self.drop_queue();
+    }
+
+    /// Starts the count of failures in a row anew.
+    pub(crate) fn forget_failures(&mut self) {
+        self.failures_in_a_row = 0;
     }
 
     /// The requests that were handed out and have not ended.
@@ -188,6 +199,30 @@ impl<'a> Schedule<'a> {
     /// Whether every request that is to be sent has ended.
     pub(crate) fn is_done(&self) -> bool {
         self.in_flight == 0 && self.next_queued().is_none()
+    }
+
+    /// Empties the queue of a window that has closed, and counts what a looping clock had made due.
+    fn drop_queue(&mut self) {
+        let (workload, Window { start, end }) = (self.workload, self.window);
+        let counts = workload.users.is_none() && workload.duration.is_some() && start < end;
+        // A request that fell due at the last moment was not kept waiting.
+        let end = end.saturating_sub(LATE);
+        for Reverse(due) in self.queue.drain().filter(|Reverse(due)| counts && due.at < end) {
+            self.overdue += 1;
+            // Only the next conversation is queued, and the others wait behind it.
+            if workload.request(due.request).follows.is_none() {
+                let waiting = self.starts.by_ref().take_while(|start| start.at < end);
+                let (count, last) =
+                    waiting.take(MOST_COUNTED).fold((0, due.at), |(n, _), next| (n + 1, next.at));
+                let whole =
+                    (end - due.at).div_duration_f64((last - due.at).max(Duration::from_nanos(1)));
+                self.overdue += if count < MOST_COUNTED {
+                    count as u64
+                } else {
+                    (count as f64 * whole).min(1e18) as u64
+                };
+            }
+        }
     }
 
     fn next_queued(&self) -> Option<Duration> {

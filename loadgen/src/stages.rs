@@ -11,6 +11,8 @@ use crate::report::{Latency, Report, Targets};
 /// The version of the JSON form of [`Stages`].
 const VERSION: u32 = 1;
 const MOST_STAGES: usize = 100;
+/// A stage that served less than this share of its rate has not shown that the rate can be served.
+const LEAST_SERVED: f64 = 2.0 / 3.0;
 
 /// The load of one stage.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize)]
@@ -65,7 +67,7 @@ impl fmt::Display for Level {
     }
 }
 
-/// One stage. As JSON it is its report with two keys more.
+/// One stage. As JSON it is its report with these keys more.
 #[derive(Debug, Clone, Serialize)]
 pub struct Stage<R> {
     /// Its load.
@@ -73,9 +75,30 @@ pub struct Stage<R> {
     pub level: Level,
     /// Whether enough requests met the targets, and the server kept up.
     pub met: bool,
+    /// Why it does not show that its load can be sustained, though it `met` the targets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub doubt: Option<String>,
     /// What was measured or predicted.
     #[serde(flatten)]
     pub run: R,
+}
+
+/// Why `report` is too short to tell whether the server sustains `level`, if it is.
+fn doubt(level: Level, report: &Report) -> Option<String> {
+    let Report { requests, requests_per_s: served, window, .. } = *report;
+    match (report.offered_per_s, level) {
+        _ if served == 0.0 && window.is_some() => Some("it served nothing in its window".into()),
+        (Some(rate), _) if served < LEAST_SERVED * rate => {
+            Some(format!("it served {served:.2} of {rate:.2} requests a second"))
+        }
+        (Some(rate), _) if window.is_none() && Some(requests) < report.requests_needed(rate) => {
+            Some(format!("its {requests} requests are one burst"))
+        }
+        (None, Level::Concurrency(users)) if window.is_none() && requests < users as u64 => {
+            Some(format!("it had only {requests} requests"))
+        }
+        _ => None,
+    }
 }
 
 /// The stages that have run, each with a report or with something that holds one.
@@ -85,7 +108,7 @@ pub struct Stages<R> {
     pub version: u32,
     /// The percentage of requests that must meet the targets.
     pub percentile: f64,
-    /// The highest load that `met` them.
+    /// The highest load that `met` them without a `doubt`.
     pub highest_met: Option<Level>,
     /// Whether the last stage was stopped, and any after it left out.
     pub interrupted: bool,
@@ -116,11 +139,12 @@ impl<R: AsRef<Report>> Stages<R> {
     /// Takes the run at `level`.
     pub fn record(&mut self, level: Level, run: R) {
         let met = run.as_ref().meets(self.percentile);
-        if met && Some(level) > self.highest_met {
+        let doubt = doubt(level, run.as_ref()).filter(|_| met);
+        if met && doubt.is_none() && Some(level) > self.highest_met {
             self.highest_met = Some(level);
         }
         self.interrupted = run.as_ref().interrupted;
-        self.stages.push(Stage { level, met, run });
+        self.stages.push(Stage { level, met, doubt, run });
     }
 
     /// Each level and its report.
@@ -139,12 +163,16 @@ impl<R: AsRef<Report>> Stages<R> {
                 false => format!("at {level}: {text}"),
             }));
         }
+        warnings.extend(self.stages.iter().filter_map(|Stage { level, doubt, .. }| {
+            let advice = "measure for longer with --warmup and --duration";
+            Some(format!("at {level}: too short to tell, as {}; {advice}", doubt.as_ref()?))
+        }));
         warnings
     }
 
     /// For each stage its level, its [`COLUMNS`](Self::COLUMNS) and a verdict.
     pub fn rows(&self) -> impl Iterator<Item = Vec<String>> {
-        self.stages.iter().map(|Stage { level, met, run }| {
+        self.stages.iter().map(|Stage { level, met, doubt, run }| {
             let report = run.as_ref();
             let ms = |latency: Option<Latency>, at: fn(Latency) -> f64| {
                 latency.map_or("-".into(), |latency| format!("{:.1}", at(latency)))
@@ -153,6 +181,8 @@ impl<R: AsRef<Report>> Stages<R> {
             let hits = |tokens: u64| percent(tokens as f64 / report.input_tokens.max(1) as f64);
             let verdict = match (report.interrupted, report.window) {
                 (true, _) => "interrupted",
+                _ if report.requests == 0 => "no requests",
+                _ if doubt.is_some() => "too short to tell",
                 (_, Some(window)) if window.queue_grows => "missed, queue grows",
                 (_, Some(window)) if !window.steady && *met => "met, not steady",
                 _ if *met => "met",
@@ -169,7 +199,7 @@ impl<R: AsRef<Report>> Stages<R> {
                 report.cached_tokens.map_or("-".into(), hits),
                 hits(report.expected_cached_tokens),
                 report.failed.to_string(),
-                percent(report.on_target_share),
+                if report.requests == 0 { "-".into() } else { percent(report.on_target_share) },
                 verdict.into(),
             ]
         })
@@ -182,13 +212,23 @@ impl<R: AsRef<Report>> Stages<R> {
             Some(targets) => format!("{}% of requests were within {targets}", self.percentile),
             None => format!("{}% of requests completed", self.percentile),
         };
+        let doubted =
+            self.stages.iter().filter(|s| s.doubt.is_some() && Some(s.level) > self.highest_met);
+        let untold = match doubted.map(|stage| stage.level.to_string()).collect::<Vec<_>>() {
+            levels if levels.is_empty() => String::new(),
+            levels => format!(" Too short to tell: {}.", levels.join(", ")),
+        };
         let Some((level, best)) = self.reports().find(|(at, _)| Some(*at) == self.highest_met)
         else {
-            return format!("There is no stage at which {goal} and the server kept up.");
+            return format!(
+                "There is no stage at which {goal} and the server was seen to keep up.{untold}"
+            );
         };
+        let is_steady = best.window.is_none_or(|window| window.steady);
+        let unsteady = if is_steady { "" } else { " Its window was not steady." };
         format!(
             "The highest load at which {goal} is {level}: {:.2} requests and {:.1} output tokens a \
-             second.",
+             second.{unsteady}{untold}",
             best.requests_per_s, best.output_tokens_per_s
         )
     }

@@ -14,8 +14,6 @@ const PRECISION: f64 = 1.05;
 const MOST_DOUBLINGS: usize = 14;
 /// Each halving doubles the length of a run, so a start that is far too high ends the search.
 const MOST_HALVINGS: usize = 3;
-/// A run shows a steady state only if requests arrive for this many times their mean latency.
-const STEADY_LATENCIES: f64 = 10.0;
 
 /// One run of a sweep.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -36,9 +34,8 @@ impl SweepRun {
 
     /// Says so if the run was one burst, which fits in a server's queue at any rate.
     fn too_short(&self) -> Option<String> {
-        let Report { requests, requests_per_s, e2e_ms, send_lag_ms, .. } = self.report;
-        let latency_s = (send_lag_ms.unwrap_or_default().mean + e2e_ms?.mean) / 1e3;
-        let needed = (STEADY_LATENCIES * self.rate * latency_s).ceil() as u64;
+        let Report { requests, requests_per_s, .. } = self.report;
+        let needed = self.report.requests_needed(self.rate)?;
         let too_few = match self.report.window {
             Some(window) => return (!window.steady).then(|| self.unsteady()),
             None => requests < needed,

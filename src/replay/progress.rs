@@ -37,7 +37,10 @@ impl<'a> Console<'a> {
     /// Says in one line how one of several runs went.
     pub(super) fn summarize(&self, load: &str, report: &Report) {
         let share = 100.0 * report.on_target_share;
-        self.bar.suspend(|| eprintln!("{load}: {share:.1}% on target"));
+        self.bar.suspend(|| match report.requests {
+            0 => eprintln!("{load}: no requests"),
+            _ => eprintln!("{load}: {share:.1}% on target"),
+        });
     }
 
     /// Makes room for the report.

@@ -12,6 +12,8 @@ use terrace_loadgen::report::Targets;
 use terrace_scheduler::Routing;
 use terrace_traces::Trace;
 
+use crate::load_args::seconds;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
 pub(super) struct ServerArgs {
@@ -43,7 +45,7 @@ pub(super) struct ServerArgs {
     #[arg(long)]
     insecure: bool,
     /// Give up a request after this long [default: 600]
-    #[arg(long, value_name = "SECONDS")]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<f64>,
     /// How completions get their prompt [default: ids where the tokens are known]
     #[arg(long, value_name = "ids|text")]

@@ -129,6 +129,17 @@ fn stages_are_the_runs_that_each_load_gives_alone() {
 }
 
 #[test]
+fn requests_left_unsent_and_a_queue_that_grows_fail_the_gate() {
+    let load = "--isl 100 --osl 20 --rate 100 --concurrency 1 --duration 5 --ttft-ms 60000";
+    for (least, words) in [(0.99, "under --min-on-target"), (0.001, "the queue grows")] {
+        let gated = format!("simulate --model {MODEL} {load} --min-on-target {least}");
+        let output = command(repository(), &gated).output().unwrap();
+        let said = stderr(&output);
+        assert!(output.status.code() == Some(1) && said.contains(words), "{said}");
+    }
+}
+
+#[test]
 fn stages_that_make_no_sense_are_refused() {
     let run = format!("--model {MODEL} --isl 10 --osl 2 --duration 1 --ttft-ms 100");
     for (arguments, words) in [
@@ -136,6 +147,7 @@ fn stages_that_make_no_sense_are_refused() {
         ("simulate --rate 1,2 --timeline /dev/null", "--timeline shows one run"),
         ("simulate --rate 1e9", "at most 50000000 requests"),
         ("simulate --rate 1 --min-on-target 95", "as 0.95"),
+        ("simulate --rate 1 --warmup 10m", "a number of seconds"),
         ("plan --concurrency 1,2", "compare --vary concurrency=A,B"),
     ] {
         let said = error(repository(), &format!("{arguments} {run}"));

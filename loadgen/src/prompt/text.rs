@@ -36,7 +36,8 @@ impl SendText {
         if texts.clone().next().is_none() {
             return refuse(
                 "the trace holds no prompts or messages; conversations, batch files, API requests \
-                 and logs that record content do",
+                 and logs that record content do. Spans need gen_ai.input.messages: the older \
+                 gen_ai.prompt.N attributes are not read",
             );
         }
         match needs.all(|other| Some(other) == endpoint) {

@@ -109,6 +109,9 @@ impl Dispatcher {
                     if outcome.failure.is_none() && !outcome.is_warmup {
                         gaps.into_iter().for_each(|gap| driver.record_gaps(gap, 1));
                     }
+                    if router.can_avoid(&outcome) {
+                        driver.schedule.forget_failures();
+                    }
                     router.end(&outcome, driver.end(&outcome));
                     let mut news = self.news();
                     news.progress.ended += 1;
@@ -162,7 +165,7 @@ impl Dispatcher {
         let mut stopped = self.stopped.subscribe();
         tokio::select! {
             result = self.hinter.send(Arc::clone(&self.bodies), server, hint) => {
-                self.events.send(Event::Hinted(hint, result.err())).ok();
+                self.events.send(Event::Hinted(hint, result.err().map(|f| self.reportable(f)))).ok();
             }
             _ = stopped.wait_for(|&stopped| stopped) => {}
         }
@@ -191,7 +194,7 @@ impl Dispatcher {
             hit_tokens: answer.hit_tokens(),
             calls_tool: answer.calls_tool,
             expected_cached_tokens: result.as_ref().map_or(0, |_| self.expected(&due, &answer)),
-            failure: result.as_ref().err().cloned(),
+            failure: result.as_ref().err().map(|failure| self.reportable(failure.clone())),
             ..due
         };
         // Nobody listens once the run has been dropped.
@@ -201,6 +204,11 @@ impl Dispatcher {
             let drain = async { while let Ok(Some(_)) = response.chunk().await {} };
             tokio::time::timeout(LINGER, drain).await.ok();
         }
+    }
+
+    /// What may be told of `failure`. A trace's own text must reach no report.
+    fn reportable(&self, failure: Failure) -> Failure {
+        if self.bodies.texts.is_some() { failure.without_quotes() } else { failure }
     }
 
     /// The expected hits in the server's tokens. It counts real text in its own way.

@@ -12,9 +12,17 @@ use crate::expected::{ExpectedHits, Frame};
 use crate::report::{FailureKind, Outcome, ServerReport};
 use crate::workload::Workload;
 
-/// A server that refuses a connection is passed over for this long. With no requests it would
+/// A server that is at fault for a failure is passed over for this long. With no requests it would
 /// otherwise look the least loaded, and be sent all of them.
 const DOWN_FOR: Duration = Duration::from_secs(1);
+
+/// Whether `outcome` failed in a way that another server might not have. One that times out looks
+/// loaded already, and a bad request is bad anywhere.
+fn blames_server(outcome: &Outcome) -> bool {
+    use FailureKind::{Http, Interrupted, Timeout};
+    let kind = outcome.failure.as_ref().map(|failure| failure.kind);
+    !matches!(kind, None | Some(Timeout | Interrupted | Http(400 | 413 | 422)))
+}
 
 struct Server {
     load: RankLoad,
@@ -22,6 +30,8 @@ struct Server {
     /// Its latest request, counting those of all servers from one.
     last_chosen: u64,
     down_until: Duration,
+    /// Whether the last of its requests to end failed.
+    is_failing: bool,
     report: ServerReport,
 }
 
@@ -47,6 +57,7 @@ impl<'a> Router<'a> {
             sent: ExpectedHits::new(workload.trace(), block_size, Frame::default()),
             last_chosen: 0,
             down_until: Duration::ZERO,
+            is_failing: false,
             report: ServerReport { url, ..ServerReport::default() },
         };
         let servers = if urls.len() > 1 { urls.into_iter().map(server).collect() } else { vec![] };
@@ -86,13 +97,20 @@ impl<'a> Router<'a> {
         }
     }
 
+    /// Whether `outcome` is a failure of its server, and another one works.
+    pub(super) fn can_avoid(&self, outcome: &Outcome) -> bool {
+        let works = |(at, server): (usize, &Server)| at != outcome.server && !server.is_failing;
+        blames_server(outcome) && self.servers.iter().enumerate().any(works)
+    }
+
     /// Notes a request that has ended, and with it perhaps a pass.
     pub(super) fn end(&mut self, outcome: &Outcome, ended_pass: Option<usize>) {
         self.first_token(outcome.server, outcome.request);
         let Some(server) = self.servers.get_mut(outcome.server) else { return };
         server.load.context -= outcome.trace_input_tokens as usize;
         server.load.requests -= 1;
-        if outcome.failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Connect) {
+        server.is_failing = outcome.failure.is_some();
+        if blames_server(outcome) {
             server.down_until = outcome.end + DOWN_FOR;
         }
         if !outcome.is_warmup {

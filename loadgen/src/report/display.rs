@@ -8,6 +8,17 @@ use super::{Latency, Report, WindowReport};
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { completed, failed, unsent, duration_s, .. } = self;
+        if let Some(WindowReport { from_s, warmup_requests, .. }) = self.window
+            && self.requests == 0
+            && *duration_s == 0.0
+        {
+            let how = if self.interrupted { "was interrupted" } else { "ended" };
+            return write!(
+                f,
+                "Nothing was measured: the run {how} in the warm-up, after {from_s:.2} s and \
+                 {warmup_requests} requests."
+            );
+        }
         write!(f, "Requests    {completed} completed, {failed} failed, in {duration_s:.2} s")?;
         if self.interrupted {
             write!(f, "; interrupted")?;
@@ -64,7 +75,9 @@ impl fmt::Display for WindowReport {
 
 impl Report {
     fn write_goodput(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Some(limits) = self.targets.describe() else { return Ok(()) };
+        let Some(limits) = self.targets.describe().filter(|_| self.requests > 0) else {
+            return Ok(());
+        };
         let (rate, percent) = (self.goodput_rps, 100.0 * self.on_target_share);
         writeln!(
             f,

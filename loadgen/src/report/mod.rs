@@ -20,6 +20,7 @@ pub use latency::Latency;
 pub use outcome::{Failure, FailureKind, Outcome, Targets};
 pub use rows::{RowFormat, Rows};
 pub use servers::ServerReport;
+pub(crate) use tally::LATE;
 pub use tally::Tally;
 
 pub use self::outcome::HitTokens;
@@ -29,6 +30,9 @@ pub const VERSION: u32 = 1;
 
 /// How the warning starts that says why a window was not steady.
 pub const UNSTEADY: &str = "the window was not steady";
+
+/// A run shows a steady state only if requests arrive for this many times their mean latency.
+const STEADY_LATENCIES: f64 = 10.0;
 
 /// What a run measured. A latency with no samples is `None`.
 ///
@@ -47,7 +51,7 @@ pub struct Report {
     pub failed: u64,
     /// Whether the run was stopped before its end.
     pub interrupted: bool,
-    /// The requests that were therefore never sent.
+    /// The requests that were therefore never sent or, with a duration, were overdue at its end.
     pub unsent: u64,
     /// The length of the window, or without one the time from the start to the last end of a request.
     pub duration_s: f64,
@@ -76,6 +80,9 @@ pub struct Report {
     pub hints: Option<HintReport>,
     /// How far the server's count of prompt tokens was from the trace's.
     pub prompt_drift: Drift,
+    /// The requests a second that were asked for, if a rate was.
+    #[serde(skip)]
+    pub offered_per_s: Option<f64>,
     /// Completed requests a second.
     pub requests_per_s: f64,
     /// Prompt tokens a second.
@@ -86,7 +93,8 @@ pub struct Report {
     pub targets: Targets,
     /// Requests a second that completed within every target.
     pub goodput_rps: f64,
-    /// The share of `requests` that did so with their wait in the client counted too.
+    /// The share of `requests` that did so with their wait in the client counted too. Requests that
+    /// were overdue at the end of the window count against it.
     pub on_target_share: f64,
     /// From sending to the first chunk with content, reasoning or a tool call.
     pub ttft_ms: Option<Latency>,
@@ -109,8 +117,21 @@ pub struct Report {
 impl Report {
     /// Whether the run ended, the server kept up, and `percentile` percent of requests were on target.
     pub fn meets(&self, percentile: f64) -> bool {
-        let keeps_up = !self.window.is_some_and(|window| window.queue_grows);
-        !self.interrupted && keeps_up && self.on_target_share + 1e-12 >= percentile / 100.0
+        !self.interrupted
+            && !self.queue_grows()
+            && self.on_target_share + 1e-12 >= percentile / 100.0
+    }
+
+    /// Whether the window showed requests to come faster than the server answered them.
+    pub fn queue_grows(&self) -> bool {
+        self.window.is_some_and(|window| window.queue_grows)
+    }
+
+    /// How many requests it takes at `rate` to be more than one burst, which fits in a server's
+    /// queue at any rate. `None` if none completed.
+    pub(crate) fn requests_needed(&self, rate: f64) -> Option<u64> {
+        let latency_s = (self.send_lag_ms.unwrap_or_default().mean + self.e2e_ms?.mean) / 1e3;
+        Some((STEADY_LATENCIES * rate * latency_s).ceil() as u64)
     }
 }
 
@@ -124,7 +145,7 @@ impl AsRef<Self> for Report {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WindowReport {
-    /// When it opened, counted from the start of the run.
+    /// When it opened, counted from the start of the run, or when the run ended if that came first.
     pub from_s: f64,
     /// The requests that were sent before that.
     pub warmup_requests: u64,

@@ -83,6 +83,17 @@ impl Failure {
         let printable = message.trim().chars().map(|c| if c.is_control() { ' ' } else { c });
         Self { kind, message: printable.take(Self::LONGEST).collect() }
     }
+
+    /// The same without the server's words, which may repeat the request.
+    pub(crate) fn without_quotes(self) -> Self {
+        use FailureKind::{Connect, Disconnected, Http, Interrupted, Protocol, Stream, Timeout};
+        match self.kind {
+            Connect | Timeout | Disconnected | Interrupted => self,
+            Http(_) | Stream | Protocol => {
+                Self::new(self.kind, "the server's words are left out under --send-text")
+            }
+        }
+    }
 }
 
 /// The kinds that failures are counted by.

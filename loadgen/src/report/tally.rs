@@ -8,7 +8,7 @@ use super::{Outcome, Report, Targets, UNSTEADY, VERSION, WindowReport};
 use crate::window::Window;
 
 /// A request that is sent later than this is late enough to bend the figures.
-const LATE: Duration = Duration::from_millis(10);
+pub(crate) const LATE: Duration = Duration::from_millis(10);
 
 /// The work that was done in the window. An answer that crosses its edge counts in part.
 #[derive(Debug, Clone, Copy, Default)]
@@ -150,6 +150,12 @@ impl Tally {
         self.other_length += u64::from(outcome.output_tokens != outcome.trace_output_tokens);
     }
 
+    /// Counts requests that were due and never sent. They miss the targets.
+    pub(crate) fn with_overdue(mut self, requests: u64) -> Self {
+        self.report.unsent = requests;
+        self
+    }
+
     /// The report.
     pub fn finish(mut self) -> Report {
         let end = if self.window.end < Duration::MAX { self.window.end } else { self.end };
@@ -180,7 +186,8 @@ impl Tally {
             input_tokens_per_s: per_s(self.work.input_tokens),
             output_tokens_per_s: per_s(self.work.output_tokens),
             goodput_rps: per_s(self.work.good_requests),
-            on_target_share: self.good_when_due as f64 / self.report.requests.max(1) as f64,
+            on_target_share: self.good_when_due as f64
+                / (self.report.requests + self.report.unsent).max(1) as f64,
             ttft_ms: self.ttft.summary(),
             tpot_ms: self.tpot.summary(),
             itl_ms: self.itl.summary(),
@@ -193,8 +200,14 @@ impl Tally {
     }
 
     fn warnings(&self) -> Vec<String> {
-        let Report { requests, completed, prompt_drift: drift, .. } = self.report;
+        let Report { requests, unsent, completed, prompt_drift: drift, .. } = self.report;
         let mut warnings = Vec::new();
+        if unsent > 0 {
+            warnings.push(format!(
+                "{unsent} requests were due and still unsent when the window closed; they count as \
+                 off target"
+            ));
+        }
         if self.late * 100 > requests {
             warnings.push(format!(
                 "the client sent {} of {requests} requests over {LATE:?} late, by up to {:.0} ms; \

@@ -140,7 +140,8 @@ async fn text_that_comes_again_starts_with_a_mark_of_its_pass() {
 
 #[tokio::test]
 async fn text_that_is_missing_or_has_no_route_is_named() {
-    assert!(SendText::of(&conversations(1, 1)).unwrap_err().0.contains("holds no prompts"));
+    let refusal = SendText::of(&conversations(1, 1)).unwrap_err().0;
+    assert!(refusal.contains("holds no prompts") && refusal.contains("gen_ai.input.messages"));
     let mut server = Server::quick();
     let counted = |prompt: Value| json!({"timestamp": 0, "input_length": 5, "output_length": 1, "hash_ids": [1], "prompt": prompt});
     let requests = with_text(&mut server, &[counted("a b".into()), counted(Value::Null)]);
@@ -205,4 +206,45 @@ async fn llama_cpp_counts_tokens_by_its_own_routes_and_gets_a_mark_for_a_salt() 
     assert_eq!(server.run(requests.clone()).await.input_tokens, 3);
     server.settings.prompt_seed = Some(0);
     assert_eq!(server.run(requests).await.input_tokens, 2);
+}
+
+#[tokio::test]
+async fn a_server_that_repeats_the_text_in_its_errors_is_not_quoted() {
+    type Script = fn(&Request) -> Reply;
+    let replies: [(&str, Script); 3] = [
+        ("http_400", |request| Reply::plain(400, &request.body)),
+        ("stream_error", |request| Reply::stream().event(0, json!({"error": request.body}))),
+        ("protocol", |request| Reply::stream().event(0, &request.body["prompt"])),
+    ];
+    for (kind, reply) in replies {
+        let mut server = Server::new(reply);
+        let requests = with_text(&mut server, &[json!({"prompt": "SECRET", "max_tokens": 1})]);
+        let run = server.run_with(requests, &users(1), None).await;
+        let told = format!("{:?} {:?}", run.report, run.outcomes);
+        assert!(run.report.errors[kind] == 1 && !told.contains("SECRET"), "{told}");
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_fails_at_once_is_passed_over_unless_the_request_is_at_fault() {
+    for (status, is_passed_over) in [(500, true), (429, true), (404, true), (400, false)] {
+        let servers = [Server::new(move |_| Reply::plain(status, "no")), Server::quick()];
+        let requests = Trace::uniform(20, 8, 1).unwrap();
+        let report = run_on(&servers, Routing::LeastLoaded, requests, users(1)).await;
+        assert_eq!(report.failed < 5, is_passed_over, "{status}: {report}");
+    }
+}
+
+#[tokio::test]
+async fn users_pause_only_if_every_server_fails() {
+    let broken = || Server::new(|_| Reply::plain(500, "no"));
+    let load = Load { duration_s: Some(0.95), ..users(40) };
+    let run = async |servers: [Server; 2]| {
+        run_on(&servers, Routing::RoundRobin, Trace::uniform(99, 8, 1).unwrap(), load.clone()).await
+    };
+    // Each of the 20 users whose first request fails goes on to the server that works.
+    let report = run([broken(), Server::new(|request| Reply::answer(request, 1000, 0))]).await;
+    assert_eq!((report.failed, report.completed), (20, 40), "{report}");
+    let report = run([broken(), broken()]).await;
+    assert!(report.failed < 120, "{report}");
 }

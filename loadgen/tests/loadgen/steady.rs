@@ -9,7 +9,7 @@ use terrace_loadgen::report::{Failure, FailureKind, Outcome, Report, Targets};
 use terrace_loadgen::stages::{Level, Stages};
 use terrace_traces::Trace;
 
-use crate::virtual_time::{drive, ms};
+use crate::virtual_time::{drive, driver, ms};
 use crate::{Run, assert_warns, trace, users};
 
 fn window(warmup_s: f64, duration_s: f64, load: Load) -> Load {
@@ -264,4 +264,54 @@ fn a_window_that_cannot_be_filled_names_the_flag() {
     assert!(refusal(on_clock, uniform()).contains("--warmup-requests needs"));
     let at_once = conversations(1, 1, 0.0);
     assert!(refusal(window(0.0, 1.0, Load::default()), at_once).contains("arrive at once"));
+}
+
+#[test]
+fn requests_that_were_due_and_never_sent_are_counted_and_miss_the_targets() {
+    let capped = |per_s| window(0.0, 10.0, Load { concurrency: Some(1), ..even(per_s) });
+    let report = run(uniform(), &capped(10.0), ms(500)).report;
+    assert_eq!((report.requests, report.unsent, report.on_target_share), (20, 80, 0.2));
+    assert_warns(&report, "80 requests were due and still unsent");
+    assert_eq!(run(uniform(), &capped(10.0), ms(50)).report.unsent, 0);
+    assert_eq!(run(uniform(), &window(0.0, 10.0, users(3)), ms(300)).report.unsent, 0);
+    let flood = run(uniform(), &capped(1e6), ms(500)).report.unsent;
+    assert!((9_900_000..10_000_000).contains(&flood), "{flood}");
+}
+
+#[test]
+fn a_stage_that_is_too_short_to_tell_is_not_the_capacity() {
+    let stages = |levels: Result<Vec<Level>, _>, load: Load, service| {
+        let mut stages = Stages::new(90.0);
+        for level in levels.unwrap() {
+            let requests = Trace::uniform(100, 8, 2).unwrap();
+            stages.record(level, run(requests, &level.of(&load), service).report);
+        }
+        stages
+    };
+    let once = stages(Level::list(&[10.0, 400.0, 8000.0], &[]), even(1.0), ms(100));
+    assert_eq!(once.highest_met, Some(Level::Rate(10.0)));
+    assert!(once.answer().ends_with("Too short to tell: --rate 400, --rate 8000."), "{once}");
+    let warnings = once.warnings().join("\n");
+    assert!(warnings.contains("are one burst") && warnings.contains("of 8000.00"), "{warnings}");
+
+    let crowd = stages(Level::list(&[], &[4, 500]), Load::default(), ms(100));
+    assert_eq!(crowd.highest_met, Some(Level::Concurrency(4)));
+    let scaled = Load { scale: Some(0.5), ..even(1.0) };
+    let halved = stages(Level::list(&[1.0, 2.0], &[]), scaled, ms(100));
+    assert_eq!(halved.highest_met, Some(Level::Rate(2.0)));
+
+    let brief = stages(Level::list(&[20.0, 200.0], &[]), window(0.0, 0.5, even(1.0)), ms(1000));
+    assert!(brief.highest_met.is_none() && brief.warnings().join("").contains("served nothing"));
+    let idle = stages(Level::list(&[0.01, 50.0], &[]), window(1.0, 5.0, even(1.0)), ms(10));
+    assert_eq!(idle.rows().next().unwrap()[10..], ["-", "no requests"]);
+}
+
+#[test]
+fn a_run_that_is_stopped_in_its_warmup_says_so_in_place_of_a_table() {
+    let workload = window(60.0, 10.0, even(1.0)).workload(uniform()).unwrap();
+    let mut driver = driver(&workload, Targets::default());
+    driver.interrupt(ms(2500));
+    let report = driver.finish();
+    let said = "Nothing was measured: the run was interrupted in the warm-up, after 2.50 s and 0 requests.";
+    assert_eq!((report.to_string().as_str(), report.unsent), (said, 0));
 }

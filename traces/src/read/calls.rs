@@ -19,7 +19,8 @@ use crate::Text;
 /// A call is compared with this many before it in its session, and with this many of any session.
 const IN_SESSION: usize = 64;
 const RECENT: usize = 1000;
-/// A logger may note the end of an answer a little after the client has gone on.
+/// A logger may note the end of an answer a little after the client has gone on: by this
+/// much, and by a tenth of the call at most.
 const LATE_END_MICROS: i64 = 50_000;
 
 /// One call as a log has it.
@@ -103,8 +104,10 @@ fn link(calls: &mut [Call], prefixes: &mut Prefixes, scan: &mut Scan) -> Vec<Opt
     let mut turns_before = Vec::with_capacity(calls.len());
     for at in 0..calls.len() {
         let call = &calls[at];
-        let has_ended =
-            |&other: &usize| calls[other].end_micros <= call.start_micros + LATE_END_MICROS;
+        let has_ended = |&other: &usize| {
+            let Call { start_micros, end_micros, .. } = calls[other];
+            end_micros <= call.start_micros + LATE_END_MICROS.min((end_micros - start_micros) / 10)
+        };
         let session = call.session.and_then(|id| sessions.get(&id)).map_or(&[][..], Vec::as_slice);
         let ended = session[session.len().saturating_sub(IN_SESSION)..].iter().copied();
         let ended = ended.filter(has_ended);

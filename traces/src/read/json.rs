@@ -175,7 +175,7 @@ fn kind(first: &Object, options: &ReadOptions) -> Option<Kind> {
     let has = |name: &str| first.json(name).is_some();
     if has(HEADER_KEY) {
         Some(Kind::Header)
-    } else if options.columns.0.is_empty() && has(otel::RESOURCE_SPANS) {
+    } else if options.columns.0.is_empty() && otel::SIGNS.into_iter().any(has) {
         Some(Kind::OpenTelemetry)
     } else if options.columns.0.is_empty() && litellm::KEYS.into_iter().all(has) {
         Some(Kind::LiteLlm)

@@ -49,12 +49,21 @@ impl Log {
         let line = record.line();
         let word = |key| record.text(key).unwrap_or_default().trim().to_lowercase();
         let call_type = word("call_type");
-        let left_out = if word("status") == "failure" {
+        let metadata = value(record, "metadata");
+        let inner_status = metadata["status"].as_str().unwrap_or_default().trim().to_lowercase();
+        let left_out = if word("status") == "failure" || inner_status == "failure" {
             Some("calls that failed, left out")
         } else if word("cache_hit") == "true" {
             Some("calls that LiteLLM answered from its own cache, left out")
         } else {
-            let generates = GENERATING.iter().any(|kind| call_type.contains(kind));
+            let generates = match call_type.as_str() {
+                // A spend log may leave the type empty.
+                "" => {
+                    tokens(&word("completion_tokens")).is_ok_and(|count| count > 0)
+                        || value(record, "messages")[0]["role"].is_string()
+                }
+                _ => GENERATING.iter().any(|kind| call_type.contains(kind)),
+            };
             (!generates).then_some("calls that generate no text, such as embeddings, left out")
         };
         if let Some(what) = left_out {

@@ -14,13 +14,23 @@ use super::number::{self, tokens};
 use super::object::Object;
 use super::scan::Scan;
 
-/// The key of each record's list.
-pub(crate) const RESOURCE_SPANS: &str = "resourceSpans";
+/// Where a record has its list: in OTLP, and in the two versions of Tempo's API.
+const RESOURCE_SPANS: [&str; 3] = ["resourceSpans", "batches", "trace.resourceSpans"];
+/// What shows a record to be an export. A collector may write all signals to one file.
+pub(crate) const SIGNS: [&str; 5] = [
+    "resourceSpans",
+    "resourceMetrics",
+    "resourceLogs",
+    "batches.0.scopeSpans",
+    "trace.resourceSpans",
+];
 const OPERATIONS: [&str; 4] = ["chat", "text_completion", "generate_content", "completion"];
 const INPUT: &[&str] = &["gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"];
 const OUTPUT: &[&str] = &["gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"];
 const CACHED: &[&str] =
     &["gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_read_input_tokens"];
+const CACHE_WRITTEN: &[&str] =
+    &["gen_ai.usage.cache_creation.input_tokens", "gen_ai.usage.cache_creation_input_tokens"];
 const CONVERSATION: &[&str] = &["gen_ai.conversation.id", "session.id"];
 /// Those under `gen_ai.request.`, which a chat has under the same names.
 const SAMPLING: [&str; 6] =
@@ -43,7 +53,8 @@ pub(crate) struct Spans {
 impl Spans {
     /// Reads one export request.
     pub(crate) fn read(&mut self, record: &Object, scan: &mut Scan) -> Result<(), Problem> {
-        for resource in listed(record, RESOURCE_SPANS)? {
+        let key = RESOURCE_SPANS.into_iter().find(|key| record.value(key).is_some());
+        for resource in key.map_or(Ok(Vec::new()), |key| record.list(key))? {
             for scope in listed(&resource, "scopeSpans")? {
                 for span in listed(&scope, "spans")? {
                     let result = self.read_span(&span, scan);
@@ -83,13 +94,16 @@ impl Spans {
         let start_micros = span.required("startTimeUnixNano", micros)?;
         let end_micros = span.optional("endTimeUnixNano", micros)?.unwrap_or(0).max(start_micros);
         let cached = attributes.scalar(CACHED, tokens)?;
-        // The conventions count cached tokens among the input. Anthropic's own usage does not.
-        let input = match cached.filter(|&cached| cached > input) {
+        let written = attributes.scalar(CACHE_WRITTEN, tokens)?;
+        // The conventions count the tokens read from a cache and written to it among the input.
+        // Anthropic's own usage does not.
+        let in_cache = cached.unwrap_or(0).saturating_add(written.unwrap_or(0));
+        let input = match Some(in_cache).filter(|&cached| cached > input) {
             Some(cached) => {
                 let what =
                     "spans with more cached tokens than input tokens, where the two are added";
                 scan.tally(what, line);
-                (input + cached).min(crate::MAX_TOKENS)
+                input.saturating_add(cached).min(crate::MAX_TOKENS)
             }
             None => input,
         };

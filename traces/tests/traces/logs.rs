@@ -381,3 +381,59 @@ fn plain_requests_may_have_times_and_a_log_with_counts_of_its_own_is_not_taken_f
     assert_says(&error(request(Value::Null).to_string()), &["timestamp", "missing"]);
     assert_says(&error(r#"{"prompt":"hi","prompt_len":1,"answer_len":2}"#), &["--columns"]);
 }
+
+#[test]
+fn tokens_written_to_a_cache_are_added_where_the_input_leaves_them_out() {
+    for (input, read_tokens, written, whole) in
+        [(10, 0, 5000, 5010), (10, 5000, 200, 5210), (300, 200, 200, 700), (5210, 5000, 200, 5210)]
+    {
+        let cache = json!({
+            "gen_ai.usage.cache_read.input_tokens": read_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": written,
+        });
+        let file = export(&[span("a/1", (0, 1), usage(input, 5, cache))]).to_string();
+        assert_eq!(rows(&read(file).0), [(0, whole, 5)]);
+    }
+}
+
+#[test]
+fn spans_are_found_among_other_signals_and_in_tempos_answers() {
+    let spans = export(&[span("a/1", (0, 1), usage(100, 5, json!({})))]);
+    for lines in [
+        vec![json!({"resourceMetrics": []}), spans.clone()],
+        vec![json!({"resourceLogs": [{"scopeLogs": []}]}), spans.clone()],
+        vec![json!({"batches": spans["resourceSpans"]})],
+        vec![json!({"trace": spans})],
+    ] {
+        assert_eq!(rows(&read(jsonl(&lines)).0), [(0, 100, 5)], "{lines:?}");
+    }
+    assert_says(&error(r#"{"resourceMetrics":[]}"#), &["no span is a model call"]);
+}
+
+#[test]
+fn short_calls_that_overlap_run_side_by_side() {
+    let follows = |first, second| {
+        let calls = [first, second].map(|times| payload("s", times, 100, json!({})));
+        turns(&read(jsonl(&calls)).0)[1].is_some()
+    };
+    assert!(!follows((0.0, 0.03), (0.001, 0.031)));
+    assert!(follows((0.0, 0.03), (0.028, 0.06)) && follows((0.0, 2.0), (1.96, 3.0)));
+    assert!(!follows((0.0, 2.0), (1.9, 3.0)));
+}
+
+#[test]
+fn a_spend_log_may_leave_out_the_type_of_a_call_and_keep_its_status_in_the_metadata() {
+    let (messages, failed) =
+        (json!([{"role": "user", "content": "hi"}]), json!({"status": "failure"}));
+    let calls = [
+        (1, json!({"call_type": "", "messages": messages, "completion_tokens": 0})),
+        (2, json!({"call_type": ""})),
+        (3, json!({"call_type": "", "completion_tokens": 0})),
+        (0, json!({"status": null, "metadata": failed})),
+        (0, json!({"status": null, "metadata": failed.to_string()})),
+    ];
+    let (trace, origin) =
+        read(jsonl(&calls.map(|(input, more)| payload("s", (0.0, 1.0), input, more))));
+    assert_eq!(rows(&trace), [(0, 1, 0), (0, 2, 7)]);
+    assert_says(&origin.notes.join("\n"), &["calls that failed, left out: 2"]);
+}
