@@ -122,7 +122,9 @@ fn value(record: &Object, key: &str) -> Value {
 fn cached_tokens(record: &Object) -> Option<u32> {
     USAGES.iter().find_map(|&(outer, inner)| {
         let usage = value(record, outer).get_mut(inner)?.take();
-        CACHED.iter().filter_map(|path| usage.pointer(path)?.as_u64()).max()?.try_into().ok()
+        // An export may have written a count as `320.0` or `"320"`.
+        let count = |value: &Value| tokens(value.to_string().trim_matches('"')).ok();
+        CACHED.iter().filter_map(|path| count(usage.pointer(path)?)).max()
     })
 }
 

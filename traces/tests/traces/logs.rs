@@ -219,6 +219,15 @@ fn payload(trace_id: &str, (from_s, to_s): (f64, f64), input: u32, more: Value) 
 }
 
 #[test]
+fn litellms_cached_tokens_are_read_however_an_export_spells_them() {
+    for count in [json!(320), json!(320.0), json!("320")] {
+        let usage = json!({"usage_object": {"prompt_tokens_details": {"cached_tokens": count}}});
+        let (_, origin) = read(jsonl(&[payload("s", (4.0, 5.0), 400, json!({"metadata": usage}))]));
+        assert_eq!(origin.cached_tokens, Some(320), "{count}");
+    }
+}
+
+#[test]
 fn payloads_and_spend_logs_of_litellm_give_the_same_trace() {
     let cached = json!({"usage_object": {"prompt_tokens_details": {"cached_tokens": 320}}});
     let payloads = [
