@@ -78,7 +78,7 @@ impl Namespace {
             let mut hasher = blake3::Hasher::new_derive_key("terrace cache salt, version 1");
             BlockHash(hasher.update(&self.root.0).update(salt.as_bytes()).finalize().into())
         });
-        BlockHasher { root, block_size: self.block_size, tenant: 0 }
+        BlockHasher { root, block_size: self.block_size, tenant: 0, salted: salt.is_some() }
     }
 }
 
@@ -88,12 +88,18 @@ pub struct BlockHasher {
     root: BlockHash,
     block_size: usize,
     tenant: u32,
+    salted: bool,
 }
 
 impl BlockHasher {
     /// The same hashes, for blocks that belong to a tenant.
     pub fn for_tenant(self, tenant: u32) -> Self {
         Self { tenant, ..self }
+    }
+
+    /// Whether only requests with the same salt share its blocks.
+    pub fn is_salted(&self) -> bool {
+        self.salted
     }
 
     /// The owner of the blocks that it hashes.

@@ -22,6 +22,7 @@ pub use cache::{
     Admission, Cache, HoldId, JobId, Landed, Origin, OverQuota, Prefetching, Quota, RankTiers,
     Resume, share_rows,
 };
+pub use cache::{Presence, Residency};
 pub use groups::CacheGroups;
 pub use owner::{Owner, Selection};
 pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};

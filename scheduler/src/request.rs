@@ -85,6 +85,11 @@ impl Content {
         &self.hashes
     }
 
+    /// Whether it has tokens, and any request with the same ones shares its blocks.
+    pub fn is_unsalted(&self) -> bool {
+        self.tokens.as_ref().is_some_and(|(_, hasher)| !hasher.is_salted())
+    }
+
     pub(crate) fn owner(&self) -> Owner {
         self.tokens.as_ref().map(|(_, hasher)| hasher.owner()).unwrap_or_default()
     }
@@ -94,7 +99,8 @@ impl Content {
         self.len += tokens;
     }
 
-    pub(crate) fn push(&mut self, token: TokenId) {
+    /// Appends a token, and hashes the block that it fills.
+    pub fn push(&mut self, token: TokenId) {
         self.len += 1;
         if let Some((tokens, hasher)) = &mut self.tokens {
             Arc::make_mut(tokens).push(token);

@@ -6,6 +6,7 @@
 mod delete;
 mod holds;
 mod jobs;
+mod journal;
 mod load;
 mod loss;
 mod pins;
@@ -22,6 +23,7 @@ use self::holds::Hold;
 pub use self::holds::HoldId;
 use self::jobs::{Job, Part};
 pub use self::jobs::{JobId, Landed};
+pub use self::journal::{Presence, Residency};
 pub use self::load::{Admission, Origin, Prefetching};
 pub use self::pins::{OverQuota, Quota};
 pub use self::resume::{Resume, share_rows};
@@ -300,7 +302,7 @@ impl Cache {
     }
 
     /// Each pool once.
-    fn pools(&self) -> impl Iterator<Item = PoolId> {
+    fn pools(&self) -> impl Iterator<Item = PoolId> + use<> {
         let ranks = (0..self.ranks.len() as u32).map(RankId);
         let all = ranks.flat_map(|rank| Tier::ALL.map(|tier| (rank, tier)));
         all.filter(|&(rank, tier)| tier != Tier::Remote || rank == RankId(0))

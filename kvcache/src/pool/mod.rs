@@ -104,6 +104,8 @@ pub(crate) struct BlockPool {
     owners: Vec<Owner>,
     /// The hashes that it has lost since they were last taken, if its store must hear of them.
     pub(crate) forgotten: Option<Vec<BlockHash>>,
+    /// The hashes that came, arrived or went since they were last taken, if anyone mirrors it.
+    pub(crate) journal: Option<Vec<BlockHash>>,
     /// A stack: reusing the latest block first keeps the touched memory small.
     freed: Vec<BlockId>,
     /// The blocks that have a hash. The hashes stay in the slots, so that the table is
@@ -128,6 +130,7 @@ impl BlockPool {
             slots: Vec::new(),
             owners: Vec::new(),
             forgotten: None,
+            journal: None,
             freed: Vec::new(),
             index: HashTable::new(),
             order: EvictionOrder::new(),
@@ -177,6 +180,10 @@ impl BlockPool {
 
     pub(crate) fn is_arriving(&self, hash: &BlockHash) -> bool {
         self.claimant(hash).is_some_and(|id| self.slots[id.index()].arriving)
+    }
+
+    pub(crate) fn hashes(&self) -> impl Iterator<Item = BlockHash> + '_ {
+        self.slots.iter().filter_map(|slot| slot.hash)
     }
 
     /// The blocks of the longest prefix of `hashes` that is present.
@@ -317,7 +324,9 @@ impl BlockPool {
     /// Makes a held block matchable, now that its contents are complete.
     pub(crate) fn publish(&mut self, id: BlockId, hash: BlockHash) {
         let slot = &mut self.slots[id.index()];
-        slot.arriving = false;
+        if std::mem::take(&mut slot.arriving) {
+            self.journal.iter_mut().for_each(|journal| journal.push(hash));
+        }
         if slot.hash.is_some() || slot.withdrawn || slot.deleted {
             return;
         }
@@ -348,6 +357,7 @@ impl BlockPool {
         let Some(hash) = slot.hash.take() else { return };
         slot.arriving = false;
         self.forgotten.iter_mut().for_each(|forgotten| forgotten.push(hash));
+        self.journal.iter_mut().for_each(|journal| journal.push(hash));
         let entry = self.index.find_entry(hash.key(), |&other| other == id);
         entry.expect("a block with a hash is in the index").remove();
         if !slot.is_held() {
@@ -438,6 +448,7 @@ impl BlockPool {
     /// Gives a block without a hash one that no other block has.
     fn set_hash(&mut self, id: BlockId, hash: BlockHash) {
         self.slots[id.index()].hash = Some(hash);
+        self.journal.iter_mut().for_each(|journal| journal.push(hash));
         let hash =
             |id: &BlockId| self.slots[id.index()].hash.expect("it is indexed by its hash").key();
         // Routing asks every pool for hashes that it lacks, which is slow in a crowded table.

@@ -2,6 +2,7 @@
 
 mod disaggregation;
 mod hints;
+mod journal;
 mod loss;
 mod peers;
 mod route;

@@ -4,6 +4,7 @@ mod fast_forward;
 mod faults;
 mod handoff;
 mod hybrid;
+mod journal;
 mod leases;
 mod pace;
 mod passing;

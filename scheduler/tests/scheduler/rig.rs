@@ -11,6 +11,7 @@ use terrace_scheduler::{
     Strategy, TokenId,
 };
 
+use crate::journal::Mirror;
 use crate::toy::{LAYERS, Memories, content, expected, predict};
 
 pub(crate) const FIRST: RankId = RankId(0);
@@ -49,6 +50,7 @@ pub(crate) struct Rig {
     pub(crate) copy_time: Duration,
     pub(crate) memories: Memories,
     devices: Vec<Device>,
+    mirror: Mirror,
     /// Each request's prompt and right answer.
     sequences: HashMap<RequestId, Vec<TokenId>>,
 }
@@ -91,6 +93,7 @@ impl Rig {
             copy_time: Duration::ZERO,
             memories: Memories::new(config.limits().block_size, config.limits().groups),
             devices: config.ranks.iter().map(|_| Device::default()).collect(),
+            mirror: Mirror::default(),
             sequences: HashMap::new(),
             config,
         }
@@ -282,6 +285,7 @@ impl Rig {
     /// Audits, and takes in the scheduler's news.
     pub(crate) fn check(&mut self) {
         self.scheduler.audit().unwrap();
+        self.mirror.check(&mut self.scheduler);
         for (rank, config) in (0..).map(RankId).zip(&self.config.ranks) {
             assert!(self.scheduler.rank_stats(rank).running <= config.limits.max_num_seqs);
         }
