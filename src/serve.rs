@@ -24,6 +24,8 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
     if args.try_grammar {
         return grammar_trial::run();
     }
+    // SAFETY: no task has been started, so the other threads are idle.
+    unsafe { args.machine.configure_ucx() };
     args.vllm.apply(&mut args.engine, &mut args.cluster, &mut args.layout)?;
     // A port that is taken should not cost a download and a load to find out.
     let (host, port) = (args.host.clone(), args.port);
@@ -74,6 +76,11 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
     let (listener, stop) = (listen().await?, signals::stop()?);
     announce(name, listener.local_addr()?, cluster.peers.api_key.is_some());
     server.serve(listener, stop).await?;
+    #[cfg(unix)]
+    if cluster.peers.connector == terrace_server::Connector::Nixl {
+        // SAFETY: it only ends the process. NIXL's exit handlers would unload UCX under its thread.
+        unsafe { libc::_exit(0) }
+    }
     // Returning would shut the runtime down under the threads that talk to peers.
     std::process::exit(0)
 }

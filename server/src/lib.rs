@@ -26,7 +26,7 @@ pub use engine::{BackendKind, ClusterOptions, Engine, EngineOptions, load_model}
 pub use eval::{EvalPlan, EvalReport, eval};
 pub use grammar::GrammarTrial;
 pub use measure::{MeasureNames, measure};
-pub use peer::PeerOptions;
+pub use peer::{Connector, PeerOptions};
 pub use record::Recording;
 pub use text::{Tokenizer, TokenizerError};
 pub use transfer::{Copied, Transfers};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::Url;
 use terrace_scheduler::{Handoff, Role, Strategy};
-use terrace_server::ClusterOptions;
+use terrace_server::{ClusterOptions, Connector};
 
 use crate::cluster_args::ClusterArgs;
 use crate::engine_args::count;
@@ -30,6 +30,12 @@ pub(super) struct MachineArgs {
     /// A server to take cached or prefilled blocks from, and to borrow memory of; may be repeated
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     kv_peer: Vec<Url>,
+    /// What carries blocks between processes
+    #[arg(long, default_value = "tcp", value_name = "tcp|nixl")]
+    kv_connector: Connector,
+    /// Where pip installed NIXL, or the folder of libnixl_capi.so [default: the library path]
+    #[arg(long, value_name = "DIR")]
+    nixl_dir: Option<PathBuf>,
     /// A file with the secret that all peers share; needed off loopback [or: TERRACE_KV_SECRET]
     #[arg(long, value_name = "FILE")]
     kv_secret_file: Option<PathBuf>,
@@ -39,6 +45,20 @@ pub(super) struct MachineArgs {
 }
 
 impl MachineArgs {
+    /// Keeps UCX from logging to stdout and from taking SIGHUP, unless the user asks for that. It has
+    /// only its variables for these.
+    ///
+    /// # Safety
+    /// No other thread may be reading the environment.
+    pub(super) unsafe fn configure_ucx(&self) {
+        for (name, value) in [("UCX_LOG_FILE", "stderr"), ("UCX_DEBUG_SIGNO", "0")] {
+            if self.kv_connector == Connector::Nixl && std::env::var_os(name).is_none() {
+                // SAFETY: by the contract above.
+                unsafe { std::env::set_var(name, value) };
+            }
+        }
+    }
+
     /// The options of a server that listens on `address`.
     pub(super) fn options(
         &self,
@@ -59,6 +79,7 @@ impl MachineArgs {
         }
         let peers = &mut options.peers;
         (peers.role, peers.urls, peers.secret) = (self.role, self.kv_peer.clone(), self.secret()?);
+        (peers.connector, peers.nixl_dir) = (self.kv_connector, self.nixl_dir.clone());
         peers.check().map_err(anyhow::Error::msg)?;
 
         let lends = !cluster.kv_remote.is_zero() && options.workers.len() == 1;

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use terrace_planner::sim::Trust;
 use terrace_scheduler::Role;
-use terrace_server::{ClusterOptions, Engine, Tokenizer};
+use terrace_server::{ClusterOptions, Connector, Engine, Tokenizer};
 use terrace_timing::{Deployment, Options};
 
 use super::args::{Args, other_tokenizer};
@@ -16,8 +16,9 @@ pub(super) async fn engine(args: &Args, cluster: &ClusterOptions) -> Result<(Eng
     ensure!(
         cluster.peers.urls.is_empty()
             && cluster.peers.role == Role::Both
+            && cluster.peers.connector == Connector::Tcp
             && cluster.devices.is_empty(),
-        "the timing backend holds no real blocks, so it takes no --role, --kv-peer or --devices"
+        "the timing backend holds no real blocks, so it takes no --role, --kv-peer, --kv-connector nixl or --devices"
     );
     let (profile, model) =
         (args.layout.profile()?, architecture(&args.model, &args.engine.model).await?);

@@ -34,7 +34,10 @@ const REFUSED: &[(&str, &str)] = &[
         "keep blocks in host memory with --kv-host, as in --kv-host 16GiB",
     ),
     ("cpu-offload-gb", "the weights must fit the device; try --quant fp8 or --quant nvfp4"),
-    ("kv-transfer-config", "pass --role and --kv-peer, or --kv-host and --kv-disk"),
+    (
+        "kv-transfer-config",
+        "for NixlConnector, pass --role, --kv-peer and --kv-connector nixl; to offload, --kv-host and --kv-disk",
+    ),
     ("calculate-kv-scales", "an FP8 cache always has scales; leave it out"),
     (
         "mamba-cache-mode mamba-block-size mamba-cache-dtype mamba-ssm-cache-dtype \

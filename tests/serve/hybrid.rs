@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoints::fixture;
 use crate::client::{Answer, Client};
+use crate::nixl::{has_nixl, read_bytes};
 use crate::peers::prefill;
 use crate::process::{Served, TINY, terrace};
 
@@ -182,9 +183,21 @@ async fn a_conversation_passes_between_pools() {
 
 #[tokio::test]
 async fn a_conversation_passes_between_processes() {
+    assert_passes_between_processes("tcp").await;
+}
+
+#[tokio::test]
+async fn a_conversation_passes_between_processes_over_nixl() {
+    if has_nixl() {
+        assert_passes_between_processes("nixl").await;
+    }
+}
+
+async fn assert_passes_between_processes(connector: &str) {
     for name in FAMILIES {
-        let prefiller = serve(name, "--role prefill");
-        let decoder = serve(name, &format!("--role decode --kv-peer {}", prefiller.url));
+        let prefiller = serve(name, &format!("--kv-connector {connector} --role prefill"));
+        let flags = format!("--kv-connector {connector} --role decode --kv-peer {}", prefiller.url);
+        let decoder = serve(name, &flags);
         let mut moved = 0.0;
         for len in [330, 400] {
             let params = prefill(&prefiller, &prompt(0, len)).await;
@@ -197,6 +210,8 @@ async fn a_conversation_passes_between_processes() {
             assert_as_if_cold(name, &decoder, &prompt(0, len), &found).await;
         }
         assert_eq!(decoder.metric("terrace_kv_transfer_failures_total").await, 0.0);
+        let bytes = decoder.metric("terrace_kv_moved_bytes_total handoff").await;
+        assert_eq!(read_bytes(&decoder).await, if connector == "nixl" { bytes } else { 0.0 });
         assert_eq!(prefiller.metric("terrace_kv_hit_tokens_total").await, KEPT as f64);
         prefiller.until_settled().await;
     }

@@ -17,6 +17,7 @@ pub(crate) fn terrace(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_terrace"));
     command.args(arguments.split_whitespace()).env_remove("TERRACE_KV_SECRET");
     command.env_remove("RUST_LOG").env_remove("TERRACE_API_KEY").env_remove("VLLM_API_KEY");
+    command.env("UCX_NET_DEVICES", "lo");
     command
 }
 
@@ -30,6 +31,12 @@ pub(crate) fn shape(changes: Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), with(config, changes).to_string()).unwrap();
     folder
+}
+
+/// Sends a signal to a child that has not been waited for.
+pub(crate) fn signal(process: u32, signal: i32) {
+    // SAFETY: the call touches no memory.
+    assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
 }
 
 /// A server, which is killed without warning when this is dropped.
@@ -77,8 +84,11 @@ impl Served {
 
     /// Sends it SIGTERM.
     pub(crate) fn terminate(&self) {
-        // SAFETY: the call touches no memory, and the id is that of a child that was not waited for.
-        assert_eq!(unsafe { libc::kill(self.process.id() as i32, libc::SIGTERM) }, 0);
+        signal(self.id(), libc::SIGTERM);
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.process.id()
     }
 
     /// Waits for it to end by itself.

@@ -29,10 +29,12 @@ mod stack;
 mod state_step;
 mod step;
 mod transfer;
+mod transfer_memory;
 
 pub use backend::CudaBackend;
 pub use device::Gpu;
 pub use libraries::Unavailable;
+pub use transfer_memory::TransferMemory;
 
 #[cfg(test)]
 mod tests;

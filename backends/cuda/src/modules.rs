@@ -43,6 +43,14 @@ pub(crate) fn scan_warps(net: GatedDeltaNet) -> usize {
     [4, 2].into_iter().find(|warps| net.value_dim.is_multiple_of(16 * warps)).unwrap_or(1)
 }
 
+/// The checksum of KV blocks, which is the same for every model.
+pub(crate) fn checksum() -> Module {
+    let mut module = Module::new(files!("checksum.cu"));
+    module.define("MAX_TOP", MAX_TOP);
+    module.define("ACT_F16", 0);
+    module
+}
+
 impl KernelConfig<'_> {
     fn module(&self, files: &'static [(&str, &str)], constants: &[(&str, usize)]) -> Module {
         let mut module = Module::new(files);

@@ -94,7 +94,7 @@ impl Engine {
 
     /// Loads the model in `folder`, and opens the tiers. It must be called within a tokio runtime.
     pub fn load(folder: &Path, options: &EngineOptions, cluster: &ClusterOptions) -> Result<Self> {
-        let Loaded { models, on_cpu, memory_left } = models::load_models(folder, options, cluster)?;
+        let Loaded { models, gpu, memory_left } = models::load_models(folder, options, cluster)?;
         let info = models[0].0.info().clone();
         let size = |((model, limits), &role): (&(Box<dyn Model>, _), _)| {
             size_rank(&**model, *limits, role, cluster)
@@ -112,7 +112,7 @@ impl Engine {
             _ => 0,
         };
         let mut strategy = cluster.strategy;
-        if on_cpu && options.max_num_batched_tokens.is_none() {
+        if gpu.is_none() && options.max_num_batched_tokens.is_none() {
             strategy.max_step.get_or_insert(CPU_MAX_STEP);
         }
         let config = Config { ranks, layers: info.spec.layers.len(), strategy };
@@ -128,7 +128,13 @@ impl Engine {
         let block_bytes = info.block_bytes.0 as usize;
         let storage =
             Arc::new(Storage { block_bytes, layers: info.spec.layers.len(), ranks: stores });
-        let network = Network::new(&cluster.peers, Identity::of(&info), storage.clone(), for_peers);
+        let network = Network::new(
+            &cluster.peers,
+            Identity::of(&info),
+            storage.clone(),
+            for_peers,
+            gpu.as_ref(),
+        );
         let network = Arc::new(network.map_err(BackendError::new)?);
         let backends = models.into_iter().map(|(model, _)| model as Box<dyn Backend + Send>);
         Ok(Self {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use terrace_cpu::{CpuBackend, CpuOptions};
-use terrace_cuda::CudaBackend;
+use terrace_cuda::{CudaBackend, Gpu};
 use terrace_kvcache::{Bytes, CacheGroups, Size};
 use terrace_model::{BackendError, Capacity, Model, Result, Weights};
 use terrace_scheduler::{CPU_BATCHED_TOKENS, Limits};
@@ -24,7 +24,8 @@ const LEAST_DEVICE_TOKENS: usize = 4096;
 pub(super) struct Loaded {
     /// Each in its backend, with the limits that it was sized for.
     pub(super) models: Vec<(Box<dyn Model>, Limits)>,
-    pub(super) on_cpu: bool,
+    /// The first worker's, unless they are on the CPU.
+    pub(super) gpu: Option<Gpu>,
     /// The main memory that is left once their device and host pools are full.
     pub(super) memory_left: Bytes,
 }
@@ -140,7 +141,7 @@ pub(super) fn load_models(
         memory_left = fit.left;
         models.push((model, limits));
     }
-    Ok(Loaded { models, on_cpu, memory_left })
+    Ok(Loaded { models, gpu: gpus.first().cloned(), memory_left })
 }
 
 /// About what the activations and logits of a step take on a CPU.

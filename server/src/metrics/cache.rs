@@ -53,6 +53,7 @@ pub(crate) struct CacheMetrics {
     lower: [LowerMetrics; 3],
     handoff: TrafficMetrics,
     handoff_blocks: Counter,
+    pub(crate) nixl_bytes: Counter,
 }
 
 impl CacheMetrics {
@@ -93,6 +94,11 @@ impl CacheMetrics {
                 prefetch_wasted: prefetched(tier, "wasted"),
             }),
             handoff: TrafficMetrics::new(Tier::Device.name(), "handoff"),
+            nixl_bytes: counter(
+                "terrace_kv_nixl_read_bytes_total",
+                "Bytes of blocks that were read from peers with NIXL.",
+                &[],
+            ),
             handoff_blocks: counter(
                 "terrace_kv_handoff_blocks_total",
                 "Blocks that decode workers got.",

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use terrace_kvcache::BlockId;
 
 use super::lock::lock;
-use super::transport::Grant;
+use super::wire::Grant;
 
 /// Equal shares. A borrower keeps the books of its share, and nothing in this process reads it.
 pub(super) struct Lending {

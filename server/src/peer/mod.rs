@@ -6,21 +6,21 @@
 mod finder;
 mod identity;
 mod lending;
+mod link;
 mod lock;
 mod network;
+mod nixl;
 mod options;
 mod serve;
 mod session;
-mod tcp;
-mod transport;
 mod watch;
 mod wire;
 
 pub(crate) use self::finder::Finder;
 pub(crate) use self::identity::Identity;
+pub(crate) use self::link::Pulled;
 pub(crate) use self::network::Network;
-pub use self::options::PeerOptions;
+pub use self::options::{Connector, PeerOptions};
 pub(crate) use self::session::Session;
-pub(crate) use self::transport::PATIENCE;
 pub(crate) use self::watch::Watcher;
-pub(crate) use self::wire::{PROTOCOL, ROUTE};
+pub(crate) use self::wire::{PATIENCE, PROTOCOL, ROUTE};

@@ -3,15 +3,18 @@
 use std::io;
 use std::sync::Arc;
 
+use metrics::Counter;
 use reqwest::Url;
+use terrace_cuda::Gpu;
 use terrace_kvcache::PeerId;
 use terrace_scheduler::Role;
 
 use super::identity::{Credentials, Identity};
 use super::lending::Lending;
-use super::options::PeerOptions;
+use super::link::Dialer;
+use super::nixl::{Library, Nixl};
+use super::options::{Connector, PeerOptions};
 use super::session::{Peer, Session};
-use super::tcp;
 use crate::transfer::Storage;
 
 /// This process among the others.
@@ -22,16 +25,18 @@ pub(crate) struct Network {
     pub(super) peers: Vec<Arc<Peer>>,
     pub(super) storage: Arc<Storage>,
     pub(super) lending: Lending,
+    pub(super) nixl: Option<Arc<Nixl>>,
     pub(super) connections: Arc<tokio::sync::Semaphore>,
 }
 
 impl Network {
-    /// `lent_blocks` of the first rank are for peers.
+    /// `lent_blocks` of the first rank are for peers, and `gpu` is that rank's.
     pub(crate) fn new(
         options: &PeerOptions,
         identity: Identity,
         storage: Arc<Storage>,
         lent_blocks: u32,
+        gpu: Option<&Gpu>,
     ) -> io::Result<Self> {
         options.check().map_err(io::Error::other)?;
         let secret = options.secret.as_deref().unwrap_or_default();
@@ -40,9 +45,17 @@ impl Network {
             identity,
             key: blake3::derive_key("terrace peer secret, version 1", secret.as_bytes()),
         };
+        let start_nixl = || {
+            let library = Library::load(options.nixl_dir.as_deref())?;
+            // UCX listens on ports of its own. Without a secret, all peers are on loopback.
+            Nixl::start(library, &credentials.engine, options.secret.is_none(), &storage, gpu)
+                .map_err(|error| io::Error::other(format!("--kv-connector nixl: {error}")))
+        };
+        let nixl =
+            (options.connector == Connector::Nixl).then(start_nixl).transpose()?.map(Arc::new);
         let peer = |url: &Url| {
-            let transport = Box::new(tcp::Tcp::new(credentials.clone(), options.api_key.clone())?);
-            Ok(Arc::new(Peer::new(url.clone(), transport, storage.block_bytes)))
+            let dialer = Dialer::new(credentials.clone(), options.api_key.clone(), nixl.clone())?;
+            Ok(Arc::new(Peer::new(url.clone(), dialer, storage.block_bytes)))
         };
         Ok(Self {
             role: options.role,
@@ -52,7 +65,13 @@ impl Network {
             connections: Arc::new(tokio::sync::Semaphore::new(MAX_CONNECTIONS)),
             credentials,
             storage,
+            nixl,
         })
+    }
+
+    /// Has `counter` count the bytes that arrive over NIXL.
+    pub(crate) fn count_nixl_bytes(&self, counter: Counter) {
+        self.nixl.as_ref().inspect(|nixl| drop(nixl.read_bytes.set(counter)));
     }
 
     /// The id of this process.

@@ -1,9 +1,34 @@
 //! The peers of a process, as the user gives them.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use reqwest::Url;
 use terrace_scheduler::Role;
+
+use super::nixl::Library;
+
+/// What carries blocks between processes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Connector {
+    /// The peer protocol's own connection.
+    #[default]
+    Tcp,
+    /// NVIDIA's NIXL over UCX, with the peers that have it too.
+    Nixl,
+}
+
+impl std::str::FromStr for Connector {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "tcp" => Ok(Self::Tcp),
+            "nixl" => Ok(Self::Nixl),
+            _ => Err("expected tcp or nixl"),
+        }
+    }
+}
 
 /// How a process works with others.
 #[derive(Clone, Default)]
@@ -17,6 +42,10 @@ pub struct PeerOptions {
     pub secret: Option<String>,
     /// What to present to a peer that has API keys.
     pub api_key: Option<String>,
+    /// What carries the blocks.
+    pub connector: Connector,
+    /// The folder with NIXL or its wheel, if that is not on the library path.
+    pub nixl_dir: Option<PathBuf>,
 }
 
 impl std::fmt::Debug for PeerOptions {
@@ -27,7 +56,8 @@ impl std::fmt::Debug for PeerOptions {
 }
 
 impl PeerOptions {
-    /// Checks that each peer is an HTTP server that may be trusted with prompts.
+    /// Checks that each peer is an HTTP server that may be trusted with prompts, and that the
+    /// connector is installed.
     pub fn check(&self) -> Result<(), String> {
         for url in &self.urls {
             let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
@@ -39,6 +69,9 @@ impl PeerOptions {
                     "--kv-peer {url} is not on loopback, so it needs a shared secret (--kv-secret-file or TERRACE_KV_SECRET)"
                 ));
             }
+        }
+        if self.connector == Connector::Nixl {
+            Library::load(self.nixl_dir.as_deref()).map_err(|error| error.to_string())?;
         }
         Ok(())
     }

@@ -8,12 +8,13 @@ use dashmap::DashMap;
 use reqwest::Url;
 use terrace_kvcache::{BlockCopy, BlockHash, BlockId};
 
+use super::link::{Dialer, Link, Pulled};
 use super::lock::lock;
-use super::transport::{Grant, Link, PATIENCE, Transport};
+use super::wire::{Grant, PATIENCE};
 
 pub(super) struct Peer {
     pub(super) url: Url,
-    transport: Box<dyn Transport>,
+    dialer: Dialer,
     block_bytes: usize,
     state: Mutex<State>,
     /// A hash of what was put in each borrowed block. It stays here, so the peer cannot match it.
@@ -29,8 +30,8 @@ struct State {
 }
 
 impl Peer {
-    pub(super) fn new(url: Url, transport: Box<dyn Transport>, block_bytes: usize) -> Self {
-        Self { url, transport, block_bytes, state: Mutex::default(), digests: DashMap::new() }
+    pub(super) fn new(url: Url, dialer: Dialer, block_bytes: usize) -> Self {
+        Self { url, dialer, block_bytes, state: Mutex::default(), digests: DashMap::new() }
     }
 
     pub(super) fn is_engine(&self, engine: &str) -> bool {
@@ -45,7 +46,7 @@ impl Peer {
 
 pub(crate) struct Session {
     pub(super) peer: Arc<Peer>,
-    link: Option<Box<dyn Link>>,
+    link: Option<Link>,
 }
 
 impl Session {
@@ -62,6 +63,11 @@ impl Session {
     pub(crate) fn pull(&mut self, blocks: &[BlockCopy], out: &mut [u8]) -> io::Result<usize> {
         let hashes: Vec<_> = blocks.iter().map(|block| block.hash).collect();
         self.unless_silent(|link| link.pull(&hashes, out))
+    }
+
+    /// The same for as many as fit in a buffer on the device, if NIXL can move them now.
+    pub(crate) fn pull_over_nixl(&mut self, blocks: &[BlockCopy]) -> io::Result<Option<Pulled>> {
+        self.unless_silent(|link| link.pull_over_nixl(blocks.iter().map(|block| block.hash)))
     }
 
     /// Writes blocks to the memory that it lends.
@@ -89,7 +95,7 @@ impl Session {
     /// Runs an exchange, over a new link if the old one has been closed.
     pub(super) fn exchange<T>(
         &mut self,
-        mut exchange: impl FnMut(&mut dyn Link) -> io::Result<T>,
+        mut exchange: impl FnMut(&mut Link) -> io::Result<T>,
     ) -> io::Result<T> {
         let reused = self.link.is_some();
         let mut result = self.attempt(&mut exchange);
@@ -107,7 +113,7 @@ impl Session {
     /// The transfers queued for a peer that has stopped answering should not each wait for it.
     fn unless_silent<T>(
         &mut self,
-        exchange: impl FnMut(&mut dyn Link) -> io::Result<T>,
+        exchange: impl FnMut(&mut Link) -> io::Result<T>,
     ) -> io::Result<T> {
         if lock(&self.peer.state).silent_since.is_some_and(|since| since.elapsed() < 2 * PATIENCE) {
             return Err(io::Error::other("it has stopped answering"));
@@ -116,19 +122,16 @@ impl Session {
     }
 
     /// A link that fails is dropped, as it may be in the middle of a frame.
-    fn attempt<T>(
-        &mut self,
-        exchange: impl FnOnce(&mut dyn Link) -> io::Result<T>,
-    ) -> io::Result<T> {
+    fn attempt<T>(&mut self, exchange: impl FnOnce(&mut Link) -> io::Result<T>) -> io::Result<T> {
         let mut link = match self.link.take() {
             Some(link) => link,
             None => {
-                let link = self.peer.transport.connect(&self.peer.url)?;
-                lock(&self.peer.state).engine = Some(link.engine().to_owned());
+                let link = self.peer.dialer.connect(&self.peer.url)?;
+                lock(&self.peer.state).engine = Some(link.engine.clone());
                 link
             }
         };
-        let result = exchange(&mut *link)?;
+        let result = exchange(&mut link)?;
         self.link = Some(link);
         Ok(result)
     }

@@ -8,7 +8,7 @@ use terrace_kvcache::PeerId;
 
 use super::Session;
 use super::network::Network;
-use super::transport::Grant;
+use super::wire::Grant;
 
 /// How often a peer is asked for its grant, which also shows each side that the other is there.
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -43,15 +43,21 @@ impl Watcher {
 fn watch(mut session: Session, leases: &Receiver<u64>, lends: impl Fn(u32)) {
     let (url, mut reported) = (session.peer.url.clone(), None);
     loop {
-        let answer = session.exchange(|link| link.borrow());
-        let grant = answer.as_ref().map_or(Grant::default(), |grant| *grant);
+        let answer = session.exchange(|link| Ok((link.connector()?, link.borrow()?)));
+        let grant = answer.as_ref().map_or(Grant::default(), |(_, grant)| *grant);
         if session.peer.set_grant(grant) {
             lends(grant.blocks);
         }
-        let state = answer.map(|grant| grant.blocks).map_err(|error| error.to_string());
+        let state = answer
+            .map(|(connector, grant)| (connector, grant.blocks))
+            .map_err(|error| error.to_string());
         match &state {
             _ if reported.as_ref() == Some(&state) => {}
-            Ok(blocks) => tracing::info!("peer {url} is up, and lends {blocks} blocks"),
+            Ok((connector, blocks)) => {
+                tracing::info!(
+                    "peer {url} is up, and lends {blocks} blocks; blocks move over {connector}"
+                )
+            }
             Err(error) => {
                 tracing::warn!("peer {url} cannot be used, and will be tried again: {error}")
             }

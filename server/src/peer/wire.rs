@@ -2,7 +2,7 @@
 //!
 //! A connection starts as an HTTP upgrade on the server's own port. From then on a *frame* is a
 //! length and a CRC-32, both 32-bit little-endian, and that many bytes. A message is a frame of
-//! JSON; blocks follow their message in one more frame.
+//! JSON; blocks follow their message in one more frame, unless NIXL moves them.
 
 use std::io;
 use std::time::Duration;
@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::identity::{Credentials, Identity};
-use super::transport::Grant;
 
 pub(crate) const ROUTE: &str = "/v1/kv/peer";
 /// The name and version of the protocol, as the `Upgrade` header gives them.
 pub(crate) const PROTOCOL: &str = "terrace-kv/1";
+/// How long a peer may take over one exchange.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
 /// The longest frame of JSON. A frame of blocks has exactly the length that its message implies.
 const MAX_MESSAGE_BYTES: usize = 128 << 10;
 
@@ -38,9 +39,19 @@ pub(super) struct Hello {
 pub(super) struct Welcome {
     pub(super) proof: [u8; 32],
     pub(super) engine: String,
+    /// Whether it takes [`Ask::Nixl`].
+    #[serde(default)]
+    pub(super) nixl: bool,
 }
 
-/// What a client asks. See [`Link`](super::transport::Link).
+/// A share of a peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Grant {
+    pub(super) key: u64,
+    pub(super) blocks: u32,
+}
+
+/// What a client asks. See [`Link`](super::link::Link).
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Ask {
@@ -55,6 +66,13 @@ pub(super) enum Ask {
     Put(Grant, Vec<u32>),
     /// Answered with the blocks.
     Get(Grant, Vec<u32>),
+    /// Followed by the client's NIXL metadata, and answered with the server's.
+    Nixl,
+    /// Answered with whether the blocks of the next request, which may be a put, will move over NIXL.
+    Reserve {
+        blocks: usize,
+        put: bool,
+    },
 }
 
 impl Credentials {

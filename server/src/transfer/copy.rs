@@ -7,12 +7,18 @@ use std::time::{Duration, Instant};
 use terrace_kvcache::{BlockCopy, BlockId, Place, RankId, Transfer};
 
 use super::{Stage, Storage};
-use crate::peer::{Network, PATIENCE, Session};
+use crate::peer::{Network, PATIENCE, Pulled, Session};
 
 /// A peer is slow while an exchange takes longer than the delay plus its bytes at this rate. A
 /// transfer waits for a slow peer only for [`PATIENCE`], its time in the queue included.
 const SLOW_DELAY: Duration = Duration::from_millis(500);
 const SLOW_BYTES_A_SECOND: f64 = 10e6;
+
+const GONE: &str = "it no longer has them";
+
+fn in_memory(place: Place) -> bool {
+    matches!(place, Place::Device(_) | Place::Host(_) | Place::Lent(_))
+}
 
 /// What one lane keeps between its transfers.
 pub(super) struct Lane {
@@ -51,7 +57,6 @@ impl Lane {
         queued: Instant,
         copied: &mut usize,
     ) -> io::Result<()> {
-        let in_memory = |place| matches!(place, Place::Device(_) | Place::Host(_) | Place::Lent(_));
         if in_memory(transfer.from) && in_memory(transfer.to) {
             // SAFETY: the transfer's end is reported only after this returns.
             unsafe { self.stage.as_mut().expect("it is prepared").direct(transfer)? };
@@ -62,13 +67,21 @@ impl Lane {
         if let Place::Disk(rank) = transfer.to {
             self.storage.disk(rank).release(&transfer.evicted);
         }
-        for batch in transfer.blocks.chunks(self.storage.stage_blocks()) {
+        while *copied < transfer.blocks.len() {
             if self.slow_peer && queued.elapsed() > PATIENCE {
                 return Err(io::Error::other("the peer is too slow"));
             }
-            let (start, bytes) = (Instant::now(), batch.len() * self.storage.block_bytes);
-            let (read, shortfall) = self.read(transfer.from, batch)?;
-            self.write(transfer.to, &batch[..read], *copied)?;
+            let (start, rest) = (Instant::now(), &transfer.blocks[*copied..]);
+            let (read, shortfall) = match self.pull_over_nixl(transfer, rest)? {
+                Some(pulled) => pulled,
+                None => {
+                    let batch = &rest[..rest.len().min(self.storage.stage_blocks())];
+                    let (read, shortfall) = self.read(transfer.from, batch)?;
+                    self.write(transfer.to, &batch[..read], *copied)?;
+                    (read, shortfall)
+                }
+            };
+            let bytes = read * self.storage.block_bytes;
             let allowed = SLOW_DELAY + Duration::from_secs_f64(bytes as f64 / SLOW_BYTES_A_SECOND);
             self.slow_peer = self.session.is_some() && start.elapsed() > allowed;
             *copied += read;
@@ -89,6 +102,27 @@ impl Lane {
             Place::Lent(rank) => format!("the memory that worker {} lends", rank.0),
             Place::Borrowed(peer) | Place::Peer(peer) => self.network.url(peer).to_string(),
         }
+    }
+
+    /// Moves the first of these blocks from a peer's cache to their places, if NIXL can do that now.
+    /// Returns what [`read`](Self::read) does.
+    fn pull_over_nixl(
+        &mut self,
+        transfer: &Transfer,
+        blocks: &[BlockCopy],
+    ) -> io::Result<Option<(usize, Option<io::Error>)>> {
+        let pulled = match (transfer.from, &mut self.session) {
+            (Place::Peer(_), Some(session)) if in_memory(transfer.to) => {
+                session.pull_over_nixl(blocks)?
+            }
+            _ => None,
+        };
+        let Some(Pulled { buffer, asked, found }) = pulled else { return Ok(None) };
+        let ids: Vec<BlockId> = blocks[..found].iter().map(|block| block.to).collect();
+        let stage = self.stage.as_mut().expect("it is prepared");
+        // SAFETY: the cache pins the targets of a transfer.
+        unsafe { stage.scatter(transfer.to, &ids, Some(buffer.memory()))? };
+        Ok(Some((found, (found < asked).then(|| io::Error::other(GONE)))))
     }
 
     /// Fills the buffer. Returns how many leading blocks are intact, and why the next is not.
@@ -112,12 +146,12 @@ impl Lane {
                 "it returned other bytes than it was given",
             ),
             (Place::Peer(_), Some(session)) => {
-                (session.pull(batch, stage.buffer(batch.len()))?, "it no longer has them")
+                (session.pull(batch, stage.buffer(batch.len()))?, GONE)
             }
             _ => {
                 let ids: Vec<BlockId> = batch.iter().map(|block| block.from).collect();
                 // SAFETY: the cache pins the sources of a transfer.
-                unsafe { stage.gather(place, &ids)? };
+                unsafe { stage.gather(place, &ids, None)? };
                 return Ok((batch.len(), None));
             }
         };
@@ -137,7 +171,7 @@ impl Lane {
             _ => {
                 let ids: Vec<BlockId> = batch.iter().map(|block| block.to).collect();
                 // SAFETY: the cache pins the targets of a transfer.
-                unsafe { stage.scatter(place, &ids) }
+                unsafe { stage.scatter(place, &ids, None) }
             }
         }
     }

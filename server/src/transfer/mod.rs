@@ -16,7 +16,7 @@ use crossbeam::channel::{Sender, unbounded};
 use terrace_kvcache::{Place, Transfer};
 
 use self::copy::Lane;
-pub(crate) use self::storage::{RankStorage, Stage, Storage};
+pub(crate) use self::storage::{RankStorage, STAGE_BLOCKS, Stage, Storage};
 use crate::peer::Network;
 
 /// Hears how many leading blocks of a transfer arrived, and how long copying them took.

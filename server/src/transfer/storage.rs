@@ -10,7 +10,7 @@ use terrace_kvcache::{BlockHash, BlockId, Place, RankId, Tier, Transfer};
 /// What goes to or from a disk or a peer at once, unless one block is larger.
 const STAGE_BYTES: usize = 4 << 20;
 /// The most blocks in that, so that the list of their hashes stays small.
-const STAGE_BLOCKS: usize = 512;
+pub(crate) const STAGE_BLOCKS: usize = 512;
 /// Adjacent blocks are merged into copies of up to this size. Longer ones gain little, and would
 /// hold up the small copies of a step.
 const SPAN_BYTES: usize = 8 << 20;
@@ -63,6 +63,8 @@ impl Storage {
 
 /// One thread's means of copying: a copier, and a buffer for blocks on their way to or from a disk
 /// or a peer. Nothing reaches a pool before it has been checked there.
+///
+/// A copy that is given `other` uses that memory, which may be on the device, in place of the buffer.
 pub(crate) struct Stage {
     storage: Arc<Storage>,
     copier: Box<dyn Copier>,
@@ -86,8 +88,14 @@ impl Stage {
     ///
     /// # Safety
     /// Nothing may write those blocks meanwhile.
-    pub(crate) unsafe fn gather(&mut self, place: Place, ids: &[BlockId]) -> io::Result<()> {
-        let spans = self.beside(place, ids).map(|(from, to, len)| Span { from, to, len }).collect();
+    pub(crate) unsafe fn gather(
+        &mut self,
+        place: Place,
+        ids: &[BlockId],
+        other: Option<&Memory>,
+    ) -> io::Result<()> {
+        let spans =
+            self.beside(place, ids, other).map(|(from, to, len)| Span { from, to, len }).collect();
         // SAFETY: by the contract above.
         unsafe { self.copy(spans) }
     }
@@ -101,18 +109,27 @@ impl Stage {
         rank: RankId,
         blocks: &[(Tier, BlockId)],
         hashes: &[BlockHash],
+        other: Option<&Memory>,
     ) -> io::Result<usize> {
         let (storage, mut spans, mut intact) = (self.storage.clone(), Vec::new(), 0);
         let len = storage.block_bytes;
         for (&(tier, id), &hash) in blocks.iter().zip(hashes) {
-            let staged = intact * len..(intact + 1) * len;
+            let to = other.unwrap_or(&self.buffer).address(intact * len..(intact + 1) * len);
             if tier != Tier::Disk {
                 let place =
                     if tier == Tier::Host { Place::Host(rank) } else { Place::Device(rank) };
                 let from = storage.address(place, id, &(0..len));
-                spans.push(Span { from, to: self.buffer.address(staged), len });
-            } else if storage.disk(rank).read(hash, &mut self.buffer(intact + 1)[staged]).is_err() {
-                break;
+                spans.push(Span { from, to, len });
+            } else {
+                let at = if other.is_some() { 0 } else { intact };
+                if storage.disk(rank).read(hash, &mut self.buffer(at + 1)[at * len..]).is_err() {
+                    break;
+                } else if other.is_some() {
+                    // SAFETY: the buffer is this stage's alone, and `other` is the caller's.
+                    unsafe {
+                        self.copy(vec![Span { from: self.buffer.address(0..len), to, len }])?
+                    };
+                }
             }
             intact += 1;
         }
@@ -124,8 +141,14 @@ impl Stage {
     ///
     /// # Safety
     /// Nothing may touch those blocks meanwhile.
-    pub(crate) unsafe fn scatter(&mut self, place: Place, ids: &[BlockId]) -> io::Result<()> {
-        let spans = self.beside(place, ids).map(|(to, from, len)| Span { from, to, len }).collect();
+    pub(crate) unsafe fn scatter(
+        &mut self,
+        place: Place,
+        ids: &[BlockId],
+        other: Option<&Memory>,
+    ) -> io::Result<()> {
+        let spans =
+            self.beside(place, ids, other).map(|(to, from, len)| Span { from, to, len }).collect();
         // SAFETY: by the contract above.
         unsafe { self.copy(spans) }
     }
@@ -148,10 +171,15 @@ impl Stage {
     }
 
     /// The address of each block, that of its place in the buffer, and its length.
-    fn beside(&self, place: Place, ids: &[BlockId]) -> impl Iterator<Item = (usize, usize, usize)> {
+    fn beside(
+        &self,
+        place: Place,
+        ids: &[BlockId],
+        other: Option<&Memory>,
+    ) -> impl Iterator<Item = (usize, usize, usize)> {
         let len = self.storage.block_bytes;
         ids.iter().enumerate().map(move |(at, &id)| {
-            let staged = self.buffer.address(at * len..(at + 1) * len);
+            let staged = other.unwrap_or(&self.buffer).address(at * len..(at + 1) * len);
             (self.storage.address(place, id, &(0..len)), staged, len)
         })
     }

@@ -85,6 +85,9 @@ impl Worker {
         };
         let runners = backends.into_iter().zip(&config.ranks).zip(0..).map(spawn);
         let runners = runners.collect::<std::io::Result<_>>()?;
+        if let Some(network) = &network {
+            network.count_nixl_bytes(metrics.cache.nixl_bytes.clone());
+        }
         let finder = network.as_ref().map(|network| {
             let core = core.clone();
             Finder::spawn(network, move |id, peer, rows| {

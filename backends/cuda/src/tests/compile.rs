@@ -7,7 +7,7 @@ use terrace_model::{Format, KvDtype};
 use super::{hybrids, say_skipped, spec_with};
 use crate::attention_shape::AttentionShape;
 use crate::device::{LEAST_SHARED_BYTES, Target};
-use crate::modules::KernelConfig;
+use crate::modules::{KernelConfig, checksum};
 use crate::pool::PoolLayout;
 
 #[test]
@@ -40,7 +40,7 @@ fn the_kernels_compile_from_ampere_to_blackwell() {
         let config = KernelConfig { spec, pool, target, dense, quantized };
         let attention = AttentionShape::all(spec).into_iter().map(|shape| config.attention(shape));
         let delta_net = spec.linear().map(|net| config.delta_net(net));
-        for module in attention.chain(delta_net).chain([config.main()]) {
+        for module in attention.chain(delta_net).chain([config.main(), checksum()]) {
             let code = module.compile(target).unwrap_or_else(|error| panic!("{error}"));
             assert!(code.starts_with(b"\x7fELF"));
         }
