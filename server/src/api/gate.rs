@@ -39,6 +39,11 @@ pub(super) async fn pass(
             return next.run(request).await;
         }
     };
+    refuse(request, refusal).await
+}
+
+/// The body is read first, or a client that is still sending it would see only a broken connection.
+pub(super) async fn refuse(request: Request, refusal: ApiError) -> Response {
     if !request.headers().contains_key(header::EXPECT) {
         body::discard(request.into_body().into_data_stream()).await;
     }

@@ -135,7 +135,7 @@ fn router(app: Arc<App>) -> Router {
         .fallback(unknown(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(middleware::from_fn_with_state(app.clone(), gate::pass))
-        .layer(middleware::from_fn(error::reshape))
         .layer(middleware::from_fn_with_state(app.clone(), origins::allow))
+        .layer(middleware::from_fn(error::reshape))
         .with_state(app)
 }
