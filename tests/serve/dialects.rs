@@ -280,6 +280,52 @@ async fn a_tool_keeps_its_namespace_and_what_cannot_be_done_is_named() {
 }
 
 #[tokio::test]
+async fn a_custom_tool_gets_plain_text_and_its_call_is_taken_back() {
+    let patch = "*** Begin\n+ \"é\" \\n\n*** End";
+    let said = format!(
+        "Hm.\n</think>\n\n<tool_call>\n<function=patch>\n<parameter=input>\n{patch}\n</parameter>\n\
+        </function>\n</tool_call><|im_end|>"
+    );
+    let client = XML.saying(&said).await;
+    let ask = |syntax, definition| {
+        let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});
+        json!({"input": "?", "tools": [{"type": "custom", "name": "patch", "format": format}]})
+    };
+    let lark = ask("lark", "start: /.+/");
+    let whole = client.post(RESPONSES, lark.clone()).await;
+    let call = &whole["output"][1];
+    assert_eq!(
+        [&call["type"], &call["name"], &call["input"]],
+        ["custom_tool_call", "patch", patch]
+    );
+
+    let forced = with(lark.clone(), json!({"tool_choice": {"type": "custom", "name": "patch"}}));
+    let mut all = events(&client, RESPONSES, forced).await;
+    all.retain(|event| event["output_index"] == 1);
+    let input = "custom_tool_call_input";
+    assert_eq!(
+        outline(&all),
+        format!("output_item.added {input}.delta {input}.done output_item.done")
+    );
+    assert!(all.len() > 10);
+    for pointer in ["/delta", "/input", "/item/input"] {
+        assert_eq!(joined(&all, pointer), patch);
+    }
+
+    let result =
+        json!({"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "ok"});
+    let next = json!({"previous_response_id": whole["id"], "input": [result]});
+    let second = client.post(RESPONSES, with(lark, next)).await;
+    let tokens = |response: &Value, key: &str| response["usage"][key].as_u64().unwrap();
+    assert!(tokens(&second, "input_tokens") > tokens(&whole, "total_tokens"));
+
+    client.post(RESPONSES, ask("regex", r"\*[\s\S]*")).await;
+    let outside = client.send(RESPONSES, &ask("regex", "[0-9]+")).await.text().await.unwrap();
+    assert!(outside.contains("grammar_failed"), "{outside}");
+    assert_eq!(client.refused(400, RESPONSES, ask("peg", "")).await["param"], "tools[0].format");
+}
+
+#[tokio::test]
 async fn the_store_is_private_to_a_key_and_drops_what_was_used_longest_ago() {
     let mut setup = Setup::roomy();
     setup.options.keys = ApiKeys::new(&["a".into(), "b".into()]).unwrap().sharing_cache();

@@ -41,8 +41,8 @@ pub(super) trait BlockDialect: Send + 'static {
 
     fn opening(&self, usage: Usage) -> Vec<Value>;
     fn block_started(&self, block: &Block) -> Vec<Value>;
-    fn block_grew(&self, block: &Block, text: &str) -> Value;
-    fn block_ended(&self, block: &Block) -> Vec<Value>;
+    fn block_grew(&mut self, block: &Block, text: &str) -> Option<Value>;
+    fn block_ended(&mut self, block: &Block) -> Vec<Value>;
     /// The whole answer. This is called once, whether it is streamed or not.
     fn finish(&mut self, blocks: &[Block], finish: Finish, usage: Usage) -> Value;
     /// The last events, from that answer.
@@ -135,7 +135,7 @@ impl<D: BlockDialect> BlockWriter<D> {
         if let Some(last) = self.blocks.last_mut() {
             last.text += text;
         }
-        self.send(|dialect, last| last.map(|block| dialect.block_grew(block, text)));
+        self.send(|dialect, last| last.and_then(|block| dialect.block_grew(block, text)));
     }
 
     fn start_block(&mut self, kind: BlockKind) {
@@ -160,9 +160,12 @@ impl<D: BlockDialect> BlockWriter<D> {
     }
 
     /// Makes events from the last block, unless nobody reads them.
-    fn send<E: IntoIterator<Item = Value>>(&mut self, make: impl FnOnce(&D, Option<&Block>) -> E) {
+    fn send<E: IntoIterator<Item = Value>>(
+        &mut self,
+        make: impl FnOnce(&mut D, Option<&Block>) -> E,
+    ) {
         if let Some(events) = &mut self.events {
-            events.extend(make(&self.dialect, self.blocks.last()));
+            events.extend(make(&mut self.dialect, self.blocks.last()));
         }
     }
 }

@@ -81,7 +81,8 @@ pub(super) fn sent(fields: &mut Fields) -> ApiResult<Vec<(String, Value)>> {
 
 /// The `tool_choice` of either of OpenAI's APIs.
 pub(super) fn choice(asked: &Value) -> ApiResult<ToolChoice> {
-    let flat = || asked["name"].as_str().filter(|_| asked["type"] == "function");
+    let is_tool = asked["type"] == "function" || asked["type"] == "custom";
+    let flat = || asked["name"].as_str().filter(|_| is_tool);
     match (asked.as_str(), asked["function"]["name"].as_str().or_else(flat)) {
         (Some("auto"), _) => Ok(ToolChoice::Auto),
         (Some("none"), _) => Ok(ToolChoice::None),

@@ -76,16 +76,16 @@ impl BlockDialect for MessageReply {
         ]
     }
 
-    fn block_grew(&self, block: &Block, text: &str) -> Value {
+    fn block_grew(&mut self, block: &Block, text: &str) -> Option<Value> {
         let (kind, key) = match block.kind {
             BlockKind::Reasoning => ("thinking_delta", "thinking"),
             BlockKind::Text => ("text_delta", "text"),
             BlockKind::Call(_) => ("input_json_delta", "partial_json"),
         };
-        delta(block, json!({"type": kind, key: text}))
+        Some(delta(block, json!({"type": kind, key: text})))
     }
 
-    fn block_ended(&self, block: &Block) -> Vec<Value> {
+    fn block_ended(&mut self, block: &Block) -> Vec<Value> {
         let signature = || delta(block, json!({"type": "signature_delta", "signature": SIGNATURE}));
         let stop = json!({"type": "content_block_stop", "index": block.index});
         (block.kind == BlockKind::Reasoning).then(signature).into_iter().chain([stop]).collect()

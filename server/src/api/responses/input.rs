@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::custom;
 use super::tools::qualified;
 use crate::api::body_budget::MAX_BODY_BYTES;
 use crate::api::error::{ApiError, ApiResult};
@@ -118,16 +119,22 @@ fn message(field: &str, item: Value, fields: &mut Fields) -> ApiResult<Message> 
             let role = messages::role(&inner("role"), &take("role"))?;
             return content::message(&inner("content"), role, take("content"));
         }
-        "function_call_output" => {
+        "function_call_output" | "custom_tool_call_output" => {
             let id = convert(&inner("call_id"), take("call_id"))?;
             return Ok(Message::result(id, content::text(&inner("output"), take("output"))?));
         }
-        "function_call" => {
+        kind @ ("function_call" | "custom_tool_call") => {
             let name: String = convert(&inner("name"), take("name"))?;
+            let arguments = match kind {
+                "function_call" => {
+                    content::arguments(&inner("arguments"), take("arguments"), fields)?
+                }
+                _ => custom::arguments(convert(&inner("input"), take("input"))?),
+            };
             answer.calls.push(EarlierCall {
                 id: convert(&inner("call_id"), take("call_id"))?,
                 name: qualified(take("namespace").as_str(), &name),
-                arguments: content::arguments(&inner("arguments"), take("arguments"), fields)?,
+                arguments,
             });
         }
         "reasoning" => {
@@ -137,8 +144,7 @@ fn message(field: &str, item: Value, fields: &mut Fields) -> ApiResult<Message> 
             answer.reasoning = texts.find(|text| !text.is_empty()).unwrap_or_default();
         }
         _ => {
-            let problem =
-                "must be message, reasoning, function_call, function_call_output or item_reference";
+            let problem = "must be message, reasoning, function_call, function_call_output, custom_tool_call, custom_tool_call_output or item_reference";
             return Err(ApiError::invalid(&inner("type"), problem));
         }
     }

@@ -1,5 +1,6 @@
 //! OpenAI's Responses API: `POST /v1/responses`, and `GET` and `DELETE /v1/responses/ID`.
 
+mod custom;
 mod input;
 mod reply;
 mod request;

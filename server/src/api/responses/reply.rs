@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
+use super::custom::{self, InputReader};
 use super::input::item_id;
-use super::tools::Namespaced;
+use super::tools::ToolNames;
 use crate::api::app::App;
 use crate::api::blocks::{Block, BlockDialect, BlockKind};
 use crate::api::body::Held;
@@ -28,7 +29,9 @@ pub(super) struct ResponseReply {
     id: u128,
     /// The fields that stay the same, as a JSON object. As text they take less memory while it waits.
     envelope: String,
-    namespaced: Namespaced,
+    names: ToolNames,
+    /// For the call of a custom tool that is being streamed.
+    input: InputReader,
     storage: Option<Storage>,
     /// It keeps much of its request's body until it ends, so that still counts toward their budget.
     pub(super) held: Held,
@@ -39,7 +42,7 @@ impl ResponseReply {
     pub(super) fn new(
         model: &str,
         mut echo: Map<String, Value>,
-        namespaced: Namespaced,
+        names: ToolNames,
         storage: Option<Storage>,
     ) -> Self {
         let id = rand::random();
@@ -47,7 +50,8 @@ impl ResponseReply {
         echo.insert("object".into(), "response".into());
         echo.insert("created_at".into(), jiff::Timestamp::now().as_second().into());
         echo.insert("model".into(), model.into());
-        Self { id, envelope: Value::from(echo).to_string(), namespaced, storage, held: None }
+        let envelope = Value::from(echo).to_string();
+        Self { id, envelope, names, input: InputReader::default(), storage, held: None }
     }
 
     /// The response with no output.
@@ -60,10 +64,15 @@ impl ResponseReply {
         response
     }
 
+    fn is_custom(&self, block: &Block) -> bool {
+        matches!(&block.kind, BlockKind::Call(name) if self.names.custom.contains(name))
+    }
+
     fn item_id(&self, block: &Block) -> String {
         let prefix = match block.kind {
             BlockKind::Reasoning => "rs",
             BlockKind::Text => "msg",
+            BlockKind::Call(_) if self.is_custom(block) => "ctc",
             BlockKind::Call(_) => "fc",
         };
         item_id(prefix, self.id, block.index)
@@ -76,8 +85,12 @@ impl ResponseReply {
             BlockKind::Text => json!({"type": "message", "role": "assistant", "content": content}),
             BlockKind::Call(name) => {
                 let id = item_id("call", self.id, block.index);
-                let mut call = json!({"type": "function_call", "call_id": id, "name": name, "arguments": block.text});
-                if let Some((namespace, name)) = self.namespaced.get(name) {
+                let (kind, key, text) = match self.is_custom(block) {
+                    true => ("custom_tool_call", "input", custom::input(&block.text)),
+                    false => ("function_call", "arguments", block.text.clone()),
+                };
+                let mut call = json!({"type": kind, "call_id": id, "name": name, key: text});
+                if let Some((namespace, name)) = self.names.namespaced.get(name) {
                     (call["namespace"], call["name"]) =
                         (namespace.as_str().into(), name.as_str().into());
                 }
@@ -110,6 +123,7 @@ impl ResponseReply {
         let (stem, whole) = match block.kind {
             BlockKind::Reasoning => ("reasoning_text", "text"),
             BlockKind::Text => ("output_text", "text"),
+            BlockKind::Call(_) if self.is_custom(block) => ("custom_tool_call_input", "input"),
             BlockKind::Call(_) => ("function_call_arguments", "arguments"),
         };
         let key = if stage == "done" { whole } else { stage };
@@ -117,7 +131,7 @@ impl ResponseReply {
             self.inner_event(&format!("response.{stem}.{stage}"), block, key, text.into());
         match &block.kind {
             BlockKind::Text => event["logprobs"] = json!([]),
-            BlockKind::Call(_) if stage == "done" => {
+            BlockKind::Call(_) if stage == "done" && !self.is_custom(block) => {
                 event["name"] = self.item(block, true)["name"].take()
             }
             _ => {}
@@ -159,14 +173,24 @@ impl BlockDialect for ResponseReply {
             .collect()
     }
 
-    fn block_grew(&self, block: &Block, text: &str) -> Value {
-        self.text_event(block, "delta", text)
+    fn block_grew(&mut self, block: &Block, text: &str) -> Option<Value> {
+        if !self.is_custom(block) {
+            return Some(self.text_event(block, "delta", text));
+        }
+        let text = self.input.read(&block.text);
+        (!text.is_empty()).then(|| self.text_event(block, "delta", &text))
     }
 
-    fn block_ended(&self, block: &Block) -> Vec<Value> {
+    fn block_ended(&mut self, block: &Block) -> Vec<Value> {
         let part = part(block)
             .map(|part| self.inner_event("response.content_part.done", block, "part", part));
         let item = self.item_event("response.output_item.done", block, true);
+        if self.is_custom(block) {
+            let rest = std::mem::take(&mut self.input).finish(&block.text);
+            let delta = (!rest.is_empty()).then(|| self.text_event(block, "delta", &rest));
+            let done = self.text_event(block, "done", &custom::input(&block.text));
+            return delta.into_iter().chain([done, item]).collect();
+        }
         [self.text_event(block, "done", &block.text)]
             .into_iter()
             .chain(part)

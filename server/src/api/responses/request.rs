@@ -54,7 +54,7 @@ pub(super) fn take(
     {
         all.insert(0, Message::new(Role::System, text));
     }
-    let (tools, namespaced) = tools::take(fields, &mut echo)?;
+    let (tools, names) = tools::take(fields, &mut echo)?;
     let conversation = Conversation {
         field: "input",
         source_bytes,
@@ -79,7 +79,7 @@ pub(super) fn take(
     }
     unsupported::refuse(fields)?;
     let request = GenerationRequest::chat(&app.frontend, conversation, output, params)?;
-    Ok((request.prepare(&app.frontend)?, ResponseReply::new(&app.model, echo, namespaced, storage)))
+    Ok((request.prepare(&app.frontend)?, ResponseReply::new(&app.model, echo, names, storage)))
 }
 
 /// The value under `key` in the object `name`, whose other keys only tune a style.

@@ -1,16 +1,22 @@
 //! The tools of a request of the Responses API.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
+use super::custom;
 use crate::api::error::{ApiError, ApiResult};
 use crate::api::fields::{Fields, convert};
 use crate::api::tools::{self, ToolList};
 use crate::frontend::Tools;
 
-/// The namespace and the name of each tool that has one, by the name that the model knows.
-pub(super) type Namespaced = HashMap<String, (String, String)>;
+/// What the client calls its tools, by the names that the model knows.
+#[derive(Default)]
+pub(super) struct ToolNames {
+    /// The namespace and the name of each tool that has one.
+    pub(super) namespaced: HashMap<String, (String, String)>,
+    pub(super) custom: HashSet<String>,
+}
 
 /// The name by which the model knows a tool.
 pub(super) fn qualified(namespace: Option<&str>, name: &str) -> String {
@@ -21,37 +27,27 @@ pub(super) fn qualified(namespace: Option<&str>, name: &str) -> String {
 pub(super) fn take(
     fields: &mut Fields,
     echo: &mut Map<String, Value>,
-) -> ApiResult<(Tools, Namespaced)> {
-    let (mut list, mut namespaced, mut offered) =
-        (ToolList::default(), Namespaced::new(), Vec::new());
-    let unsupported = |field: &str| {
-        ApiError::invalid(
-            &format!("{field}.type"),
-            "only `function` tools, and a `namespace` of them, are supported",
-        )
-    };
+) -> ApiResult<(Tools, ToolNames)> {
+    let (mut list, mut names, mut offered) =
+        (ToolList::default(), ToolNames::default(), Vec::new());
     for (field, tool) in tools::sent(fields)? {
         match tool["type"].as_str().unwrap_or_default() {
-            "function" => list.add_flat(&field, &tool, "parameters")?,
             "namespace" => {
                 let namespace: String = convert(&format!("{field}.name"), tool["name"].clone())?;
                 let members: Vec<Value> =
                     convert(&format!("{field}.tools"), tool["tools"].clone())?;
                 for (at, mut member) in members.into_iter().enumerate() {
                     let field = format!("{field}.tools[{at}]");
-                    if member["type"] != "function" {
-                        return Err(unsupported(&field));
-                    }
-                    let name: String = convert(&format!("{field}.name"), member["name"].take())?;
+                    let name: String = convert(&format!("{field}.name"), member["name"].clone())?;
                     let known_as = qualified(Some(&namespace), &name);
                     member["name"] = known_as.as_str().into();
-                    list.add_flat(&field, &member, "parameters")?;
-                    namespaced.insert(known_as, (namespace.clone(), name));
+                    add(&mut list, &mut names, &field, &member)?;
+                    names.namespaced.insert(known_as, (namespace.clone(), name));
                 }
             }
             // Codex offers it to every server. The response's own list shows that it was left out.
             "web_search" => continue,
-            _ => return Err(unsupported(&field)),
+            _ => add(&mut list, &mut names, &field, &tool)?,
         }
         offered.push(tool);
     }
@@ -61,5 +57,19 @@ pub(super) fn take(
     echo.insert("tools".into(), offered.into());
     echo.insert("tool_choice".into(), choice);
     echo.insert("parallel_tool_calls".into(), parallel.into());
-    Ok((tools, namespaced))
+    Ok((tools, names))
+}
+
+fn add(list: &mut ToolList, names: &mut ToolNames, field: &str, tool: &Value) -> ApiResult<()> {
+    match tool["type"].as_str() {
+        Some("function") => list.add_flat(field, tool, "parameters"),
+        Some("custom") => {
+            names.custom.extend(tool["name"].as_str().map(String::from));
+            list.add_flat(field, &custom::as_function(field, tool)?, "parameters")
+        }
+        _ => Err(ApiError::invalid(
+            &format!("{field}.type"),
+            "only `function` and `custom` tools, and a `namespace` of them, are supported",
+        )),
+    }
 }
