@@ -83,7 +83,9 @@ fn quant(name: &str) -> Result<WeightFormat, &'static str> {
 }
 
 fn load_format(name: &str) -> Result<LoadFormat, String> {
-    if name == "safetensors" { Ok(LoadFormat::Auto) } else { name.parse() }
+    // vLLM's loaders for the same safetensors files.
+    let loaders = ["safetensors", "hf", "fastsafetensors", "instanttensor", "runai_streamer"];
+    if loaders.contains(&name) { Ok(LoadFormat::Auto) } else { name.parse() }
 }
 
 fn kv_dtype(name: &str) -> Result<KvDtype, String> {

@@ -99,7 +99,11 @@ async fn main() -> ExitCode {
 async fn run() -> anyhow::Result<()> {
     let root = settings::declare(Command::command());
     let arguments = settings::apply(&root, vllm::respell(std::env::args_os().collect())?)?;
-    let matches = root.clone().get_matches_from(arguments);
+    let is_serve = arguments.get(1).is_some_and(|command| command == "serve");
+    let matches = root.clone().try_get_matches_from(arguments).unwrap_or_else(|error| {
+        let error = if is_serve { vllm::refused::advise(error) } else { error };
+        error.exit()
+    });
     let files = NamedFiles::of(&root, &matches);
     files.check()?;
     match Command::from_arg_matches(&matches)? {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use reqwest::Url;
 use serde_json::{Map, Value};
 use terrace_server::{
@@ -136,7 +136,8 @@ impl ApiArgs {
 
     pub(super) fn adjust(&self, mut tokenizer: Tokenizer) -> Result<Tokenizer> {
         if let Some(path) = &self.chat_template {
-            tokenizer.use_template(path)?;
+            let advice = "cannot use --chat-template (leave it out for the model's own template)";
+            tokenizer.use_template(path).context(advice)?;
         }
         Ok(tokenizer)
     }

@@ -16,7 +16,9 @@ const VERSION: i64 = 1;
 pub(super) fn read(path: &Path, root: &Command, command: &Command) -> Result<[Vec<Setting>; 2]> {
     let file = path.display().to_string();
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {file}"))?;
-    let mut table = parse(&text).context(file.clone())?;
+    let is_yaml = path.extension().is_some_and(|end| end == "yaml" || end == "yml");
+    let advice = " (--config reads TOML, not vLLM's YAML: write `key: value` as `key = \"value\"`)";
+    let mut table = parse(&text).context(file.clone() + if is_yaml { advice } else { "" })?;
     let commands: Vec<_> = root.get_subcommands().filter(|each| is_configurable(each)).collect();
     let mut own = Vec::new();
     for &each in &commands {

@@ -52,6 +52,16 @@ pub(crate) struct VllmArgs {
     #[arg(long, hide = true)]
     disable_custom_all_reduce: bool,
     #[arg(long, hide = true)]
+    skip_mm_profiling: bool,
+    #[arg(long, hide = true)]
+    no_enforce_eager: bool,
+    #[arg(long, hide = true)]
+    no_disable_hybrid_kv_cache_manager: bool,
+    #[arg(long, hide = true)]
+    exclude_tools_when_tool_choice_none: bool,
+    #[arg(long, hide = true)]
+    disable_fastapi_docs: bool,
+    #[arg(long, hide = true)]
     disable_log_requests: bool,
     #[arg(long, hide = true)]
     no_enable_log_requests: bool,
@@ -73,7 +83,8 @@ impl VllmArgs {
         }
         match self.quantization.as_deref() {
             Some("fp8") => engine.model.quant = Some(WeightFormat::Fp8),
-            None | Some("modelopt" | "modelopt_fp4" | "compressed-tensors" | "mxfp4") => {}
+            None | Some("modelopt" | "modelopt_fp4" | "modelopt_mixed" | "compressed-tensors") => {}
+            Some("mxfp4" | "gpt_oss_mxfp4") => {}
             Some(other) => bail!(
                 "--quantization {other} is not supported: serve a BF16, FP8 or FP4 checkpoint, which --quant fp8 or nvfp4 can convert"
             ),

@@ -2,19 +2,41 @@
 
 use std::ffi::OsString;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::refused;
 
-const SHORT: [(&str, &str); 8] = [
+const SHORT: &[(&str, &str)] = &[
     ("-tp", "tensor-parallel-size"),
     ("-pp", "pipeline-parallel-size"),
     ("-dp", "data-parallel-size"),
     ("-ep", "enable-expert-parallel"),
     ("-q", "quantization"),
     ("-dcp", "decode-context-parallel-size"),
+    ("-pcp", "prefill-context-parallel-size"),
+    ("-dpl", "data-parallel-size-local"),
+    ("-dpa", "data-parallel-address"),
+    ("-dpp", "data-parallel-rpc-port"),
+    ("-dpr", "data-parallel-start-rank"),
+    ("-asc", "api-server-count"),
+    ("-ac", "attention-config"),
+    ("--device-memory-utilization", "gpu-memory-utilization"),
     ("-cc", "compilation-config"),
     ("-sc", "speculative-config"),
+];
+/// Values of refused flags that ask for what Terrace does anyway.
+const IDLE: &[(&str, &[&str])] = &[
+    ("tokenizer-mode", &["auto", "hf"]),
+    ("config-format", &["auto", "hf"]),
+    ("chat-template-content-format", &["auto"]),
+    ("runner", &["auto", "generate"]),
+    ("task", &["auto", "generate"]),
+    ("model-impl", &["auto"]),
+    ("scheduling-policy", &["fcfs"]),
+    ("stream-interval", &["1"]),
+    ("swap-space", &["0"]),
+    ("cpu-offload-gb", &["0"]),
+    ("mm-processor-cache-gb", &["0"]),
 ];
 /// Flags that take several values in a row.
 const LISTS: [&str; 3] = ["served-model-name", "api-key", "limit-mm-per-prompt"];
@@ -29,6 +51,7 @@ pub(crate) fn respell(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     let has_model = given.first().is_some_and(is_value)
         || given.iter().filter_map(flag).any(|(name, _)| name == "model");
     let mut rest = given.into_iter().peekable();
+    let mut refusals = Vec::new();
     while let Some(argument) = rest.next() {
         if argument == "--" {
             arguments.extend([argument].into_iter().chain(rest));
@@ -38,8 +61,15 @@ pub(crate) fn respell(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
             arguments.push(argument);
             continue;
         };
-        refused::check(&name)?;
-        if name == "model" {
+        let is_idle = |value: &str| {
+            IDLE.iter().any(|(flag, values)| *flag == name && values.contains(&value))
+        };
+        let next_is_idle = |next: &OsString| next.to_str().is_some_and(is_idle);
+        if value.map_or_else(|| rest.next_if(next_is_idle).is_some(), is_idle) {
+            continue;
+        } else if let Err(refusal) = refused::check(&name) {
+            refusals.push(refusal.to_string());
+        } else if name == "model" {
             let model = value.map(OsString::from).or_else(|| rest.next_if(is_value));
             arguments.insert(2, model.unwrap_or(argument));
         } else if let Some(value) = value {
@@ -55,6 +85,8 @@ pub(crate) fn respell(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
             }
         }
     }
+    refusals.dedup();
+    ensure!(refusals.is_empty(), "{}", refusals.join(". "));
     Ok(arguments)
 }
 
@@ -67,6 +99,7 @@ fn flag(argument: &OsString) -> Option<(String, Option<&str>)> {
     let text = argument.to_str()?;
     let (name, value) = text.split_once('=').map_or((text, None), |(a, b)| (a, Some(b)));
     let name = name.split_once('.').map_or(name, |(name, _)| name);
-    let short = || SHORT.iter().find(|(short, _)| *short == name).map(|(_, long)| *long);
-    Some((name.strip_prefix("--").or_else(short)?.replace('_', "-"), value))
+    let name = if name.starts_with("-O") { "--optimization-level" } else { name };
+    let short = SHORT.iter().find(|(short, _)| *short == name).map(|(_, long)| *long);
+    Some((short.or_else(|| name.strip_prefix("--"))?.replace('_', "-"), value))
 }

@@ -26,7 +26,8 @@ async fn a_launch_command_of_vllm_works() {
          --kv-cache-dtype fp8_e4m3 --served-model-name a b_c --enable-auto-tool-choice \
          --tool-call-parser hermes --reasoning-parser qwen3 --async-scheduling \
          --enable-expert-parallel --language-model-only --limit-mm-per-prompt image=0 audio=0 \
-         --limit-mm-per-prompt.video 0 --max-num-batched-tokens 1K",
+         --limit-mm-per-prompt.video 0 --max-num-batched-tokens 1K --skip-mm-profiling \
+         --tokenizer_mode auto --swap-space=0",
     );
     let cards = read(&server, "/v1/models").await["data"].take();
     assert_eq!([&cards[0]["id"], &cards[1]["id"]], ["a", "b_c"]);
@@ -65,6 +66,11 @@ fn what_cannot_be_honoured_is_refused_by_name_with_advice() {
         ("--speculative-config.method mtp", "--speculative-config is not supported"),
         ("--swap-space=16", "--kv-host"),
         ("--tokenizer_mode mistral", "--tokenizer-mode is not supported"),
+        ("--attention-backend flashinfer --moe-backend marlin", "--attention-backend is not"),
+        ("--attention-backend flashinfer --moe-backend marlin", "--moe-backend is not"),
+        ("-O3", "--optimization-level is not supported"),
+        ("--mm-encoder-tp-mode data", "only text"),
+        ("--chat-template examples/gemma4.jinja", "leave it out for the model's own"),
         ("--gpu-memory-utilization 90", "at most 1"),
         ("--no-enable-prefix-caching --role prefill", "by their prefix"),
     ] {
@@ -73,7 +79,13 @@ fn what_cannot_be_honoured_is_refused_by_name_with_advice() {
     let (in_file, _folder) = configured("swap_space = 4", "serve ./none --config terrace.toml");
     let mut in_variable = terrace("serve ./none");
     in_variable.env("TERRACE_SWAP_SPACE", "4");
+    let (_, folder) = configured("", "");
+    let yaml = folder.path().join("hopper.yaml");
+    std::fs::write(&yaml, "kv-cache-dtype: fp8").unwrap();
     for (mut command, cause) in [
+        (terrace(&format!("serve ./none --config {}", yaml.display())), "not vLLM's YAML"),
+        (terrace("serve ./none --use-fp64-gumbel"), "if it is a flag of vLLM, leave it out"),
+        (terrace("serve ./none --load-format fastsafetensors --dtype half"), "pass --dtype auto"),
         (in_file, "terrace.toml: vLLM's --swap-space"),
         (in_variable, "TERRACE_SWAP_SPACE: vLLM's --swap-space"),
         (terrace("serve ./none --max-model-len -1"), "leave the flag out"),
@@ -129,9 +141,9 @@ async fn only_the_listed_origins_are_open_to_browsers() {
             .header("access-control-request-method", "GET")
             .header("access-control-request-headers", "authorization");
         for (request, status) in [
-            (preflight, if is_open { 200 } else { 401 }),
-            (from_page(Method::GET), 401),
-            (from_page(Method::GET).bearer_auth("k"), 200),
+            (preflight, if is_open { 200 } else { 403 }),
+            (from_page(Method::GET), if is_open { 401 } else { 403 }),
+            (from_page(Method::GET).bearer_auth("k"), if is_open { 200 } else { 403 }),
         ] {
             let request = request.build().unwrap();
             let is_preflight = request.method() == Method::OPTIONS;
@@ -143,6 +155,36 @@ async fn only_the_listed_origins_are_open_to_browsers() {
             assert_eq!(header("access-control-allow-headers"), allowed);
         }
     }
+}
+
+#[tokio::test]
+async fn a_page_that_is_not_allowed_changes_nothing_and_its_own_origin_may() {
+    let server = Served::dummy("");
+    let post = async |path: &str, headers: &[(&str, &str)]| {
+        let request = server.http.post(format!("{}{path}", server.url));
+        let request = headers.iter().fold(request, |all, &(name, value)| all.header(name, value));
+        request.send().await.unwrap()
+    };
+    let (page, rebound) = ("https://chat.example", "http://chat.example");
+    for (headers, is_allowed) in [
+        (&[("origin", page)][..], false),
+        (&[("origin", "null")], false),
+        (&[("origin", "http://127.0.0.1:1")], false),
+        (&[("origin", page), ("host", "chat.example"), ("sec-fetch-site", "same-site")], false),
+        (&[("origin", rebound), ("host", "chat.example")], false),
+        (&[], true),
+        (&[("origin", &server.url)], true),
+        (&[("origin", page), ("host", "chat.example")], true),
+        (&[("origin", page), ("sec-fetch-site", "same-origin")], true),
+    ] {
+        server.answer(&prompt(1, 100)).await;
+        let status = post("/reset_prefix_cache", headers).await.status();
+        assert_eq!(status, if is_allowed { 200 } else { 403 }, "{headers:?}");
+        assert_eq!(server.answer(&prompt(1, 100)).await.hits == [0; 4], is_allowed);
+    }
+    let error: Value = post("/v1/messages", &[("origin", page)]).await.json().await.unwrap();
+    assert_eq!(error["error"]["type"], "permission_error");
+    assert!(error["error"]["message"].as_str().unwrap().contains("--allowed-origins"));
 }
 
 #[tokio::test]

@@ -51,7 +51,7 @@ impl FromStr for CallFormat {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         match name {
-            "hermes" => Ok(Self::Hermes),
+            "hermes" | "qwen3_json" => Ok(Self::Hermes),
             "llama3_json" => Ok(Self::Llama3),
             "granite" => Ok(Self::Granite),
             "mistral" => Ok(Self::Mistral),
