@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs `terrace bench` on a GPU beside `transformers`, and `replay` over HTTP beside `bench`.
+"""Runs `terrace bench` on a GPU beside `transformers`.
 
 Both get random weights in the shapes of two folders with a `config.json`. It needs PyTorch with
 CUDA, and `transformers`. Nothing else should run meanwhile.
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 
-from running import report, serving
+from running import report
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,6 @@ LOADS = [
     Load("large", "bf16", 8192, 0),
     Load("large", "fp8", 8192, 0),
 ]
-# Short prompts, so that the time is that of streaming.
-OVER_HTTP = Load("large", "bf16", 16, 256, 64)
 
 
 def peer(folder: str, device: str, pipe: Connection) -> None:
@@ -83,17 +81,6 @@ def engine(args: argparse.Namespace, load: Load) -> list[str]:
     return ["--backend", args.device, "--load-format", "dummy", "--quant", load.quant]
 
 
-def over_http(args: argparse.Namespace, load: Load) -> float:
-    flags = f"--isl {load.prompt} --osl {load.gen} --concurrency {load.streams}"
-    flags += f" --requests {2 * load.streams}"
-    folder, pool = vars(args)[load.model], f"{2 * load.streams * (load.prompt + load.gen)}tok"
-    with serving(args.terrace, folder, *engine(args, load), "--kv-device", pool) as url:
-        result = report(args.terrace, "replay", "--url", url, *flags.split())
-    if result["failed"]:
-        raise SystemExit(f"requests failed: {result['errors']}")
-    return float(result["output_tokens_per_s"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", required=True, help="the shape of Llama-3.1-8B")
@@ -124,8 +111,6 @@ def main() -> None:
         print(f"| {load.model} | {load.quant} | {sizes} | {ours:.1f} | {other} |", flush=True)
     for pipe in pipes.values():
         pipe.send(None)
-    alone, served = bench(args, OVER_HTTP), over_http(args, OVER_HTTP)
-    print(f"Over HTTP {served:.0f} tokens/s, {served / alone:.0%} of the {alone:.0f} of bench")
 
 
 if __name__ == "__main__":
