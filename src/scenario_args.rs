@@ -11,7 +11,7 @@ use terrace_planner::assess::{Goal, Scenario};
 use terrace_planner::cost::{Prices, Terms};
 use terrace_planner::sim::{Failures, Loss, Shortcuts, WhatIf};
 use terrace_spec::ModelSpec;
-use terrace_timing::{Options, Profile, Speculation};
+use terrace_timing::{AssumedDrafts, Options, Profile};
 use terrace_traces::{Invalid, Trace};
 
 use crate::cluster_args::ClusterArgs;
@@ -110,7 +110,7 @@ impl ScenarioArgs {
         let mut options = self.layout.options(&self.engine, &self.cluster);
         options.max_queued = self.max_queued_requests;
         options.speculation = self.num_speculative_tokens.zip(self.acceptance_length).map(
-            |(draft_tokens, acceptance_length)| Speculation { draft_tokens, acceptance_length },
+            |(draft_tokens, acceptance_length)| AssumedDrafts { draft_tokens, acceptance_length },
         );
         let WhatIfArgs { fail, spares, spare_delay, slowdown, oracle_eviction, .. } = &self.what_if;
         let spare_delay = Invalid::unless_in("--spare-delay", *spare_delay, 0.0..=1e9)?;

@@ -2,6 +2,7 @@
 
 mod api_args;
 mod args;
+mod draft_model;
 mod grammar_trial;
 mod machine_args;
 mod signals;
@@ -64,7 +65,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
             let (engine, tokenizer) = timing::engine(&args, &cluster).await?;
             (engine, args.api.adjust(tokenizer)?)
         }
-        _ => real_engine(&mut args, &cluster, &mut api).await?,
+        _ => real_engine(&mut args, &mut cluster, &mut api).await?,
     };
     let name = args.served_model_name.first().unwrap_or(&args.model);
     api.other_names = args.served_model_name.iter().skip(1).cloned().collect();
@@ -87,7 +88,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
 
 async fn real_engine(
     args: &mut Args,
-    cluster: &ClusterOptions,
+    cluster: &mut ClusterOptions,
     api: &mut ApiOptions,
 ) -> Result<(Engine, Tokenizer)> {
     let gpu_share = args.layout.gpu_memory_utilization.take();
@@ -108,6 +109,10 @@ async fn real_engine(
         other_tokenizer(args).await?.map_or_else(|| args.engine.tokenizer(&folder), Ok)?;
     let tokenizer = args.api.adjust(tokenizer)?;
     api.sampling = args.api.sampling(&folder)?;
+    cluster.speculative_config = args.speculative_config.take();
+    if let Some(config) = &mut cluster.speculative_config {
+        draft_model::locate(config, &args.engine, (&folder, args.tokenizer.is_none())).await?;
+    }
     Ok((Engine::load(&folder, &options, cluster)?, tokenizer))
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use terrace_kvcache::{BlockId, TokenId};
 
-use crate::{BlockTables, RequestId, Sampling, StateCheckpoint, TokenMask};
+use crate::{BlockTables, Content, RequestId, Sampling, StateCheckpoint, TokenMask};
 
 /// The work of one forward pass. A request has at most one chunk in it.
 #[derive(Clone, Debug, Default)]
@@ -42,6 +42,8 @@ pub struct Chunk {
     pub prompt_logprobs: Option<PromptLogprobsRequest>,
     /// How to choose the next token, if the chunk ends at the last known one.
     pub sample: Option<SamplingMetadata>,
+    /// Says that its last positions are guesses, which follow the last known token.
+    pub draft: Option<Box<Draft>>,
 }
 
 impl Chunk {
@@ -57,8 +59,27 @@ impl Chunk {
             checkpoint: None,
             prompt_logprobs: None,
             sample: None,
+            draft: None,
         }
     }
+
+    /// How many of its positions are a draft.
+    pub fn draft_len(&self) -> usize {
+        self.draft.as_ref().map_or(0, |draft| draft.len)
+    }
+}
+
+/// Asks a step to verify guessed tokens. It samples after the last known token and after each guess,
+/// for as long as what it samples is the next guess.
+#[derive(Clone, Debug, Default)]
+pub struct Draft {
+    /// How many they are. [`Chunk::len`] counts them too.
+    pub len: usize,
+    /// The mask of the token after each of the first ones. Later tokens have none.
+    pub masks: Vec<Arc<TokenMask>>,
+    /// The request's known tokens, if the [backend proposes](crate::Proposer::Backend). It must
+    /// append its guesses to the chunk's input, which otherwise has them.
+    pub to_continue: Option<Content>,
 }
 
 /// Where the tokens of a chunk come from.
@@ -90,7 +111,7 @@ pub struct SamplingMetadata {
     pub sampling: Arc<Sampling>,
     /// The length of the prompt, where `history` turns to output.
     pub prompt_len: usize,
-    /// Every known token, if a penalty needs them. It lacks an [`Input::Sampled`] token.
+    /// Every known token, if a penalty needs them. It lacks an [`Input::Sampled`] token and a draft.
     pub history: Option<Arc<Vec<TokenId>>>,
     /// Tokens that may not be sampled.
     pub mask: Option<Arc<TokenMask>>,
@@ -101,7 +122,9 @@ pub struct SamplingMetadata {
 pub struct ChunkOutput {
     /// One entry for each target of [`Chunk::prompt_logprobs`].
     pub prompt_logprobs: Vec<SampledToken>,
-    /// The answer to [`Chunk::sample`].
+    /// The leading tokens of [`Chunk::draft`] that were sampled.
+    pub accepted: Vec<SampledToken>,
+    /// The answer to [`Chunk::sample`], which follows those.
     pub sampled: Option<SampledToken>,
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use terrace_kvcache::{Policy, RankTiers};
 
-use crate::{Limits, Routing};
+use crate::{Limits, Routing, Speculation};
 
 /// Which part of a request a rank computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +63,8 @@ pub struct Strategy {
     /// Sizes steps from the rank's measured speed, to take about this long while any request
     /// decodes, and lets short prompts go first. Without it, requests fill the token budget in order.
     pub max_step: Option<Duration>,
+    /// Lets a step yield several tokens of a request.
+    pub speculation: Option<Speculation>,
 }
 
 /// The token budget of a CPU, unless one is asked for.
@@ -80,6 +82,7 @@ impl Default for Strategy {
             min_prefill_tokens: 64,
             lease: Duration::from_secs(30),
             max_step: None,
+            speculation: None,
         }
     }
 }

@@ -20,10 +20,11 @@ mod routing;
 mod sampling;
 mod scheduler;
 mod sequence;
+mod speculation;
 
 pub use backend::{Backend, BackendError, LayerReport, turn};
 pub use batch::{
-    Batch, Chunk, ChunkOutput, Input, Logprobs, PromptLogprobsRequest, SampledToken,
+    Batch, Chunk, ChunkOutput, Draft, Input, Logprobs, PromptLogprobsRequest, SampledToken,
     SamplingMetadata,
 };
 pub use block_tables::{BlockTables, StateCheckpoint};
@@ -40,4 +41,5 @@ pub use request::{Content, Request, RequestId, Stopping};
 pub use routing::{RankLoad, Routing};
 pub use sampling::{MAX_TOP_LOGPROBS, Sampling};
 pub use scheduler::{HeldForPeer, PEER_ANSWER_TIME, Scheduler};
+pub use speculation::{DraftStats, MAX_DRAFT_TOKENS, MAX_NGRAM, Proposer, Speculation};
 pub use terrace_kvcache::{RankId, TokenId};

@@ -6,12 +6,15 @@
 //! row of the answer. Each of those last copies replaces the one before, and is published only when
 //! the request lets go.
 
+mod trial;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
 use terrace_kvcache::{BlockHash, BlockId, Cache, Owner, RankId};
 
+use self::trial::Trial;
 use crate::{BlockTables, Limits, StateCheckpoint};
 
 /// The most rows that a request has planned at once. Each may cost it a step and a checkpoint.
@@ -42,6 +45,8 @@ pub(crate) struct RequestBlocks {
     has_answer_state: bool,
     /// The planned checkpoints that steps in flight are writing, each after its row.
     being_written: VecDeque<(usize, Arc<[BlockId]>)>,
+    /// The states to go back to, while a step verifies a draft.
+    trial: Option<Box<Trial>>,
 }
 
 impl RequestBlocks {
@@ -92,7 +97,8 @@ impl RequestBlocks {
         let BlockTables { full, window, state, .. } = &*self.tables;
         let states = self.initial_state.iter().chain(self.being_written.iter().map(|it| &it.1));
         let own = [&self.next_checkpoint, state, window, full];
-        states.map(|blocks| &blocks[..]).chain(own.map(Vec::as_slice))
+        let spare = self.trial.iter().flat_map(|trial| trial.holdings());
+        states.map(|blocks| &blocks[..]).chain(spare).chain(own.map(Vec::as_slice))
     }
 
     pub(crate) fn count(&self) -> usize {

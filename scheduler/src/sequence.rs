@@ -4,11 +4,14 @@
 //! (their step was handed out) or neither, and they catch up with its tokens, which are *known* or
 //! still being sampled by a step in flight: `computed <= scheduled <= known + placeholders`.
 
+mod draft;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use terrace_kvcache::{BlockHash, BlockId, JobId, Origin, PeerId, PerTier};
 
+use self::draft::Drafting;
 use crate::kv_transfer::KvTransfer;
 use crate::request_blocks::{DevicePool, RequestBlocks};
 use crate::{
@@ -42,6 +45,8 @@ pub(crate) struct Sequence {
     scheduled: usize,
     /// Tokens that steps in flight are sampling.
     placeholders: usize,
+    /// Absent unless its rank speculates.
+    drafting: Option<Box<Drafting>>,
     /// The prompt positions before this one need no logprobs, or a step has been asked for them.
     next_logprob: usize,
     /// The blocks that were offered to the lower tiers.
@@ -97,6 +102,7 @@ impl Sequence {
             computed: 0,
             scheduled: 0,
             placeholders: 0,
+            drafting: None,
             written: 0,
             arrival: 0,
             kv_transfer,
@@ -189,10 +195,11 @@ impl Sequence {
         }
     }
 
-    /// Takes the mask of its next token, if it is waiting for one.
-    pub(crate) fn set_mask(&mut self, mask: Arc<TokenMask>) {
-        if matches!(self.mask, Mask::Awaited) && self.placeholders == 0 {
-            self.mask = Mask::Given(mask);
+    /// Takes the mask of its next token and those along its draft, if it is waiting for them.
+    pub(crate) fn set_masks(&mut self, masks: &[Arc<TokenMask>]) {
+        if let Some((next, along_draft)) = masks.split_first().filter(|_| self.awaits_mask()) {
+            self.mask = Mask::Given(next.clone());
+            self.set_draft_masks(along_draft);
         }
     }
 
@@ -316,6 +323,7 @@ impl Sequence {
             checkpoint: self.blocks.take_checkpoint(start..end, limits),
             prompt_logprobs: self.take_prompt_logprobs(end),
             sample,
+            draft: None,
         }
     }
 
@@ -338,6 +346,7 @@ impl Sequence {
             self.advance(len, pool);
             tokens -= len;
         }
+        self.move_draft(pool);
     }
 
     /// Notes that a step computed `len` more positions, and says whether that has freed any blocks.

@@ -23,6 +23,7 @@ pub use api::{ApiKeys, ApiOptions, MAX_BODY_BYTES, SamplingDefaults, Server};
 pub use bench::{BenchPlan, BenchReport, bench};
 pub use chat::{CallFormat, ReasoningFormat};
 pub use engine::{BackendKind, ClusterOptions, Engine, EngineOptions, load_model};
+pub use engine::{DraftModelOptions, SpeculativeConfig, SpeculativeMethod};
 pub use eval::{EvalPlan, EvalReport, eval};
 pub use grammar::GrammarTrial;
 pub use measure::{MeasureNames, measure};

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use terrace_hub::{Parts, locate};
-use terrace_server::{EngineOptions, Tokenizer};
+use terrace_server::{EngineOptions, SpeculativeConfig, Tokenizer};
 
 use super::api_args::ApiArgs;
 use super::grammar_trial;
@@ -52,6 +52,9 @@ pub(crate) struct Args {
     /// Let no request reuse the blocks of another
     #[arg(long)]
     pub(super) no_enable_prefix_caching: bool,
+    /// Verify several guessed tokens in a step, as {"method":"ngram","num_speculative_tokens":6}, or with a smaller "model" in place of the method
+    #[arg(long, value_name = "JSON")]
+    pub(super) speculative_config: Option<SpeculativeConfig>,
     #[arg(long = grammar_trial::FLAG, hide = true)]
     pub(super) try_grammar: bool,
     #[command(flatten)]

@@ -20,6 +20,10 @@ pub(super) async fn engine(args: &Args, cluster: &ClusterOptions) -> Result<(Eng
             && cluster.devices.is_empty(),
         "the timing backend holds no real blocks, so it takes no --role, --kv-peer, --kv-connector nixl or --devices"
     );
+    ensure!(
+        args.speculative_config.is_none(),
+        "the timing backend has no real tokens to draft; leave --speculative-config out, or use simulate --num-speculative-tokens"
+    );
     let (profile, model) =
         (args.layout.profile()?, architecture(&args.model, &args.engine.model).await?);
     let options = args.layout.options(&args.engine.model, &args.cluster);

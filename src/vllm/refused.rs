@@ -7,8 +7,8 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 /// of vLLM 0.36, and some of earlier releases that launch commands still have.
 const REFUSED: &[(&str, &str)] = &[
     (
-        "speculative-config speculative-model num-speculative-tokens",
-        "the server has no speculative decoding; leave it out",
+        "speculative-model num-speculative-tokens",
+        "put it in --speculative-config, as `model` or `num_speculative_tokens`",
     ),
     (
         "enable-lora* lora-* max-lora* max-cpu-loras fully-sharded-loras",

@@ -30,6 +30,7 @@ mod released;
 mod sampling;
 mod scripted;
 mod settings;
+mod speculation;
 mod stalling;
 mod starting;
 mod steering;

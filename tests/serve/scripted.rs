@@ -44,7 +44,7 @@ impl Backend for Script {
                 }
                 SampledToken { token: self.answers[0][at % self.answers[0].len()], logprobs: None }
             });
-            ChunkOutput { prompt_logprobs: Vec::new(), sampled }
+            ChunkOutput { sampled, ..ChunkOutput::default() }
         };
         let outputs = batch.chunks.iter().map(output).collect();
         self.steps.push_back(outputs);

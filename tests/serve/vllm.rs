@@ -63,7 +63,7 @@ fn what_cannot_be_honoured_is_refused_by_name_with_advice() {
         ("--dtype half", "pass --dtype auto"),
         ("-q awq", "--quantization awq is not supported"),
         ("--limit-mm-per-prompt image=4,audio=0", "only text"),
-        ("--speculative-config.method mtp", "--speculative-config is not supported"),
+        ("--speculative-model small", "put it in --speculative-config"),
         ("--swap-space=16", "--kv-host"),
         ("--tokenizer_mode mistral", "--tokenizer-mode is not supported"),
         ("--attention-backend flashinfer --moe-backend marlin", "--attention-backend is not"),

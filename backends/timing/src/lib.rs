@@ -19,7 +19,7 @@ pub use deployment::{Deployment, Options, Pool, PoolOptions, Pools, Stack};
 pub use layout::ParallelLayout;
 pub use memory::{Footprint, KvFormat};
 pub use profile::Profile;
-pub use step::{Load, Part, Parts, Setup, Speculation, StepModel};
+pub use step::{AssumedDrafts, Load, Part, Parts, Setup, StepModel};
 
 /// A machine, model or layout that cannot be timed.
 #[derive(Debug, thiserror::Error)]

@@ -134,7 +134,7 @@ impl ModelInfo {
                 let history = sample.history.iter().flat_map(|history| history.iter().copied());
                 biased.chain(history).all(|token| known(&token))
             });
-            chunk.len > 0 && input && asked && sample && self.has_blocks(chunk)
+            chunk.len > chunk.draft_len() && input && asked && sample && self.has_blocks(chunk)
         };
         let fits = (1..=capacity.max_seqs).contains(&batch.chunks.len())
             && batch.tokens() <= capacity.max_tokens;

@@ -130,7 +130,8 @@ impl<'a> Clients<'a> {
                     self.future.iter().for_each(|future| future.pass(index));
                 }
                 Event::Token(_) => match flight.last_token.replace(now) {
-                    Some(_) if flight.outcome.is_warmup => {}
+                    // The tokens of one step reach a client together.
+                    Some(last) if flight.outcome.is_warmup || last == now => {}
                     Some(last) => {
                         self.gap(first - last, 1);
                         repeated += u64::from(repeats - 1);

@@ -4,7 +4,7 @@ use terrace_kvcache::Size;
 use terrace_loadgen::load::Load;
 use terrace_scheduler::Handoff;
 use terrace_timing::links::Transport;
-use terrace_timing::{Pools, Speculation};
+use terrace_timing::{AssumedDrafts, Pools};
 
 use crate::{Rig, assert_near, closed, one, open, pool, returning, split, tpot, ttft};
 
@@ -62,7 +62,7 @@ fn two_sided_transfers_slow_the_steps_beside_them() {
 #[test]
 fn speculation_yields_its_acceptance_length_for_a_dearer_step() {
     let plain = Rig::llama(one(1, 4));
-    let speculation = Some(Speculation { draft_tokens: 3, acceptance_length: 2.5 });
+    let speculation = Some(AssumedDrafts { draft_tokens: 3, acceptance_length: 2.5 });
     let workload = closed(4, 4, 500, 1001);
     let (plain, fast) =
         (plain.run(&workload), plain.with(|o| o.speculation = speculation).run(&workload));

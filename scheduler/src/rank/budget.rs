@@ -24,8 +24,9 @@ impl Rank {
                 break;
             };
             if len > 0 {
-                batch.chunks.push(self.running[next].take(len, &self.limits));
-                budget -= len;
+                let chunk = self.running[next].take(len, &self.limits);
+                budget = budget.saturating_sub(len + self.kept_for_draft(&chunk));
+                batch.chunks.push(chunk);
             }
             next += 1;
         }

@@ -1,7 +1,6 @@
 //! Lets one step stand for several, for requests that have lengths and no tokens.
 //!
-//! A simulation uses this for the tokens that speculation accepts, and to pass over steps that
-//! would only repeat the one before.
+//! A simulation uses this to pass over steps that would only repeat the one before.
 
 use terrace_kvcache::{Cache, Tier};
 

@@ -5,6 +5,7 @@
 
 mod admission;
 mod budget;
+mod drafts;
 mod fast_forward;
 mod handoff;
 mod kept;
@@ -18,13 +19,18 @@ use std::time::Duration;
 
 use terrace_kvcache::{BlockId, Cache, HoldId, JobId, Occupancy, RankId, Tier};
 
+use self::drafts::Drafted;
 use self::kept::Kept;
 pub(crate) use self::kept::LEASE_GRACE;
 use self::speed::{Speed, StepWork};
 use crate::kv_transfer::KvTransfer;
 use crate::request_blocks::DevicePool;
 use crate::sequence::Sequence;
-use crate::{Batch, ChunkOutput, Command, Event, Limits, RankConfig, RequestId, Role};
+use crate::speculation::Drafter;
+use crate::{
+    Batch, ChunkOutput, Command, DraftStats, Event, Limits, RankConfig, RequestId, Role,
+    SampledToken, Strategy,
+};
 
 /// With more, a chunk could depend on a token that is not sampled by the step just before it.
 const MAX_IN_FLIGHT: usize = 2;
@@ -51,11 +57,25 @@ pub(crate) struct Shared {
     pub(crate) events: Vec<(RequestId, Event)>,
     pub(crate) commands: Vec<Command>,
     pub(crate) notices: VecDeque<Notice>,
+    pub(crate) drafts: DraftStats,
 }
 
 impl Shared {
     fn pool<'a>(&'a mut self, rank: RankId, limits: &'a Limits) -> DevicePool<'a> {
         DevicePool { rank, limits, cache: &mut self.cache }
+    }
+
+    /// Gives a request a new token, and tells its client.
+    fn push_token(&mut self, seq: &mut Sequence, sampled: SampledToken) {
+        let finish = seq.push(sampled.token);
+        seq.ended = finish.is_some();
+        if seq.kv_transfer.answers() {
+            self.events.push((seq.id, Event::Token(sampled)));
+            if let Some(reason) = finish {
+                self.events.push((seq.id, Event::Finished(reason)));
+                self.notices.push_back(Notice::Answered);
+            }
+        }
     }
 }
 
@@ -75,10 +95,11 @@ pub(crate) enum Notice {
 #[derive(Debug)]
 struct StepInFlight {
     scheduled: Duration,
-    /// The request and length of each chunk.
+    /// The request of each chunk, and its length without a draft.
     chunks: Vec<(RequestId, usize)>,
     /// What it computes, on a rank that sizes its steps by time.
     work: Option<StepWork>,
+    drafted: Drafted,
 }
 
 #[derive(Debug)]
@@ -89,6 +110,7 @@ pub(crate) struct Rank {
     /// As in [`Strategy`](crate::Strategy).
     max_step: Option<Duration>,
     speed: Speed,
+    drafter: Option<Box<Drafter>>,
     /// The requests that it has been given so far.
     arrivals: u64,
     waiting: VecDeque<Sequence>,
@@ -115,13 +137,15 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    pub(crate) fn new(id: RankId, config: &RankConfig, max_step: Option<Duration>) -> Self {
+    pub(crate) fn new(id: RankId, config: &RankConfig, strategy: &Strategy) -> Self {
+        let Strategy { max_step, speculation, .. } = *strategy;
         Self {
             id,
             role: config.role,
             limits: config.limits,
             max_step,
             speed: Speed::new(),
+            drafter: speculation.map(|settings| Box::new(Drafter::new(settings, max_step))),
             arrivals: 0,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -191,11 +215,11 @@ impl Rank {
     }
 
     pub(crate) fn schedule(&mut self, admits: bool, shared: &mut Shared) -> Option<Batch> {
-        if self.in_flight.len() == MAX_IN_FLIGHT || self.lost {
+        if self.in_flight.len() == MAX_IN_FLIGHT || self.lost || self.waits_for_drafts() {
             return None;
         }
         self.trim_siblings(shared);
-        let batch = match self.max_step {
+        let mut batch = match self.max_step {
             Some(max_step) => self.fill_by_time(max_step, admits, shared),
             None => self.fill_by_tokens(admits, shared),
         };
@@ -204,8 +228,9 @@ impl Rank {
         }
         let mut chunks = std::mem::take(&mut self.spare_chunks);
         chunks.extend(batch.chunks.iter().map(|chunk| (chunk.request, chunk.len)));
-        let work = self.max_step.map(|_| StepWork::of(&batch));
-        self.in_flight.push_back(StepInFlight { scheduled: shared.now, chunks, work });
+        let drafted = self.add_drafts(&mut batch, shared);
+        let work = self.max_step.filter(|_| drafted.load.is_none()).map(|_| StepWork::of(&batch));
+        self.in_flight.push_back(StepInFlight { scheduled: shared.now, chunks, work, drafted });
         Some(batch)
     }
 
@@ -228,14 +253,20 @@ impl Rank {
         if let Some(work) = step.work {
             self.speed.note(work, took);
         }
-        if tokens > step.chunks.len() {
+        if tokens > step.chunks.len() && step.drafted.load.is_none() {
             shared.cache.note_compute(self.id, took, tokens as f64 / block_size as f64);
         }
         self.last_completed = shared.now;
 
-        let (mut running, mut any_ended) = (self.running.iter_mut(), false);
+        let (mut running, mut any_ended, mut accepted) = (self.running.iter_mut(), false, 0);
         for ((id, len), output) in step.chunks.drain(..).zip(outputs) {
             let seq = running.find(|seq| seq.id == id).expect("a request in flight keeps running");
+            if let Some(drafter) = self.drafter.as_mut().filter(|_| seq.draft_len() > 0) {
+                accepted += drafts::push_accepted(seq, output, drafter, shared);
+                self.full &= !seq.end_draft(&mut shared.pool(self.id, &self.limits));
+                any_ended |= seq.ended;
+                continue;
+            }
             self.full &= !seq.advance(len, &mut shared.pool(self.id, &self.limits));
             seq.feed(0, [shared.layers; 2], &mut shared.pool(self.id, &self.limits));
             if !seq.ended && !output.prompt_logprobs.is_empty() {
@@ -246,18 +277,13 @@ impl Rank {
                     self.backlog -= std::mem::take(&mut seq.backlog);
                     seq.write_through(&mut shared.pool(self.id, &self.limits));
                 }
-                let finish = seq.push(sampled.token);
-                seq.ended = finish.is_some();
-                if seq.kv_transfer.answers() {
-                    shared.events.push((id, Event::Token(sampled)));
-                    if let Some(reason) = finish {
-                        shared.events.push((id, Event::Finished(reason)));
-                        shared.notices.push_back(Notice::Answered);
-                    }
-                }
+                shared.push_token(seq, sampled);
             }
             seq.ended |= seq.is_done_feeding(&self.limits);
             any_ended |= seq.ended;
+        }
+        if let Some(drafter) = &mut self.drafter {
+            drafter.note_step(step.drafted.load.as_ref(), [tokens, accepted], took);
         }
         self.spare_chunks = step.chunks;
         if any_ended {

@@ -1,6 +1,7 @@
 //! The one object that a driver talks to: all ranks of a process or a cluster, and their cache.
 
 mod disaggregation;
+mod drafts;
 mod hints;
 mod journal;
 mod loss;
@@ -21,8 +22,8 @@ pub use self::peers::{HeldForPeer, PEER_ANSWER_TIME};
 use crate::conversations::{Conversations, TurnId};
 use crate::rank::{Rank, Shared};
 use crate::{
-    Batch, ChunkOutput, Command, Config, Event, FinishReason, Handoff, Limits, Prefetch, Refusal,
-    Request, RequestId, RequestPart, Role, Stats, Strategy, TokenMask,
+    Batch, ChunkOutput, Command, Config, DraftStats, Event, FinishReason, Handoff, Limits,
+    Prefetch, Refusal, Request, RequestId, RequestPart, Role, Stats, Strategy, TokenMask,
 };
 
 /// Where a request is.
@@ -79,7 +80,7 @@ impl Scheduler {
             prefill_limits: prefill.map(|rank| rank.limits).min_by_key(|l| l.room_after(0)),
             ranks: (0..)
                 .zip(&config.ranks)
-                .map(|(id, rank)| Rank::new(RankId(id), rank, config.strategy.max_step))
+                .map(|(id, rank)| Rank::new(RankId(id), rank, &config.strategy))
                 .collect(),
             shared: Shared {
                 cache: Cache::new(config.strategy.cache, groups, pools),
@@ -89,6 +90,7 @@ impl Scheduler {
                 events: Vec::new(),
                 commands: Vec::new(),
                 notices: VecDeque::new(),
+                drafts: DraftStats::default(),
             },
             placed: FxHashMap::default(),
             leases: FxHashMap::default(),
@@ -166,9 +168,15 @@ impl Scheduler {
     /// Gives a request with [structured output](crate::Sampling::first_mask) the mask for the token
     /// after its latest [`Event::Token`]. Until then it keeps its blocks, and steps run without it.
     pub fn set_mask(&mut self, id: RequestId, mask: Arc<TokenMask>) {
+        self.set_masks(id, &[mask]);
+    }
+
+    /// The same, followed by the mask after each of the first tokens of its
+    /// [`likely_draft`](Self::likely_draft).
+    pub fn set_masks(&mut self, id: RequestId, masks: &[Arc<TokenMask>]) {
         for rank in self.placed.get(&id).map(|placed| placed.ranks.clone()).unwrap_or_default() {
             if let Some(seq) = self.ranks[rank.index()].sequence(id) {
-                seq.set_mask(mask.clone());
+                seq.set_masks(masks);
                 self.announce(rank);
             }
         }

@@ -21,7 +21,7 @@ fn add(scheduler: &mut Scheduler, id: u64, prompt: usize, output: usize) {
 
 fn complete(scheduler: &mut Scheduler, batch: &Batch) {
     let sampled = Some(SampledToken { token: 0, logprobs: None });
-    let output = ChunkOutput { prompt_logprobs: Vec::new(), sampled };
+    let output = ChunkOutput { sampled, ..ChunkOutput::default() };
     scheduler.complete(FIRST, vec![output; batch.chunks.len()]);
     assert_eq!(scheduler.audit(), Ok(()));
 }

@@ -16,6 +16,7 @@ use terrace_scheduler::{
 };
 
 use crate::rig::{Rig, rank};
+use crate::speculation::{GUESSES, LOOKUP};
 use crate::toy::{HYBRIDS, VOCAB, content, expected};
 
 const ACTIONS: usize = 400;
@@ -53,6 +54,7 @@ fn any_rig(rng: &mut StdRng, groups: CacheGroups) -> Rig {
         min_prefill_tokens: any(rng, &[0, 8]),
         lease: Duration::from_secs(5),
         max_step: any(rng, &[None, None, Some(Duration::from_millis(250))]),
+        speculation: any(rng, &[None, None, LOOKUP, GUESSES]),
     };
     let mut rig = Rig::with(ranks, strategy);
     rig.scheduler.set_peers(any(rng, &[0, 2]));

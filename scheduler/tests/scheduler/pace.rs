@@ -111,8 +111,8 @@ impl Device {
             run.end += self.seconds(&batch) * slowdown(run.steps.len());
             run.steps.push(batch.chunks.iter().map(|chunk| chunk.len).collect());
             let outputs = batch.chunks.iter().map(|chunk| ChunkOutput {
-                prompt_logprobs: Vec::new(),
                 sampled: chunk.sample.as_ref().map(|_| SampledToken { token: 0, logprobs: None }),
+                ..ChunkOutput::default()
             });
             scheduler.set_time(Duration::from_secs_f64(run.end));
             scheduler.complete(FIRST, outputs.collect());

@@ -10,6 +10,7 @@ use terrace_scheduler::{
 };
 
 use crate::rig::{FIRST, Rig, limits};
+use crate::speculation::{GUESSES, LOOKUP};
 use crate::toy::{VOCAB, expected};
 
 #[derive(Clone, Debug)]
@@ -44,7 +45,7 @@ fn any_action() -> impl Strategy<Value = Action> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 1000,
+        cases: 1500,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -56,8 +57,9 @@ proptest! {
         actions in vec(any_action(), 1..120),
         depth in 1..3_usize,
         max_step in proptest::option::of(Just(CPU_MAX_STEP)),
+        speculation in proptest::sample::select(&[None, None, LOOKUP, GUESSES]),
     ) {
-        let strategy = terrace_scheduler::Strategy { max_step, ..Default::default() };
+        let strategy = terrace_scheduler::Strategy { max_step, speculation, ..Default::default() };
         let mut rig = Rig::with(Config::from(limits).ranks, strategy);
         let mut accepted = Vec::new();
         for action in actions {

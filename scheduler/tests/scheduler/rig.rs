@@ -12,7 +12,7 @@ use terrace_scheduler::{
 };
 
 use crate::journal::Mirror;
-use crate::toy::{LAYERS, Memories, content, expected, predict};
+use crate::toy::{LAYERS, Memories, VOCAB, content, expected, predict};
 
 pub(crate) const FIRST: RankId = RankId(0);
 
@@ -49,6 +49,8 @@ pub(crate) struct Rig {
     /// How long a block takes to copy, as told to the scheduler.
     pub(crate) copy_time: Duration,
     pub(crate) memories: Memories,
+    /// The positions at which a draft that is left to the backend is wrong.
+    pub(crate) wrong_guesses: fn(usize) -> bool,
     devices: Vec<Device>,
     mirror: Mirror,
     /// Each request's prompt and right answer.
@@ -92,6 +94,7 @@ impl Rig {
             log: Vec::new(),
             copy_time: Duration::ZERO,
             memories: Memories::new(config.limits().block_size, config.limits().groups),
+            wrong_guesses: |position| position % 9 == 0 || position % 13 == 0,
             devices: config.ranks.iter().map(|_| Device::default()).collect(),
             mirror: Mirror::default(),
             sequences: HashMap::new(),
@@ -185,7 +188,8 @@ impl Rig {
             self.ready.remove(&rank);
         }
         self.check();
-        let (batch, limits) = (batch?, self.config.ranks[rank.index()].limits);
+        let (mut batch, limits) = (batch?, self.config.ranks[rank.index()].limits);
+        batch.chunks.iter_mut().for_each(|chunk| self.propose(chunk));
         assert!(!self.lost.contains(&rank), "work for a lost rank");
         assert!(batch.tokens() <= limits.max_num_batched_tokens, "over the token budget");
         assert!(batch.chunks.len() <= limits.max_num_seqs, "too many requests");
@@ -202,11 +206,11 @@ impl Rig {
         let device = &mut self.devices[rank.index()];
         let Some(batch) = device.in_flight.front() else { return false };
         for chunk in batch.chunks.iter().filter(|chunk| chunk.input != Input::Opaque) {
-            let tokens = &self.sequences[&chunk.request];
+            let tokens = with_draft(&self.sequences[&chunk.request], chunk);
             if let Input::Tokens(input) = &chunk.input {
                 assert_eq!(input[..], tokens[chunk.start..][..chunk.len]);
             }
-            self.memories.compute(rank, chunk, tokens, device.layers_done);
+            self.memories.compute(rank, chunk, &tokens, device.layers_done);
         }
         device.layers_done += 1;
         self.scheduler.layers_done(rank, device.layers_done);
@@ -329,6 +333,16 @@ impl Rig {
         ran || !self.ready.is_empty()
     }
 
+    /// Fills in a draft that is left to the backend.
+    fn propose(&self, chunk: &mut Chunk) {
+        let known = chunk.draft.as_ref().and_then(|draft| draft.to_continue.as_ref()?.tokens());
+        let (Some(known), Input::Tokens(input)) = (known, &mut chunk.input) else { return };
+        let right = &self.sequences[&chunk.request];
+        assert!(right.starts_with(known) && known.len() == chunk.start + input.len());
+        let guess = |at| right.get(at).unwrap_or(&0) + TokenId::from((self.wrong_guesses)(at));
+        input.extend((known.len()..chunk.start + chunk.len).map(|at| guess(at) % VOCAB));
+    }
+
     fn outputs(&self, batch: &Batch) -> Vec<ChunkOutput> {
         let plain = |token| SampledToken { token, logprobs: None };
         let output = |chunk: &Chunk| {
@@ -337,13 +351,32 @@ impl Rig {
                 assert!(chunk.start <= asked.start && asked.start + asked.targets.len() <= end);
                 output.prompt_logprobs.extend(asked.targets.iter().copied().map(plain));
             }
-            output.sampled = chunk.sample.as_ref().map(|sample| {
-                let banned: Vec<_> = sample.mask.iter().flat_map(|mask| mask.banned()).collect();
-                let tokens = self.sequences[&chunk.request].get(..end).unwrap_or_default();
-                plain(predict(tokens, &banned))
-            });
+            let Some(sample) = &chunk.sample else { return output };
+            let (tokens, mut mask) =
+                (with_draft(&self.sequences[&chunk.request], chunk), &sample.mask);
+            let mut masks = chunk.draft.iter().flat_map(|draft| draft.masks.clone());
+            let mut later;
+            for at in end - chunk.draft_len()..=end {
+                let banned: Vec<_> = mask.iter().flat_map(|mask| mask.banned()).collect();
+                let token = predict(tokens.get(..at).unwrap_or_default(), &banned);
+                if at == end || token != tokens[at] {
+                    output.sampled = Some(plain(token));
+                    break;
+                }
+                output.accepted.push(plain(token));
+                later = masks.next();
+                mask = &later;
+            }
             output
         };
         batch.chunks.iter().map(output).collect()
+    }
+}
+
+/// A request's `right` tokens, with the draft of a chunk in the place of those after the known ones.
+fn with_draft(right: &[TokenId], chunk: &Chunk) -> Vec<TokenId> {
+    match (&chunk.input, chunk.len - chunk.draft_len()) {
+        (Input::Tokens(input), known) => [&right[..chunk.start + known], &input[known..]].concat(),
+        _ => right.to_vec(),
     }
 }

@@ -1,10 +1,12 @@
 //! Puts together what a server runs on: its workers' backends, their tiers, and its peers.
 
 mod disk;
+mod draft_model;
 mod gpus;
 mod memory;
 mod models;
 mod options;
+mod speculative_config;
 mod summary;
 
 use std::path::Path;
@@ -14,15 +16,19 @@ use std::time::Duration;
 use terrace_kvcache::store::DiskStore;
 use terrace_kvcache::{Bytes, Namespace, PerTier, RankTiers, Size};
 use terrace_model::{BackendError, Model, Result};
-use terrace_scheduler::{Backend, CPU_MAX_STEP, Config, Limits, RankConfig, Role, TokenId};
+use terrace_scheduler::{
+    Backend, CPU_MAX_STEP, Config, Limits, Proposer, RankConfig, Role, Speculation, TokenId,
+};
 use terrace_timing::Deployment;
 use terrace_timing::cluster::{Cluster, Shortcuts};
 
+use self::draft_model::WithDraftModel;
 use self::models::Loaded;
 pub use self::models::load_model;
 pub(crate) use self::models::room_for;
 use self::options::MAX_BLOCKS;
 pub use self::options::{BackendKind, ClusterOptions, EngineOptions};
+pub use self::speculative_config::{DraftModelOptions, SpeculativeConfig, SpeculativeMethod};
 use crate::peer::{Identity, Network};
 use crate::transfer::{Lanes, RankStorage, Storage, Transfers};
 
@@ -94,7 +100,15 @@ impl Engine {
 
     /// Loads the model in `folder`, and opens the tiers. It must be called within a tokio runtime.
     pub fn load(folder: &Path, options: &EngineOptions, cluster: &ClusterOptions) -> Result<Self> {
-        let Loaded { models, gpu, memory_left } = models::load_models(folder, options, cluster)?;
+        let speculative = cluster.speculative_config.as_ref();
+        let drafts = match speculative.map(|config| &config.method) {
+            Some(SpeculativeMethod::DraftModel(draft)) => {
+                Some(draft_model::load(folder, draft, options, cluster)?)
+            }
+            _ => None,
+        };
+        let Loaded { models, gpu, memory_left } =
+            models::load_models(folder, options, cluster, drafts.as_ref())?;
         let info = models[0].0.info().clone();
         let size = |((model, limits), &role): (&(Box<dyn Model>, _), _)| {
             size_rank(&**model, *limits, role, cluster)
@@ -115,6 +129,14 @@ impl Engine {
         if gpu.is_none() && options.max_num_batched_tokens.is_none() {
             strategy.max_step.get_or_insert(CPU_MAX_STEP);
         }
+        strategy.speculation = speculative.map(|config| Speculation {
+            proposer: match config.method {
+                SpeculativeMethod::Ngram(min, max) => Proposer::Ngram { min, max },
+                _ => draft_model::proposer(drafts.as_ref().expect("they were loaded"), &info),
+            },
+            max_draft: config.num_speculative_tokens,
+            fixed_length: config.fixed_length,
+        });
         let config = Config { ranks, layers: info.spec.layers.len(), strategy };
         let limits = config.limits();
         if limits.longest_request() < limits.max_model_len {
@@ -136,7 +158,11 @@ impl Engine {
             gpu.as_ref(),
         );
         let network = Arc::new(network.map_err(BackendError::new)?);
-        let backends = models.into_iter().map(|(model, _)| model as Box<dyn Backend + Send>);
+        let mut drafts = drafts.into_iter().flat_map(|drafts| drafts.models);
+        let backends = models.into_iter().map(|(model, _)| match drafts.next() {
+            Some(draft) => Box::new(WithDraftModel::new(model, draft)),
+            None => model as Box<dyn Backend + Send>,
+        });
         Ok(Self {
             transfers: Some(Box::new(Lanes::new(storage, network.clone()))),
             block_bytes: info.block_bytes,

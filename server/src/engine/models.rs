@@ -32,7 +32,7 @@ pub(super) struct Loaded {
 
 /// Loads the model in `folder`, and returns it with the limits that it was sized for.
 pub fn load_model(folder: &Path, options: &EngineOptions) -> Result<(Box<dyn Model>, Limits)> {
-    Ok(load_models(folder, options, &ClusterOptions::default())?.models.remove(0))
+    Ok(load_models(folder, options, &ClusterOptions::default(), None)?.models.remove(0))
 }
 
 /// A device pool in which this many requests of `tokens` each never have to free a block.
@@ -48,10 +48,12 @@ pub(crate) fn room_for(
     Ok(Size::Tokens((requests * groups.peak_blocks(rows, rows) * block_size) as u64))
 }
 
+/// `beside` are the models that were loaded before, whose pools have yet to fill.
 pub(super) fn load_models(
     folder: &Path,
     options: &EngineOptions,
     cluster: &ClusterOptions,
+    beside: Option<&Loaded>,
 ) -> Result<Loaded> {
     let (workers, devices) = (cluster.workers.len(), &cluster.devices);
     let weights = Weights::open(folder, options.load_format, options.quant)?;
@@ -73,7 +75,7 @@ pub(super) fn load_models(
         );
     }
 
-    let available = memory::available();
+    let available = beside.map_or_else(memory::available, |other| other.memory_left);
     let fit = |weights: Bytes, block_bytes: Bytes, groups: CacheGroups| {
         let least_rows = max_model_len.min(LEAST_DEVICE_TOKENS).div_ceil(block_size);
         let lent = cluster.kv_remote.blocks(block_size, block_bytes, groups);

@@ -7,6 +7,7 @@ use terrace_kvcache::Size;
 use terrace_model::{KvDtype, LoadFormat, Quant};
 use terrace_scheduler::{Role, Strategy};
 
+use super::speculative_config::SpeculativeConfig;
 use crate::PeerOptions;
 
 /// What runs the model.
@@ -108,6 +109,8 @@ pub struct ClusterOptions {
     pub model_name: String,
     /// The policies.
     pub strategy: Strategy,
+    /// How the workers speculate.
+    pub speculative_config: Option<SpeculativeConfig>,
     /// The other processes.
     pub peers: PeerOptions,
 }
@@ -124,6 +127,7 @@ impl Default for ClusterOptions {
             kv_disk_dir: PathBuf::new(),
             model_name: String::new(),
             strategy: Strategy::default(),
+            speculative_config: None,
             peers: PeerOptions::default(),
         }
     }

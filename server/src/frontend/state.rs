@@ -72,7 +72,7 @@ impl Frontend {
             .extend(markers.chain(tokenizer.eos_token()).filter(|&token| (token as usize) < vocab));
         tracing::info!("{chat}");
         let tokenizer = Arc::new(tokenizer);
-        let metrics = Arc::new(Metrics::new(name, &limits, engine.block_bytes));
+        let metrics = Arc::new(Metrics::new(name, &engine.config, engine.block_bytes));
         let has_host_pool = engine.config.ranks.iter().all(|rank| rank.tiers.host_blocks > 0);
         let worker = Worker::spawn(engine, Arc::clone(&metrics))?;
         Ok(Self {

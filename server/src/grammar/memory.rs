@@ -75,9 +75,9 @@ mod tests {
         };
         let (mut growing, mut small) = (compile("[ab]{0,100000}"), compile("[ab]*"));
         growing.check_memory().unwrap();
-        let error = (0..100_000).find_map(|_| growing.advance(b'a'.into()).err()).unwrap();
+        let error = (0..100_000).find_map(|_| growing.advance(&[b'a'.into()], &[]).err()).unwrap();
         assert!(error.contains("limit of 1 MiB"), "{error}");
-        assert!(small.advance(b'a'.into()).unwrap().is_some());
+        assert_eq!(small.advance(&[b'a'.into()], &[]).unwrap().len(), 1);
         drop((growing, small));
         assert_eq!(budget.used.load(Ordering::Relaxed), 0);
     }

@@ -9,6 +9,7 @@ mod vocabulary;
 
 use std::io;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use llguidance::api::StopReason;
 use llguidance::toktrie::TokEnv;
@@ -29,6 +30,8 @@ const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// which one is let through anyway.
 const MAX_LEXER_BYTES: usize = 1 << 30;
 const SMALL_LEXER_BYTES: usize = 2 << 20;
+/// No further mask along a draft is begun after this long, so that the next step need not go without them.
+const DRAFT_MASK_TIME: Duration = Duration::from_millis(1);
 /// The most properties of one object. Compiling them takes the square of their number.
 pub(crate) const MAX_PROPERTIES: usize = 500;
 
@@ -100,11 +103,30 @@ pub(crate) struct GrammarMatcher {
 }
 
 impl GrammarMatcher {
-    /// Takes a token, and gives the mask of the next, or `None` if the answer is complete.
-    pub(crate) fn advance(&mut self, token: TokenId) -> Result<Option<TokenMask>, String> {
-        Arc::make_mut(&mut self.inner).consume_token(token).map_err(cause)?;
-        let Some(mask) = self.mask()? else { return Ok(None) };
-        self.check_memory().map(|()| Some(mask))
+    /// Takes the tokens of a step. It gives the mask of the next token, and then the one after each
+    /// token of `draft` for as long as the grammar allows that; or none if the answer is complete.
+    pub(crate) fn advance(
+        &mut self,
+        tokens: &[TokenId],
+        draft: &[TokenId],
+    ) -> Result<Vec<Arc<TokenMask>>, String> {
+        let start = Instant::now();
+        let Some(next) = self.mask_after(tokens)? else { return Ok(Vec::new()) };
+        let (mut masks, mut ahead) = (vec![Arc::new(next)], self.clone());
+        for (index, &token) in draft.iter().enumerate() {
+            if masks[index].bans(token) || start.elapsed() > DRAFT_MASK_TIME {
+                break;
+            }
+            // An error counts only once the answer really gets there.
+            let Ok(Some(mask)) = ahead.mask_after(&[token]) else { break };
+            masks.push(Arc::new(mask));
+        }
+        self.check_memory().map(|()| masks)
+    }
+
+    fn mask_after(&mut self, tokens: &[TokenId]) -> Result<Option<TokenMask>, String> {
+        Arc::make_mut(&mut self.inner).consume_tokens(tokens).map_err(cause)?;
+        self.mask()
     }
 
     /// Counts its memory with that of the other grammars in use, and fails if there is no room.

@@ -28,7 +28,7 @@ impl Backend for Instantly {
         let token = SampledToken { token: 0, logprobs: None };
         let sampled = batch.chunks.iter().map(|chunk| chunk.sample.as_ref().map(|_| token.clone()));
         self.0.push_back(
-            sampled.map(|sampled| ChunkOutput { prompt_logprobs: Vec::new(), sampled }).collect(),
+            sampled.map(|sampled| ChunkOutput { sampled, ..ChunkOutput::default() }).collect(),
         );
         Ok(())
     }

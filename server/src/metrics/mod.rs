@@ -2,15 +2,17 @@
 
 mod activity;
 mod cache;
+mod drafts;
 mod register;
 
 use metrics::{Counter, Gauge, Histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use terrace_kvcache::Bytes;
-use terrace_scheduler::Limits;
+use terrace_scheduler::Config;
 
 use self::activity::Activity;
 use self::cache::CacheMetrics;
+use self::drafts::DraftMetrics;
 use self::register::{BUCKETS, described_counter, described_gauge, described_histogram};
 
 /// Handles into a registry of this server's own.
@@ -21,6 +23,7 @@ pub(crate) struct Metrics {
     pub(crate) running: Gauge,
     pub(crate) cache_usage: Gauge,
     pub(crate) cache: CacheMetrics,
+    pub(crate) drafts: Option<DraftMetrics>,
     pub(crate) prompt_tokens: Counter,
     pub(crate) generation_tokens: Counter,
     pub(crate) cache_queries: Counter,
@@ -41,7 +44,8 @@ pub(crate) struct Metrics {
 }
 
 impl Metrics {
-    pub(crate) fn new(model: &str, limits: &Limits, block_bytes: Bytes) -> Self {
+    pub(crate) fn new(model: &str, config: &Config, block_bytes: Bytes) -> Self {
+        let (limits, speculation) = (config.limits(), config.strategy.speculation);
         let builder = PrometheusBuilder::new()
             .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &BUCKETS);
         let recorder = builder
@@ -83,6 +87,7 @@ impl Metrics {
                     &[],
                 ),
                 cache: CacheMetrics::new(block_bytes),
+                drafts: speculation.map(|it| DraftMetrics::new(it.max_draft)),
                 prompt_tokens: described_counter(
                     "vllm:prompt_tokens_total",
                     "Prompt tokens, cached or not.",

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use terrace_kvcache::Tier;
-use terrace_scheduler::{Event, FinishReason, Request, RequestId, Scheduler, TokenMask};
+use terrace_scheduler::{Event, FinishReason, Request, RequestId, Scheduler, TokenId, TokenMask};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::mask_queue::MaskQueue;
+use super::mask_queue::{MaskJob, MaskQueue};
 use super::masks::MaskThreads;
 use super::output_sender::{Failure, OutputSender};
 use super::siblings::Siblings;
@@ -24,6 +24,8 @@ struct Client {
     matcher: Option<Box<GrammarMatcher>>,
     /// Absent unless it has structured output.
     masks: Option<MaskQueue>,
+    /// The tokens that its matcher has yet to take.
+    unmatched: Vec<TokenId>,
     prompt_tokens: u64,
     arrived: Instant,
     queued: Instant,
@@ -70,6 +72,7 @@ impl Clients {
             sender,
             matcher,
             masks,
+            unmatched: Vec::new(),
             prompt_tokens,
             arrived,
             queued,
@@ -95,14 +98,14 @@ impl Clients {
     pub(super) fn mask_ready(
         &mut self,
         (id, matcher): (RequestId, Box<GrammarMatcher>),
-        mask: Result<Option<TokenMask>, String>,
+        masks: Result<Vec<Arc<TokenMask>>, String>,
         scheduler: &mut Scheduler,
     ) {
         let Some(client) = self.by_id.get_mut(&id) else { return };
         client.matcher = Some(matcher);
-        match mask {
-            Ok(Some(mask)) => scheduler.set_mask(id, Arc::new(mask)),
-            Ok(None) => self.cancel(id, true, scheduler),
+        match masks {
+            Ok(masks) if masks.is_empty() => self.cancel(id, true, scheduler),
+            Ok(masks) => scheduler.set_masks(id, &masks),
             Err(cause) => {
                 client.sender.fail(Failure::Grammar(cause));
                 scheduler.cancel(id);
@@ -129,6 +132,7 @@ impl Clients {
         metrics.cache_usage.set(stats.blocks.held as f64 / stats.blocks.total() as f64);
         metrics.preemptions.absolute(stats.preemptions);
         metrics.cache.set(scheduler.cache());
+        metrics.drafts.iter().for_each(|drafts| drafts.set(scheduler.draft_stats()));
     }
 
     /// Says whether it had to cancel or add a request, which leaves the scheduler with more news.
@@ -138,14 +142,15 @@ impl Clients {
         mask_threads: &mut MaskThreads,
     ) -> bool {
         let (metrics, now, mut failed) = (&self.metrics, Instant::now(), Vec::new());
-        let mut left = Vec::new();
+        let (mut left, mut to_mask) = (Vec::new(), Vec::new());
         for (id, event) in scheduler.events() {
             let client = self.by_id.get_mut(&id).expect("a request has a client until it finishes");
             client.note(&event, now, metrics);
             if let Event::Token(sampled) = &event
-                && let Some((matcher, masks)) = client.matcher.take().zip(client.masks.as_ref())
+                && client.masks.is_some()
             {
-                mask_threads.start(masks, id, matcher, sampled.token);
+                client.unmatched.push(sampled.token);
+                to_mask.extend(client.matcher.take().map(|matcher| (id, matcher)));
             }
             let finished = matches!(event, Event::Finished(_));
             let is_wanted = client.sender.send(client.index, event);
@@ -158,6 +163,12 @@ impl Clients {
                 self.by_id.remove(&id);
             } else if !is_wanted {
                 failed.push(id);
+            }
+        }
+        for (id, matcher) in to_mask {
+            if let Some(Client { masks: Some(masks), unmatched, .. }) = self.by_id.get_mut(&id) {
+                let (tokens, draft) = (std::mem::take(unmatched), scheduler.likely_draft(id));
+                mask_threads.start(masks, MaskJob { id, matcher, tokens, draft });
             }
         }
         failed.iter().for_each(|&id| scheduler.cancel(id));

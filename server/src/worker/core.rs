@@ -26,7 +26,7 @@ pub(super) enum Message {
     },
     Stepped(RankId, Vec<ChunkOutput>),
     /// A grammar matcher is back, with the result of [`GrammarMatcher::advance`].
-    MaskReady(RequestId, Box<GrammarMatcher>, Result<Option<TokenMask>, String>),
+    MaskReady(RequestId, Box<GrammarMatcher>, Result<Vec<Arc<TokenMask>>, String>),
     Hint(Hint, Arc<Vec<BlockHash>>, oneshot::Sender<HintReply>),
     EndLease(PeerId, u64),
     Call(Box<dyn FnOnce(&mut Scheduler) + Send>),

@@ -11,9 +11,17 @@ use crate::grammar::GrammarMatcher;
 /// A grammar is slow while its recent masks take this long on average.
 pub(super) const SLOW: Duration = Duration::from_millis(5);
 
+/// The arguments of [`GrammarMatcher::advance`] for one request.
+pub(super) struct MaskJob {
+    pub(super) id: RequestId,
+    pub(super) matcher: Box<GrammarMatcher>,
+    pub(super) tokens: Vec<TokenId>,
+    pub(super) draft: Vec<TokenId>,
+}
+
 #[derive(Default)]
 pub(super) struct Backlog {
-    pub(super) jobs: VecDeque<(RequestId, Box<GrammarMatcher>, TokenId)>,
+    pub(super) jobs: VecDeque<MaskJob>,
     /// Whether it is waiting for a thread, or has one.
     pub(super) is_active: bool,
     pub(super) recent_time: Duration,

@@ -9,11 +9,10 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
-use terrace_scheduler::{RequestId, TokenId};
+use terrace_scheduler::RequestId;
 
 use super::core::{Core, Message};
-use super::mask_queue::{Backlog, MaskQueue};
-use crate::grammar::GrammarMatcher;
+use super::mask_queue::{Backlog, MaskJob, MaskQueue};
 
 const GRACE: Duration = Duration::from_millis(2);
 const MAX_THREADS: usize = 8;
@@ -37,9 +36,9 @@ impl Turns {
             let job = queue.lock().jobs.pop_front();
             let start = Instant::now();
             // llguidance turns its own panics into errors.
-            let done = job.map(|(id, mut matcher, token)| {
-                let mask = matcher.advance(token);
-                Message::MaskReady(id, matcher, mask)
+            let done = job.map(|MaskJob { id, mut matcher, tokens, draft }| {
+                let masks = matcher.advance(&tokens, &draft);
+                Message::MaskReady(id, matcher, masks)
             });
             let mut backlog = queue.lock();
             backlog.recent_time = (3 * backlog.recent_time + start.elapsed()) / 4;
@@ -79,15 +78,9 @@ impl MaskThreads {
     }
 
     /// Each request has at most one job.
-    pub(super) fn start(
-        &mut self,
-        queue: &MaskQueue,
-        id: RequestId,
-        matcher: Box<GrammarMatcher>,
-        token: TokenId,
-    ) {
-        let mut backlog = queue.lock();
-        backlog.jobs.push_back((id, matcher, token));
+    pub(super) fn start(&mut self, queue: &MaskQueue, job: MaskJob) {
+        let (id, mut backlog) = (job.id, queue.lock());
+        backlog.jobs.push_back(job);
         if !std::mem::replace(&mut backlog.is_active, true) {
             self.turns.join(queue, &backlog);
         }
@@ -98,7 +91,7 @@ impl MaskThreads {
 
     /// Drops the job of a request that has ended, unless a thread has it.
     pub(super) fn cancel(&mut self, queue: &MaskQueue, id: RequestId) {
-        queue.lock().jobs.retain(|job| job.0 != id);
+        queue.lock().jobs.retain(|job| job.id != id);
         self.done(id);
     }
 
@@ -149,14 +142,20 @@ mod tests {
         let mut mask_threads =
             MaskThreads { turns: turns.clone(), awaited: HashSet::new(), deadline: None };
         let [many, one, late] = std::array::from_fn(|_| MaskQueue::default());
+        let job = |id| MaskJob {
+            id: RequestId(id),
+            matcher: matcher.clone(),
+            tokens: vec![b'a'.into()],
+            draft: Vec::new(),
+        };
 
         late.lock().recent_time = 2 * SLOW;
-        mask_threads.start(&late, RequestId(999), matcher.clone(), b'a'.into());
+        mask_threads.start(&late, job(999));
         assert!(!mask_threads.hold_back(Duration::ZERO) && slow_line.len() == 1);
 
         for id in 0..=128 {
             let queue = if id < 128 { &many } else { &one };
-            mask_threads.start(queue, RequestId(id), matcher.clone(), b'a'.into());
+            mask_threads.start(queue, job(id));
         }
         assert!(mask_threads.hold_back(Duration::ZERO));
         turns.quick.send(None).unwrap();

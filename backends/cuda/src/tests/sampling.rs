@@ -74,8 +74,9 @@ fn check(vocab: usize) {
                 .then(|| Arc::new(TokenMask::banning(&Vec::from_iter(2000..4000)))),
         }),
     };
-    let wanted: Vec<_> =
-        (0..ROWS).map(|row| Wanted { chunk: 0, row, position: row, want: want(row) }).collect();
+    let wanted: Vec<_> = (0..ROWS)
+        .map(|row| Wanted { chunk: 0, row, position: row, want: want(row), guess: None })
+        .collect();
 
     let mut packet = Packet::default();
     let sampler_sections =

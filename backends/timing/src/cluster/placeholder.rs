@@ -5,8 +5,9 @@ use terrace_scheduler::{Chunk, ChunkOutput, Input, Logprobs, SampledToken, Token
 /// Tokenizers keep bytes and special tokens at the ends of the vocabulary, and plain words here.
 const WORDS: std::ops::Range<usize> = 1000..2000;
 
-/// Words in turn, each of which a model that knows nothing finds as likely as any other.
-pub(super) fn output(chunk: &Chunk, vocab: usize) -> ChunkOutput {
+/// Words in turn, each of which a model that knows nothing finds as likely as any other. Up to
+/// `accepted` tokens of a draft are taken to be right.
+pub(super) fn output(chunk: &Chunk, vocab: usize, accepted: usize) -> ChunkOutput {
     let word = |position: usize| ((WORDS.start + position % WORDS.len()) % vocab) as TokenId;
     let output_for = |token: TokenId, top: Option<usize>| {
         let logprobs = top.map(|top| {
@@ -29,5 +30,6 @@ pub(super) fn output(chunk: &Chunk, vocab: usize) -> ChunkOutput {
             output_for(words.find(is_allowed).unwrap_or(0), sample.sampling.logprobs)
         }
     });
-    ChunkOutput { prompt_logprobs: prompt_logprobs.unwrap_or_default(), sampled }
+    let accepted = (0..accepted.min(chunk.draft_len())).map(|_| output_for(0, None)).collect();
+    ChunkOutput { prompt_logprobs: prompt_logprobs.unwrap_or_default(), accepted, sampled }
 }

@@ -203,17 +203,19 @@ impl Worker {
         }
         running.step.duration = running.end() - running.step.start;
         let Running { step, batches, .. } = self.running.take()?;
-        let tokens = self.owed + f64::from(step.repeats) * rules.yield_per_step;
-        self.owed = tokens.fract();
+        // The steps before the last are passed over, and the last has its drafts verified.
+        let passed = self.owed + f64::from(step.repeats - 1) * rules.yield_per_step;
+        let last = passed.fract() + rules.yield_per_step;
+        self.owed = last.fract();
         for (rank, batch) in batches {
             // The batch goes first, or the core would have to copy each list of blocks to grow it.
             let outputs = batch
                 .chunks
                 .into_iter()
-                .map(|chunk| placeholder::output(&chunk, rules.vocab))
+                .map(|chunk| placeholder::output(&chunk, rules.vocab, last as usize - 1))
                 .collect();
-            if tokens >= 2.0 {
-                core.fast_forward(rank, tokens as usize - 1);
+            if passed >= 1.0 {
+                core.fast_forward(rank, passed as usize);
             }
             core.complete(rank, outputs);
         }
@@ -245,8 +247,8 @@ impl Worker {
         for chunk in &batch.chunks {
             let samples = chunk.sample.as_ref().map(|sample| sample.prompt_len);
             match samples {
-                Some(prompt) if chunk.len == 1 && chunk.start >= prompt => {
-                    model.add_decode(&mut load, chunk.start)
+                Some(prompt) if chunk.len == 1 + chunk.draft_len() && chunk.start >= prompt => {
+                    model.add_verify(&mut load, chunk.start, chunk.draft_len())
                 }
                 Some(_) if self.role == Role::Decode && chunk.len <= rules.handoff_remainder => {
                     model.add_tail(&mut load, chunk.start, chunk.len);

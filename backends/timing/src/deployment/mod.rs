@@ -12,7 +12,7 @@ pub use options::{Options, PoolOptions, Pools, Stack};
 use crate::links::{Memory, Place, Topology};
 use crate::profile::{Subject, Traits, factors};
 use crate::{
-    Footprint, ParallelLayout, Parts, Profile, Setup, Speculation, StepModel, TimingError,
+    AssumedDrafts, Footprint, ParallelLayout, Parts, Profile, Setup, StepModel, TimingError,
 };
 
 /// The most devices in a cluster.
@@ -180,7 +180,7 @@ impl<'a> Deployment<'a> {
 
     fn check(&mut self) -> Result<(), TimingError> {
         self.options.wiring.network_of(self.profile)?;
-        if let Some(Speculation { draft_tokens, acceptance_length }) = self.options.speculation
+        if let Some(AssumedDrafts { draft_tokens, acceptance_length }) = self.options.speculation
             && !(1.0..=1.0 + draft_tokens as f64).contains(&acceptance_length)
         {
             return Err(TimingError(format!(

@@ -8,7 +8,7 @@ use terrace_scheduler::Strategy;
 use terrace_spec::WeightFormat;
 
 use crate::links::Wiring;
-use crate::{KvFormat, Speculation};
+use crate::{AssumedDrafts, KvFormat};
 
 /// Whose software to describe, as `sglang`, or `sglang@2026-04` for that month's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ pub struct Options {
     /// Whether the decode pool starts in a domain of its own, so that handoffs cross the network.
     pub pools_apart: bool,
     /// Speculative decoding.
-    pub speculation: Option<Speculation>,
+    pub speculation: Option<AssumedDrafts>,
     /// The longest sequence; by default the model's context.
     pub max_model_len: Option<usize>,
     /// Tokens in a block.

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use terrace_kvcache::{Bytes, PerTier, RankTiers, Tier};
-use terrace_scheduler::{CPU_BATCHED_TOKENS, CPU_MAX_STEP, Config, Limits, RankConfig};
+use terrace_scheduler::{
+    CPU_BATCHED_TOKENS, CPU_MAX_STEP, Config, Limits, Proposer, RankConfig, Speculation,
+};
 
 use super::{Deployment, Options, Pool, Pools};
 use crate::TimingError;
@@ -88,6 +90,14 @@ impl Deployment<'_> {
             ranks.extend(std::iter::repeat_n(rank, pool.workers.len() * pool.layout.dp));
         }
         let mut strategy = self.options.strategy;
+        strategy.speculation = self.options.speculation.map(|assumed| Speculation {
+            proposer: Proposer::Backend {
+                cost: (self.model.layers.len() as f64).recip(),
+                max_len: self.max_model_len,
+            },
+            max_draft: assumed.draft_tokens,
+            fixed_length: true,
+        });
         if self.has_cpu_defaults() {
             strategy.max_step.get_or_insert(CPU_MAX_STEP);
         }

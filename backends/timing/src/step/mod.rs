@@ -13,7 +13,7 @@ pub use parts::{Part, Parts};
 
 pub use self::load::Load;
 use self::load::Phase;
-pub use self::setup::{Setup, Speculation};
+pub use self::setup::{AssumedDrafts, Setup};
 use crate::TimingError;
 use crate::profile::Measured;
 
@@ -33,7 +33,7 @@ enum Source {
 pub struct StepModel {
     source: Source,
     window: Option<f64>,
-    drafts: f64,
+    drafts: usize,
     factors: Parts,
 }
 
@@ -41,10 +41,10 @@ impl StepModel {
     /// Fails if the profile lacks a kernel or a network that the setup needs.
     pub fn new(setup: &Setup) -> Result<Self, TimingError> {
         let window = setup.model.layers.iter().find_map(|layer| layer.mixer.window());
-        let drafts = setup.speculation.map_or(0.0, |s| s.draft_tokens as f64);
+        let drafts = setup.speculation.map_or(0, |s| s.draft_tokens);
         let source = match &setup.profile.measured {
             Some(measured) => Source::Measured(Box::new(measured.clone())),
-            None => Source::Operations(Box::new(Operations::new(setup, drafts)?)),
+            None => Source::Operations(Box::new(Operations::new(setup, drafts as f64)?)),
         };
         Ok(Self { source, window: window.map(|w| w as f64), drafts, factors: setup.factors })
     }
@@ -62,10 +62,15 @@ impl StepModel {
         load.logits += f64::from(u8::from(samples));
     }
 
-    /// Adds a sequence that decodes after `context` tokens.
+    /// Adds a sequence that decodes after `context` tokens, with a whole draft if there are any.
     pub fn add_decode(&self, load: &mut Load, context: usize) {
-        self.add(&mut load.decode, context as f64, 1.0 + self.drafts);
-        load.logits += 1.0 + self.drafts;
+        self.add_verify(load, context, self.drafts);
+    }
+
+    /// The same with a draft of this length.
+    pub fn add_verify(&self, load: &mut Load, context: usize, draft: usize) {
+        self.add(&mut load.decode, context as f64, 1.0 + draft as f64);
+        load.logits += 1.0 + draft as f64;
     }
 
     /// Adds the last `len` tokens of a prompt whose other blocks were handed over. They are few

@@ -6,9 +6,9 @@ use super::parts::Parts;
 use crate::links::Wiring;
 use crate::{KvFormat, ParallelLayout, Profile};
 
-/// Speculative decoding, with a draft layer like DeepSeek's multi-token prediction.
+/// Speculative decoding as it is modelled, with a draft layer like DeepSeek's multi-token prediction.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Speculation {
+pub struct AssumedDrafts {
     /// The tokens that are drafted for each step.
     pub draft_tokens: usize,
     /// The tokens that a step is assumed to yield on average, from 1 to `draft_tokens + 1`.
@@ -31,7 +31,7 @@ pub struct Setup<'a> {
     /// How the worker is spread.
     pub layout: ParallelLayout,
     /// Whether it speculates.
-    pub speculation: Option<Speculation>,
+    pub speculation: Option<AssumedDrafts>,
     /// The factors of its serving stack.
     pub factors: Parts,
 }
