@@ -1,8 +1,10 @@
 //! The spellings that vLLM's parser takes and clap does not.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
 use super::refused;
 
@@ -38,6 +40,8 @@ const IDLE: &[(&str, &[&str])] = &[
     ("cpu-offload-gb", &["0"]),
     ("mm-processor-cache-gb", &["0"]),
 ];
+/// Flags that take a JSON object, whose keys may also come one by one as `--flag.key value`.
+const OBJECTS: [&str; 2] = ["speculative-config", "kv-events-config"];
 /// Flags that take several values in a row.
 const LISTS: [&str; 3] = ["served-model-name", "api-key", "limit-mm-per-prompt"];
 
@@ -51,7 +55,7 @@ pub(crate) fn respell(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     let has_model = given.first().is_some_and(is_value)
         || given.iter().filter_map(flag).any(|(name, _)| name == "model");
     let mut rest = given.into_iter().peekable();
-    let mut refusals = Vec::new();
+    let (mut refusals, mut objects) = (Vec::new(), BTreeMap::<String, Value>::new());
     while let Some(argument) = rest.next() {
         if argument == "--" {
             arguments.extend([argument].into_iter().chain(rest));
@@ -69,6 +73,10 @@ pub(crate) fn respell(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
             continue;
         } else if let Err(refusal) = refused::check(&name) {
             refusals.push(refusal.to_string());
+        } else if let Some(key) = key(&argument).filter(|_| OBJECTS.contains(&name.as_str())) {
+            let text = value.map(OsString::from).or_else(|| rest.next_if(is_value));
+            let text = text.unwrap_or_default().to_string_lossy().into_owned();
+            objects.entry(name).or_default()[key] = text.parse().unwrap_or(Value::String(text));
         } else if name == "model" {
             let model = value.map(OsString::from).or_else(|| rest.next_if(is_value));
             arguments.insert(2, model.unwrap_or(argument));
@@ -85,6 +93,7 @@ pub(crate) fn respell(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
             }
         }
     }
+    arguments.splice(2..2, objects.iter().map(|(name, keys)| format!("--{name}={keys}").into()));
     refusals.dedup();
     ensure!(refusals.is_empty(), "{}", refusals.join(". "));
     Ok(arguments)
@@ -92,6 +101,11 @@ pub(crate) fn respell(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
 
 fn is_value(argument: &OsString) -> bool {
     !argument.as_encoded_bytes().starts_with(b"-")
+}
+
+/// The key in `--flag.key`.
+fn key(argument: &OsString) -> Option<String> {
+    Some(argument.to_str()?.split('=').next()?.split_once('.')?.1.replace('-', "_"))
 }
 
 /// A flag's long name, and what follows its `=`. The key in `--flag.key` is dropped.

@@ -227,7 +227,7 @@ async fn a_model_accepts_all_of_its_own_drafts_and_the_metrics_count_them() {
 
 #[tokio::test]
 async fn by_default_a_repeating_answer_is_drafted() {
-    let server = Served::dummy(r#"-sc {"method":"ngram","num_speculative_tokens":6}"#);
+    let server = Served::dummy("--speculative-config.method ngram -sc.num_speculative_tokens=6");
     let body = json!({"prompt": [1], "max_tokens": 500, "logit_bias": {"66": 100}});
     assert_eq!(server.complete(body).await["choices"][0]["text"], "B".repeat(500));
     assert!(drafted(&server).await[1] > 0.0);
