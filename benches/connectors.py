@@ -61,7 +61,8 @@ def counters(url: str, direction: str) -> list[float]:
 def measure(args: argparse.Namespace, model: str, connector: str) -> list[object]:
     """Prints the rates, and returns the answers."""
     flags = ["--load-format", "dummy", "--kv-load", "always", "--kv-connector", connector]
-    flags += ["--kv-device", f"{2 * args.tokens}tok", *args.flags]
+    flags += ["--kv-device", f"{4 * args.tokens}tok", "--max-model-len", f"{2 * args.tokens}"]
+    flags += args.flags
     rng = random.Random(0)
     answers: list[object] = []
     with (

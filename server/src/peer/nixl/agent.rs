@@ -59,6 +59,18 @@ impl Drop for Owned {
     }
 }
 
+/// UCX's own variables override these.
+fn ucx_settings(loopback_only: bool, on_gpu: bool) -> String {
+    let settings = [
+        // A connect that blocks would hold the agent's lock.
+        Some("TCP_CONN_NB=y"),
+        loopback_only.then_some("NET_DEVICES=lo"),
+        // Without NVLink, UCX would read a GPU of the same host over TCP.
+        on_gpu.then_some("CUDA_IPC_ENABLE_GET_ZCOPY=on"),
+    ];
+    settings.into_iter().flatten().collect::<Vec<_>>().join(",")
+}
+
 impl Agent {
     /// Registers the first `len` bytes of `memory`.
     pub(super) fn start(
@@ -73,8 +85,7 @@ impl Agent {
             pthr_delay_us: PROGRESS_INTERVAL_US,
             ..AgentConfig::default()
         };
-        // A connect that blocks would hold the agent's lock. UCX's variables override these.
-        let ucx = if loopback_only { c"TCP_CONN_NB=y,NET_DEVICES=lo" } else { c"TCP_CONN_NB=y" };
+        let ucx = CString::new(ucx_settings(loopback_only, gpu.is_some()))?;
         let (name, start) =
             (CString::new(name)?, Location { gpu, address: memory.address(0..len) });
         let (mut handle, mut backend) = (null_mut(), null_mut());
