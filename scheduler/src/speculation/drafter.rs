@@ -14,8 +14,8 @@ use crate::Content;
 const BACKEND_PRIOR: f64 = 0.85;
 /// The drafts that count towards the acceptance of a request, and of a rank.
 const MEMORY: (f64, f64) = (12.0, 64.0);
-/// A draft model that is further behind than this has to catch up, as with a prompt.
-const MAX_LAG: usize = 48;
+/// A draft model that is further behind than this has to catch up, as it does with every prompt.
+const MAX_LAG: usize = 16;
 
 /// What is known about the drafts of one request.
 #[derive(Debug, Default)]
@@ -113,7 +113,7 @@ impl Drafter {
     pub(crate) fn unread(&self, candidate: &Candidate) -> usize {
         let lag = candidate.content.known() - candidate.guesses.read;
         match self.settings.proposer {
-            Proposer::Backend { .. } if lag > MAX_LAG => lag,
+            Proposer::Backend { .. } if lag > MAX_LAG || candidate.guesses.read == 0 => lag,
             _ => 0,
         }
     }

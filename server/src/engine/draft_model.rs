@@ -61,7 +61,10 @@ pub(super) fn load(
 
 /// What the scheduler of `target` needs to know of these draft models.
 pub(super) fn proposer(drafts: &Loaded, target: &ModelInfo) -> Proposer {
-    let bytes = |info: &ModelInfo| info.weights.bytes.0 as f64;
+    // A token costs about the bytes that it reads, which leaves out most experts.
+    let bytes = |ModelInfo { weights, spec, .. }: &ModelInfo| {
+        weights.bytes.0 as f64 * spec.active_parameters() / spec.parameters()
+    };
     let longest = drafts.models.iter().map(|(_, limits)| limits.room_after(0));
     Proposer::Backend {
         cost: bytes(drafts.models[0].0.info()) / bytes(target),
