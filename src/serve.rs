@@ -4,6 +4,7 @@ mod api_args;
 mod args;
 mod draft_model;
 mod grammar_trial;
+mod kv_events;
 mod machine_args;
 mod signals;
 mod timing;
@@ -46,6 +47,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
         api.prefix_caching || !shares_blocks,
         "--role, --kv-peer and --kv-disk find blocks by their prefix: leave them out, or --no-enable-prefix-caching"
     );
+    let kv_events = kv_events::check(args.kv_events_config.take(), &api, address)?;
     cluster.model_name.clone_from(&args.model);
     cluster.peers.api_key = args.api.keys().into_iter().next();
     // The usual soft limit is 1,024 files, and each stream takes one.
@@ -59,7 +61,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
     });
     let recording = recording.transpose()?;
 
-    let (engine, tokenizer) = match args.engine.backend {
+    let (mut engine, tokenizer) = match args.engine.backend {
         BackendKind::Timing => {
             api.sampling = args.api.sampling(args.model.as_ref())?;
             let (engine, tokenizer) = timing::engine(&args, &cluster).await?;
@@ -67,6 +69,8 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
         }
         _ => real_engine(&mut args, &mut cluster, &mut api).await?,
     };
+    let ranks = engine.config.ranks.len();
+    engine.kv_events = kv_events.map(|it| kv_events::open(&it, address, ranks)).transpose()?;
     let name = args.served_model_name.first().unwrap_or(&args.model);
     api.other_names = args.served_model_name.iter().skip(1).cloned().collect();
     let server = Server::new(name.clone(), engine, tokenizer, api)?;

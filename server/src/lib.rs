@@ -10,6 +10,7 @@ mod engine;
 mod eval;
 mod frontend;
 mod grammar;
+mod kv_events;
 mod measure;
 mod metrics;
 mod peer;
@@ -26,6 +27,7 @@ pub use engine::{BackendKind, ClusterOptions, Engine, EngineOptions, load_model}
 pub use engine::{DraftModelOptions, SpeculativeConfig, SpeculativeMethod};
 pub use eval::{EvalPlan, EvalReport, eval};
 pub use grammar::GrammarTrial;
+pub use kv_events::{KvEventSockets, KvEventsConfig};
 pub use measure::{MeasureNames, measure};
 pub use peer::{Connector, PeerOptions};
 pub use record::Recording;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use terrace_hub::{Parts, locate};
-use terrace_server::{EngineOptions, SpeculativeConfig, Tokenizer};
+use terrace_server::{EngineOptions, KvEventsConfig, SpeculativeConfig, Tokenizer};
 
 use super::api_args::ApiArgs;
 use super::grammar_trial;
@@ -55,6 +55,9 @@ pub(crate) struct Args {
     /// Verify several guessed tokens in a step, as {"method":"ngram","num_speculative_tokens":6}, or with a smaller "model" in place of the method
     #[arg(long, value_name = "JSON")]
     pub(super) speculative_config: Option<SpeculativeConfig>,
+    /// Tell routers which prompts are cached, as vLLM does: {"enable_kv_cache_events": true} publishes their tokens at tcp://127.0.0.1:5557
+    #[arg(long, value_name = "JSON")]
+    pub(super) kv_events_config: Option<KvEventsConfig>,
     #[arg(long = grammar_trial::FLAG, hide = true)]
     pub(super) try_grammar: bool,
     #[command(flatten)]

@@ -1,36 +1,10 @@
 """Two prefill processes and a decode process behind the real vllm-router."""
 
-import re
-import socket
-import sys
-import time
-import urllib.request
-from pathlib import Path
 from types import SimpleNamespace
 
 import openai
 import pytest
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def eventually(test):
-    deadline = time.monotonic() + 120
-    while True:
-        try:
-            return test()
-        except (AssertionError, OSError, openai.APIError):
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.2)
-
-
-def metric(server, name, label=""):
-    text = urllib.request.urlopen(server.url + "/metrics").read().decode()
-    return sum(map(float, re.findall(rf"^{name}{{.*{label}.*}} (\S+)$", text, re.MULTILINE)))
+from probes import eventually, metric
 
 
 def pulled(cluster):
@@ -49,17 +23,12 @@ def chat(url, topic, **more):
 
 
 @pytest.fixture(scope="module")
-def cluster(serve, spawn):
+def cluster(serve, route):
     prefills = [serve("--role prefill --threads 1") for _ in range(2)]
     peers = " ".join(f"--kv-peer {server.url}" for server in prefills)
-    decode, single, port = serve(f"--role decode --threads 1 {peers}"), serve(), free_port()
-    flags = f"""--vllm-pd-disaggregation --policy round_robin --decode {decode.url}
-        --prefill {prefills[0].url} --prefill {prefills[1].url} --host 127.0.0.1 --port {port}
-        --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --log-level error
-        --health-check-interval-secs 1 --health-failure-threshold 1
-        --worker-startup-check-interval 1"""
-    spawn([str(Path(sys.executable).with_name("vllm-router")), *flags.split()])
-    url = f"http://127.0.0.1:{port}"
+    decode, single = serve(f"--role decode --threads 1 {peers}"), serve()
+    url = route(f"""--vllm-pd-disaggregation --policy round_robin --decode {decode.url}
+        --prefill {prefills[0].url} --prefill {prefills[1].url}""")
     eventually(lambda: chat(url, "nothing"))
     return SimpleNamespace(url=url, prefills=prefills, decode=decode, single=single.url)
 

@@ -69,6 +69,7 @@ async fn follow(
         Ok((hint(app, fields)?, fields.flag("wait", false)?, content(app, fields)?))
     };
     let (hint, wait, content) = body::parse(app, request, parse).await?;
+    app.frontend.worker.core.name_prompt(content.clone());
     let accepted = app.frontend.worker.core.hint(hint, content.block_hashes().clone()).await;
     let end = accepted.ok_or_else(RequestError::worker_stopped)?.map_err(|refusal| {
         let status = match refusal {

@@ -11,6 +11,7 @@ use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
 use super::pieces::Pieces;
+use super::render::{self, Prompts};
 use super::reply::{Dialect, answer};
 use super::{messages, structured_output};
 use crate::Tokenizer;
@@ -29,6 +30,10 @@ const CHAT: Dialect = Dialect {
 
 pub(super) async fn create(State(app): State<Arc<App>>, request: Request) -> ApiResult<Response> {
     answer(app, request, &CHAT).await
+}
+
+pub(super) async fn render(State(app): State<Arc<App>>, request: Request) -> ApiResult<Response> {
+    render::completion(app, request, &CHAT, Prompts::One).await
 }
 
 fn parse(app: &App, fields: &mut Fields, mut params: Params) -> ApiResult<GenerationRequest> {

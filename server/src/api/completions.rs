@@ -11,6 +11,7 @@ use super::app::App;
 use super::error::ApiResult;
 use super::fields::Fields;
 use super::pieces::Pieces;
+use super::render::{self, Prompts};
 use super::reply::{Dialect, answer};
 use super::{prompts, structured_output};
 use crate::Tokenizer;
@@ -31,6 +32,10 @@ const COMPLETIONS: Dialect = Dialect {
 
 pub(super) async fn create(State(app): State<Arc<App>>, request: Request) -> ApiResult<Response> {
     answer(app, request, &COMPLETIONS).await
+}
+
+pub(super) async fn render(State(app): State<Arc<App>>, request: Request) -> ApiResult<Response> {
+    render::completion(app, request, &COMPLETIONS, Prompts::List).await
 }
 
 fn parse(app: &App, fields: &mut Fields, mut params: Params) -> ApiResult<GenerationRequest> {

@@ -74,6 +74,13 @@ impl Fields {
         self.parsed.get(name).unwrap_or(&Value::Null)
     }
 
+    /// Gives a field that is absent a value.
+    pub(super) fn set_default(&mut self, name: &str, value: Value) {
+        if !self.has(name) {
+            self.parsed.insert(name.into(), value);
+        }
+    }
+
     /// All that are left, to be read on another thread.
     pub(super) fn take_all(&mut self) -> Self {
         std::mem::take(self)

@@ -37,7 +37,7 @@ impl ApiKeys {
     }
 
     /// Whether each key has a cache namespace of its own. A lone key needs none.
-    pub(super) fn are_isolated(&self) -> bool {
+    pub fn are_isolated(&self) -> bool {
         !self.share_cache && self.hashes.windows(2).any(|pair| pair[0] != pair[1])
     }
 

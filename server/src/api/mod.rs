@@ -22,6 +22,7 @@ mod origins;
 mod params;
 mod pieces;
 mod prompts;
+mod render;
 mod reply;
 mod response_store;
 mod responses;
@@ -127,6 +128,9 @@ fn router(app: Arc<App>) -> Router {
         .route("/v1/kv/delete", post(deletion::delete))
         .route("/reset_prefix_cache", post(deletion::reset))
         .route(peer::ROUTE, get(handoff::connect))
+        .route("/v1/chat/completions/render", post(chat::render))
+        .route("/v1/completions/render", post(completions::render))
+        .route("/v1/responses/render", post(responses::render))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/version", get(status::version))

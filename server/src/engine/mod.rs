@@ -29,6 +29,7 @@ pub(crate) use self::models::room_for;
 use self::options::MAX_BLOCKS;
 pub use self::options::{BackendKind, ClusterOptions, EngineOptions};
 pub use self::speculative_config::{DraftModelOptions, SpeculativeConfig, SpeculativeMethod};
+use crate::KvEventSockets;
 use crate::peer::{Identity, Network};
 use crate::transfer::{Lanes, RankStorage, Storage, Transfers};
 
@@ -52,6 +53,8 @@ pub struct Engine {
     pub vocab: usize,
     /// Tokens that end an answer.
     pub eos_tokens: Vec<TokenId>,
+    /// Where its ranks publish KV events.
+    pub kv_events: Option<KvEventSockets>,
     /// Stands in for the backends and the transfers.
     pub(crate) modelled: Option<Cluster>,
     pub(crate) network: Option<Arc<Network>>,
@@ -80,6 +83,7 @@ impl Engine {
             namespace,
             vocab,
             eos_tokens: Vec::new(),
+            kv_events: None,
             modelled: None,
             network: None,
             disks: Vec::new(),

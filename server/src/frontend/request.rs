@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use terrace_scheduler::{Content, Refusal, Request, Sampling, Stopping};
+use terrace_scheduler::{Content, Refusal, Request, Sampling, Stopping, TokenId};
 
 use super::conversation::Conversation;
 use super::error::{RequestError, RequestResult};
@@ -195,6 +195,10 @@ impl GenerationRequest {
 }
 
 impl PreparedRequest {
+    pub(crate) fn prompt_tokens(&self) -> impl Iterator<Item = &[TokenId]> {
+        self.request.prompts.iter().map(|prompt| &prompt.tokens[..])
+    }
+
     /// Choice `i` continues prompt `i / n`.
     pub(super) fn requests(&self, frontend: &Frontend) -> Vec<Request> {
         let params = &self.request.params;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use terrace_kvcache::Tier;
-use terrace_scheduler::{Event, FinishReason, Request, RequestId, Scheduler, TokenId, TokenMask};
+use terrace_scheduler::{
+    Content, Event, FinishReason, Request, RequestId, Scheduler, TokenId, TokenMask,
+};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::mask_queue::{MaskJob, MaskQueue};
@@ -14,6 +16,7 @@ use super::output_sender::{Failure, OutputSender};
 use super::siblings::Siblings;
 use super::submission::Submission;
 use crate::grammar::GrammarMatcher;
+use crate::kv_events::Tap;
 use crate::metrics::Metrics;
 
 struct Client {
@@ -42,11 +45,13 @@ pub(super) struct Clients {
     waiting: usize,
     /// How many of them have structured output.
     structured: usize,
+    /// Absent unless KV events are published.
+    tap: Option<Tap>,
 }
 
 impl Clients {
-    pub(super) fn new(metrics: Arc<Metrics>, siblings: Siblings) -> Self {
-        Self { by_id: HashMap::new(), siblings, metrics, waiting: 0, structured: 0 }
+    pub(super) fn new(metrics: Arc<Metrics>, siblings: Siblings, tap: Option<Tap>) -> Self {
+        Self { by_id: HashMap::new(), siblings, metrics, waiting: 0, structured: 0, tap }
     }
 
     pub(super) fn add(&mut self, submission: Submission, scheduler: &mut Scheduler) {
@@ -60,9 +65,13 @@ impl Clients {
             submission;
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
+        let content = request.content.clone();
         if let Err(refusal) = scheduler.add_part(Request { parent: Some(first), ..request }, part) {
             tracing::error!("the scheduler refused a request that had been checked: {refusal}");
             return self.replace(first, scheduler);
+        }
+        if let Some(tap) = &mut self.tap {
+            tap.arrived(id, content);
         }
         self.structured += usize::from(matcher.is_some());
         let (matcher, masks) = matcher.unzip();
@@ -87,6 +96,12 @@ impl Clients {
     fn replace(&mut self, first: RequestId, scheduler: &mut Scheduler) {
         if let Some(next) = self.siblings.leave(first) {
             self.schedule(next, scheduler);
+        }
+    }
+
+    pub(super) fn name_prompt(&mut self, content: Content) {
+        if let Some(tap) = &mut self.tap {
+            tap.named(content);
         }
     }
 
@@ -146,6 +161,7 @@ impl Clients {
         for (id, event) in scheduler.events() {
             let client = self.by_id.get_mut(&id).expect("a request has a client until it finishes");
             client.note(&event, now, metrics);
+            self.tap.iter_mut().for_each(|tap| tap.happened(id, &event));
             if let Event::Token(sampled) = &event
                 && client.masks.is_some()
             {
@@ -171,6 +187,7 @@ impl Clients {
                 mask_threads.start(masks, MaskJob { id, matcher, tokens, draft });
             }
         }
+        self.tap.iter_mut().for_each(|tap| tap.flush(scheduler));
         failed.iter().for_each(|&id| scheduler.cancel(id));
         let waiting = self.waiting;
         left.into_iter().for_each(|first| self.replace(first, scheduler));

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crossbeam::channel::Sender;
 use terrace_kvcache::{BlockHash, OverQuota, PeerId, RankId};
 use terrace_scheduler::{
-    BackendError, ChunkOutput, HeldForPeer, Hint, HintRefusal, RequestId, Scheduler, TokenMask,
+    BackendError, ChunkOutput, Content, HeldForPeer, Hint, HintRefusal, RequestId, Scheduler,
+    TokenMask,
 };
 use tokio::sync::oneshot;
 
@@ -28,6 +29,7 @@ pub(super) enum Message {
     /// A grammar matcher is back, with the result of [`GrammarMatcher::advance`].
     MaskReady(RequestId, Box<GrammarMatcher>, Result<Vec<Arc<TokenMask>>, String>),
     Hint(Hint, Arc<Vec<BlockHash>>, oneshot::Sender<HintReply>),
+    NamePrompt(Content),
     EndLease(PeerId, u64),
     Call(Box<dyn FnOnce(&mut Scheduler) + Send>),
     /// A backend has failed, or the server is done.
@@ -62,6 +64,11 @@ impl Core {
         let (reply, answer) = oneshot::channel();
         self.send(Message::Hint(hint, hashes, reply));
         answer.await.ok()
+    }
+
+    /// Gives the tokens that a hint's blocks hold, which their KV events need.
+    pub(crate) fn name_prompt(&self, content: Content) {
+        self.send(Message::NamePrompt(content));
     }
 
     /// Tells a peer that no request will come for the blocks that it keeps.

@@ -95,6 +95,7 @@ impl Driver {
                 let accepted = scheduler.hint(hint, hashes).map(|id| self.hints.insert(id, done));
                 let _ = reply.send(accepted.map(|_| end));
             }
+            Message::NamePrompt(content) => self.clients.name_prompt(content),
             Message::EndLease(peer, lease) => self.watcher.end_lease(peer, lease),
             Message::Call(call) => call(scheduler),
             Message::Stop(result) => return Some(result),

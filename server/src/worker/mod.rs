@@ -75,7 +75,8 @@ pub(crate) struct Worker {
 impl Worker {
     /// The threads end when this handle is dropped.
     pub(crate) fn spawn(engine: Engine, metrics: Arc<Metrics>) -> std::io::Result<Self> {
-        let Engine { backends, config, transfers, modelled, network, disks, .. } = engine;
+        let Engine { backends, config, transfers, modelled, network, disks, kv_events, .. } =
+            engine;
         let (sender, inbox) = unbounded();
         let (core, permits) = (Core(sender), Arc::new(Semaphore::new(config.max_requests())));
         let spawn = |((backend, rank), id): ((_, &RankConfig), _)| {
@@ -101,6 +102,10 @@ impl Worker {
         });
         let (siblings, block_size) = (Siblings::new(&config), config.limits().block_size);
         let mut scheduler = Scheduler::new(config);
+        let tap = kv_events.map(|sockets| sockets.spawn(block_size)).transpose()?;
+        if tap.is_some() {
+            scheduler.keep_journal();
+        }
         scheduler.set_peers(finder.peers());
         for (rank, disk) in (0..).map(RankId).zip(&disks) {
             scheduler.disk_changed(rank, disk.changes()?);
@@ -112,7 +117,7 @@ impl Worker {
             );
         }
         let disks = Disks::spawn(disks, &core)?;
-        let mut clients = Clients::new(Arc::clone(&metrics), siblings);
+        let mut clients = Clients::new(Arc::clone(&metrics), siblings, tap);
         clients.measure(&scheduler);
         let watcher = watcher.transpose()?.unwrap_or_default();
         let (hints, modelled) = (HashMap::new(), modelled.map(Modelled::new));

@@ -19,6 +19,7 @@ use self::input::Input;
 use super::app::App;
 use super::error::{ApiError, ApiResult};
 use super::keys::Tenant;
+use super::render::{self, Prompts};
 use super::{blocks, body, handoff};
 use crate::frontend::Generation;
 
@@ -36,6 +37,19 @@ pub(super) async fn create(State(app): State<Arc<App>>, request: Request) -> Api
     reply.held = held;
     let generation = Generation::start(app.frontend.clone(), prepared, arrived).await?;
     blocks::reply(reply, generation, host).await
+}
+
+pub(super) async fn render(State(app): State<Arc<App>>, request: Request) -> ApiResult<Response> {
+    let gathered = body::parse_and_hold(&app, request, |app, fields| {
+        render::disarm(fields)?;
+        Ok((Input::gather(&app.responses, fields)?, fields.take_all()))
+    });
+    let (((input, mut fields), _held), shared) = (gathered.await?, app.clone());
+    let read = app.bodies.lanes.run(input.bytes, move || {
+        let (prepared, _) = request::take(&shared, input, &mut fields)?;
+        Ok(render::reply(&shared, &prepared, Prompts::One))
+    });
+    read.await
 }
 
 type Id = Result<Path<String>, PathRejection>;
