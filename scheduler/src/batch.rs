@@ -64,6 +64,7 @@ impl Chunk {
     }
 
     /// How many of its positions are a draft.
+    #[inline]
     pub fn draft_len(&self) -> usize {
         self.draft.as_ref().map_or(0, |draft| draft.len)
     }

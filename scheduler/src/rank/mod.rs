@@ -66,6 +66,7 @@ impl Shared {
     }
 
     /// Gives a request a new token, and tells its client.
+    #[inline]
     fn push_token(&mut self, seq: &mut Sequence, sampled: SampledToken) {
         let finish = seq.push(sampled.token);
         seq.ended = finish.is_some();

@@ -30,6 +30,9 @@ pub(super) fn output(chunk: &Chunk, vocab: usize, accepted: usize) -> ChunkOutpu
             output_for(words.find(is_allowed).unwrap_or(0), sample.sampling.logprobs)
         }
     });
-    let accepted = (0..accepted.min(chunk.draft_len())).map(|_| output_for(0, None)).collect();
+    let accepted = match &chunk.draft {
+        Some(draft) => vec![output_for(0, None); accepted.min(draft.len)],
+        None => Vec::new(),
+    };
     ChunkOutput { prompt_logprobs: prompt_logprobs.unwrap_or_default(), accepted, sampled }
 }
