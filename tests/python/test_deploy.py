@@ -18,7 +18,7 @@ import openai
 import pytest
 import yaml
 from conftest import BINARY
-from test_vllm_router import eventually, free_port, metric
+from probes import eventually, free_port, metric
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 TINY = str(Path(__file__).parents[1] / "serve/fixtures/tiny")
