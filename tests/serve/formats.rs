@@ -20,7 +20,7 @@ pub(crate) struct Family {
     /// Reasoning, content and a call of `f` with [`ARGUMENTS`], as the template writes them.
     pub(crate) calling: &'static str,
     /// What comes between a prompt that asks for reasoning and the content.
-    before_content: &'static str,
+    pub(crate) before_content: &'static str,
     /// The stop tokens after a call, and after content.
     pub(crate) stops: [&'static str; 2],
 }
@@ -45,7 +45,7 @@ const HARMONY: Family = Family {
     before_content: "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
     stops: ["<|call|>", "<|return|>"],
 };
-const FAMILIES: [Family; 3] = [XML, GEMMA, HARMONY];
+pub(crate) const FAMILIES: [Family; 3] = [XML, GEMMA, HARMONY];
 const ARGUMENTS: &str = r#"{"city": "12", "days": [1, 2]}"#;
 
 impl Family {
@@ -78,13 +78,17 @@ impl Family {
     }
 
     pub(crate) async fn saying_in_turn(&self, texts: &[&str]) -> Client {
+        self.named("script", texts).await
+    }
+
+    pub(crate) async fn named(&self, model: &str, texts: &[&str]) -> Client {
         let tokenizer = Tokenizer::from_folder(self.folder().path()).unwrap();
         let tokens = texts.iter().map(|text| tokenizer.encode(text, false).unwrap()).collect();
-        Setup { tokenizer, ..Setup::roomy() }.start_with_tokens("script", tokens).await.0
+        Setup { tokenizer, ..Setup::roomy() }.start_with_tokens(model, tokens).await.0
     }
 
     /// The scripted backend ignores masks, so the server's own check tells what a grammar allows.
-    async fn allows(&self, more: Value, text: &str) -> bool {
+    pub(crate) async fn allows(&self, more: Value, text: &str) -> bool {
         let response = self.saying(text).await.send(CHAT, &ask(more)).await;
         let (allowed, reply) = (response.status() == 200, response.text().await.unwrap());
         assert!(allowed || reply.contains("grammar_failed"), "{reply}");

@@ -30,6 +30,7 @@ mod relay;
 mod released;
 mod render;
 mod sampling;
+mod schemas;
 mod scripted;
 mod settings;
 mod speculation;

@@ -211,7 +211,7 @@ async fn a_schema_that_cannot_be_held_to_is_refused_with_the_cause() {
         (format(json!({"enum": (0..40_000).collect::<Vec<_>>()})), "too large"),
         (format(object_of(501)), "501 properties"),
         (format(json!({"$ref": "#"})), "allows no token"),
-        (format(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (format(json!({"contains": {}, "maxContains": 1})), "ontains` of"),
         (format(json!({"$ref": "#/$defs/missing"})), "missing"),
         (format(json!({"$ref": "other.json"})), "other.json"),
         (format(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),

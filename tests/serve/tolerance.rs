@@ -16,13 +16,13 @@ fn case(name: &str) -> Value {
     file(&format!("{name}.json")).parse().unwrap()
 }
 
-fn held_to(schema: Value) -> Value {
+pub(crate) fn held_to(schema: Value) -> Value {
     let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
     json!({"messages": [{"role": "user", "content": "?"}], "response_format": format})
 }
 
 /// Whether the grammar of `body` takes `text` for a whole answer.
-async fn allows(body: &Value, text: &str) -> bool {
+pub(crate) async fn allows(body: &Value, text: &str) -> bool {
     let body = with(body.clone(), json!({"max_tokens": 999}));
     let response = saying(None, text).await.send(CHAT, &body).await;
     let (allowed, reply) = (response.status() == 200, response.text().await.unwrap());
@@ -97,6 +97,7 @@ async fn the_schemas_of_pydantic_and_zod_are_enforced() {
         (case("zod-record"), r#"{"v": {"a b": "c"}}"#, r#"{"v": {"a": 1}}"#),
         (case("pydantic-path"), r#"{"v": "/a"}"#, r#"{"v": 1}"#),
         (case("pydantic-tagged-union"), r#"{"v": {"k": "b", "y": 1}}"#, r#"{"v": {}}"#),
+        (case("pydantic-set"), r#"{"v": ["a", "b"]}"#, r#"{"v": ["a", "a"]}"#),
         (case("pydantic-decimal"), r#"{"total": "-1.50"}"#, r#"{"total": "-."}"#),
         (held_to(json!({"type": "array", "items": {"anyOf": money}})), "[1.5]", r#"["a"]"#),
         (keyed(json!({"enum": ["a.", "b"]})), r#"{"a.": 1}"#, r#"{"ab": 1}"#),
@@ -127,11 +128,10 @@ async fn a_refusal_names_the_property_and_the_keyword() {
     let behind = object(json!({"type": "string", "pattern": "a(?<!b)"}));
     let call = json!({"tools": [tool("f", behind.clone())], "tool_choice": "required", "response_format": null});
     for (body, keyword) in [
-        (case("pydantic-set"), "uniqueItems"),
         (held_to(behind), "pattern"),
         (with(held_to(json!({})), call), "pattern"),
-        (held_to(object(json!({"oneOf": [{"minimum": 1}, {"maximum": 2}]}))), "oneOf"),
-        (held_to(object(json!({"not": {"type": "null"}}))), "not"),
+        (held_to(object(json!({"oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}))), "oneOf"),
+        (held_to(object(json!({"type": "string", "not": {"pattern": "a"}}))), "not"),
     ] {
         let message = client.refused(400, CHAT, body).await["message"].to_string();
         assert!(message.contains(&format!("`{keyword}` of the property `v`")), "{message}");

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::callable::{Arguments, Callable};
 use super::native::literal;
+use super::sets::Sets;
 use crate::Tokenizer;
 use crate::chat::{
     CALL, CallFormat, FUNCTION, GEMMA_CALL, GRANITE_CALLS, MISTRAL_ARGS, MISTRAL_CALLS, MISTRAL_ID,
@@ -30,8 +31,9 @@ pub(crate) struct Grammar {
     pub(crate) content: Option<StructuredOutput>,
 }
 
-/// A grammar as JSON text, which takes far less memory than its values while it waits.
-pub(crate) struct GrammarSource(pub(super) String);
+/// A grammar as JSON text, which takes far less memory than its values while it waits, and
+/// the sets that are enforced beside it.
+pub(crate) struct GrammarSource(pub(super) String, pub(super) Sets);
 
 impl GrammarSource {
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -50,12 +52,22 @@ struct Writer {
 }
 
 impl Grammar {
-    pub(crate) fn write(self, tokenizer: &Tokenizer) -> GrammarSource {
+    pub(crate) fn write(mut self, tokenizer: &Tokenizer) -> GrammarSource {
         let mut writer = Writer::default();
-        let content = self.content.map(|output| writer.content(output));
         let is_harmony =
             self.calls.as_ref().is_some_and(|calls| calls.format == CallFormat::Harmony);
-        let start = match is_harmony || self.thinking == Thinking::Harmony {
+        let is_harmony = is_harmony || self.thinking == Thinking::Harmony;
+        let mut sets = self.calls.as_ref().map(|calls| calls.sets.clone()).unwrap_or_default();
+        if let Some(StructuredOutput::Json(schema)) = &mut self.content {
+            match self.thinking {
+                _ if is_harmony => sets.add_content(schema, &[harmony::MESSAGE]),
+                Thinking::Open(tags) => sets.add_content(schema, &[tags.close]),
+                Thinking::Optional(tags) => sets.add_content(schema, &["", tags.close]),
+                _ => sets.add_content(schema, &[""]),
+            }
+        }
+        let content = self.content.map(|output| writer.content(output));
+        let start = match is_harmony {
             true => writer.harmony(self.calls, content),
             false => writer.tagged(self.thinking, self.calls, content, tokenizer),
         };
@@ -64,7 +76,10 @@ impl Grammar {
         let lark = rules.into_iter().chain(writer.rules).collect::<Vec<_>>().join("\n");
         let grammars = [GrammarWithLexer::from_lark(lark)].into_iter().chain(writer.schemas);
         let grammar = TopLevelGrammar { grammars: grammars.collect(), max_tokens: None };
-        GrammarSource(serde_json::to_string(&grammar).expect("a grammar can be written as JSON"))
+        GrammarSource(
+            serde_json::to_string(&grammar).expect("a grammar can be written as JSON"),
+            sets,
+        )
     }
 }
 

@@ -4,6 +4,7 @@ mod callable;
 mod lark;
 mod memory;
 mod native;
+mod sets;
 mod trial;
 mod vocabulary;
 
@@ -19,6 +20,7 @@ use terrace_scheduler::{TokenId, TokenMask};
 pub(crate) use self::callable::Callable;
 pub(crate) use self::lark::{Grammar, GrammarSource, StructuredOutput};
 use self::memory::{Charge, LexerBudget};
+use self::sets::{SetGuard, quoting_tokens};
 pub use self::trial::GrammarTrial;
 use self::vocabulary::Vocabulary;
 use crate::Tokenizer;
@@ -42,13 +44,16 @@ pub(crate) struct Grammars {
     eos_tokens: Vec<TokenId>,
     /// Made when it is first needed, as it takes time and memory.
     factory: OnceLock<Result<ParserFactory, String>>,
+    /// The tokens that can end a string, found when a grammar first has a set.
+    quoting: OnceLock<Arc<[TokenId]>>,
     budget: Arc<LexerBudget>,
 }
 
 impl Grammars {
     pub(crate) fn new(tokenizer: Arc<Tokenizer>, vocab: usize, eos_tokens: &[TokenId]) -> Self {
         let budget = Arc::new(LexerBudget::new(MAX_LEXER_BYTES, SMALL_LEXER_BYTES));
-        Self { tokenizer, vocab, eos_tokens: eos_tokens.to_vec(), factory: OnceLock::new(), budget }
+        let (factory, quoting) = Default::default();
+        Self { tokenizer, vocab, eos_tokens: eos_tokens.to_vec(), factory, quoting, budget }
     }
 
     /// A grammar matcher at the start of an answer, and the mask of the first token.
@@ -65,7 +70,10 @@ impl Grammars {
             let parser = factory.create_parser(source.parse().map_err(cause)?).map_err(cause)?;
             let charge = Arc::new(Charge::new(self.budget.clone(), &parser.parser));
             let inner = Arc::new(Matcher::new(Ok(parser)));
-            let mut matcher = GrammarMatcher { inner, charge, vocab: self.vocab };
+            let tokens = factory.tok_env().clone();
+            let quoting = || self.quoting.get_or_init(|| quoting_tokens(tokens.tok_trie())).clone();
+            let sets = source.1.guard(quoting).map(Arc::new);
+            let mut matcher = GrammarMatcher { inner, sets, tokens, charge, vocab: self.vocab };
             let mask = matcher.mask()?.ok_or("no answer can be written in this model's tokens")?;
             Ok((matcher, mask))
         };
@@ -98,6 +106,8 @@ fn on_large_stack<T: Send>(
 pub(crate) struct GrammarMatcher {
     /// Shared with its clones until it advances, so a choice that waits takes no memory.
     inner: Arc<Matcher>,
+    sets: Option<Arc<SetGuard>>,
+    tokens: TokEnv,
     charge: Arc<Charge>,
     vocab: usize,
 }
@@ -126,6 +136,9 @@ impl GrammarMatcher {
 
     fn mask_after(&mut self, tokens: &[TokenId]) -> Result<Option<TokenMask>, String> {
         Arc::make_mut(&mut self.inner).consume_tokens(tokens).map_err(cause)?;
+        if let Some(sets) = self.sets.as_mut().map(Arc::make_mut) {
+            tokens.iter().try_for_each(|&token| sets.advance(self.tokens.tok_trie(), token))?;
+        }
         self.mask()
     }
 
@@ -138,7 +151,10 @@ impl GrammarMatcher {
         if self.inner.is_stopped() {
             return Ok(None);
         }
-        let allowed = Arc::make_mut(&mut self.inner).compute_mask().map_err(cause)?;
+        let mut allowed = Arc::make_mut(&mut self.inner).compute_mask().map_err(cause)?;
+        if let Some(sets) = &self.sets {
+            sets.restrict(self.tokens.tok_trie(), &self.inner, &mut allowed)?;
+        }
         Ok(TokenMask::allowing(allowed.as_slice(), self.vocab))
     }
 }

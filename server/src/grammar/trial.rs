@@ -39,7 +39,9 @@ impl GrammarTrial {
         let factory =
             new_factory(&ApproximateTokEnv::single_byte_env()).map_err(io::Error::other)?;
         let compile = || {
-            let grammar = GrammarInit::Serialized(GrammarSource(source).parse().map_err(cause)?);
+            let grammar = GrammarInit::Serialized(
+                GrammarSource(source, Default::default()).parse().map_err(cause)?,
+            );
             let (rules, lexer) =
                 grammar.to_internal(None, factory.limits().clone()).map_err(cause)?;
             let parser =

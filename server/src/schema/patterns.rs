@@ -48,6 +48,32 @@ pub(crate) fn format_regex(format: &str) -> Option<String> {
     })
 }
 
+/// A pattern for every string but `words`, unless there are too many or they are too long.
+pub(super) fn all_but(words: &[&str]) -> Option<String> {
+    // Each character nests a group, and the parser of patterns limits their depth.
+    let fits = words.len() <= 256 && words.iter().all(|word| word.len() <= 64);
+    fits.then(|| format!("^{}$", rest_but(words)))
+}
+
+fn rest_but(words: &[&str]) -> String {
+    let mut tails = std::collections::BTreeMap::<char, Vec<&str>>::new();
+    for mut chars in words.iter().map(|word| word.chars()) {
+        if let Some(first) = chars.next() {
+            tails.entry(first).or_default().push(chars.as_str());
+        }
+    }
+    let escaped = |next: &char| match next.is_ascii_alphanumeric() {
+        true => next.to_string(),
+        false => format!(r"\x{{{:x}}}", *next as u32),
+    };
+    let other = match tails.is_empty() {
+        true => r"[\s\S]+".into(),
+        false => format!(r"[^{}][\s\S]*", tails.keys().map(escaped).collect::<String>()),
+    };
+    let same = tails.iter().map(|(first, tails)| format!("|{}{}", escaped(first), rest_but(tails)));
+    format!("(?:{other}{}{})", same.collect::<String>(), if words.contains(&"") { "" } else { "|" })
+}
+
 /// Whether `pattern` looks ahead or behind, which no lexer can.
 pub(super) fn looks_around(pattern: &str) -> bool {
     ["(?=", "(?!", "(?<=", "(?<!"].iter().any(|opening| pattern.contains(opening))

@@ -1,4 +1,4 @@
-//! Rewrites what pydantic and zod emit, and llguidance refuses, in keywords that it enforces.
+//! Rewrites what llguidance refuses in keywords that it enforces.
 //!
 //! Every value that the new schema allows is valid under the old one.
 
@@ -6,19 +6,26 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use super::budget::Budget;
+use super::collections::replace_collections;
+use super::dialects::normalize;
+use super::facts::Document;
+use super::logic::{also, replace_logic};
 use super::patterns::{ZOD_DURATION, format_regex, looks_around, without_look_ahead};
+use super::sets::MARK;
 use super::tree::{resolve, walk};
 use super::types::{JsonType, MAX_VALUES, Types, values};
 
 /// The most properties of a union's first object that are tried as its tag.
 const MAX_TAGS: usize = 8;
-/// The most that a schema grows by listing the keys of its dictionaries.
-const MAX_GROWTH_BYTES: usize = 256 << 10;
+/// A rewrite may add a copy of what it started from, and the grammar is read as JSON of 128 levels.
+const MAX_LEVELS: usize = 96;
 
 pub(crate) fn rewrite(root: &mut Value) {
-    let (original, mut tags, mut room) = (root.clone(), Vec::new(), MAX_GROWTH_BYTES);
-    // A keyword that a reference leads through has to keep its name.
-    let may_rename = !original.to_string().contains("/oneOf/");
+    let budget = Budget::default();
+    normalize(root, &budget);
+    let (original, mut tags) = (root.clone(), Vec::new());
+    let document = Document::new(&original, &budget);
     walk(root, "", &mut |schema, at| {
         if schema["not"] == json!({}) || schema["not"] == true {
             return *schema = false.into();
@@ -27,15 +34,18 @@ pub(crate) fn rewrite(root: &mut Value) {
         drop_idle_keywords(keywords);
         split_pattern(keywords);
         drop_options_that_look_around(keywords);
-        replace_property_names(&original, keywords, &mut room);
-        if may_rename
-            && !keywords.contains_key("anyOf")
+        replace_property_names(&original, keywords, &budget);
+        if !keywords.contains_key("anyOf")
             && let Some(Value::Array(options)) = keywords.get("oneOf")
             && let Some(needed) = tags_that_separate(&original, options, at)
         {
             tags.extend(needed);
             let options = keywords.shift_remove("oneOf").unwrap_or_default();
             keywords.insert("anyOf".into(), options);
+        }
+        if at.matches('/').count() < MAX_LEVELS {
+            replace_collections(&document, schema);
+            replace_logic(&document, schema);
         }
     });
     for (at, tag) in tags {
@@ -54,9 +64,11 @@ fn drop_idle_keywords(keywords: &mut Map<String, Value>) {
     keywords.retain(|keyword, value| match (keyword.as_str(), value.as_str()) {
         ("format", Some(format)) => format_regex(format).is_some(),
         ("pattern", Some(ZOD_DURATION)) => !is_duration,
-        ("uniqueItems", _) => *value != false && !holds_one,
         _ => true,
     });
+    if keywords.shift_remove("uniqueItems").is_some_and(|is_set| is_set == true) && !holds_one {
+        keywords.insert(MARK.into(), true.into());
+    }
 }
 
 fn split_pattern(keywords: &mut Map<String, Value>) {
@@ -81,9 +93,13 @@ fn drop_options_that_look_around(keywords: &mut Map<String, Value>) {
 }
 
 /// Turns the `propertyNames` of a dictionary into `properties` or `patternProperties`.
-fn replace_property_names(root: &Value, keywords: &mut Map<String, Value>, room: &mut usize) {
+fn replace_property_names(root: &Value, keywords: &mut Map<String, Value>, budget: &Budget) {
     const NOTES: [&str; 4] = ["type", "title", "description", "$comment"];
     let Some(names) = keywords.get("propertyNames").cloned() else { return };
+    if !is_dictionary(keywords) {
+        keywords.shift_remove("propertyNames");
+        return also(keywords, json!({"propertyNames": names}));
+    }
     let names = resolve(root, &names).1;
     let rules = names.as_object().into_iter().flat_map(Map::keys);
     let rules: Vec<_> =
@@ -97,7 +113,7 @@ fn replace_property_names(root: &Value, keywords: &mut Map<String, Value>, room:
             names["format"].as_str().and_then(format_regex).map(|all| format!("^(?:{all})$"))
         }
         ["enum" | "const"] => {
-            return list_properties(keywords, values(names).unwrap_or_default(), room);
+            return list_properties(keywords, values(names).unwrap_or_default(), budget);
         }
         _ if rules.iter().all(|rule| ["minLength", "maxLength"].contains(rule)) => {
             let (least, most) = (length("minLength").unwrap_or("0".into()), length("maxLength"));
@@ -105,7 +121,7 @@ fn replace_property_names(root: &Value, keywords: &mut Map<String, Value>, room:
         }
         _ => None,
     };
-    if let Some(pattern) = pattern.filter(|_| is_dictionary(keywords)) {
+    if let Some(pattern) = pattern {
         let values = keywords.insert("additionalProperties".into(), false.into());
         keywords
             .insert("patternProperties".into(), json!({pattern: values.unwrap_or(true.into())}));
@@ -118,14 +134,11 @@ fn is_dictionary(keywords: &Map<String, Value>) -> bool {
     ["properties", "patternProperties"].iter().all(is_empty)
 }
 
-fn list_properties(keywords: &mut Map<String, Value>, names: &[Value], room: &mut usize) {
+fn list_properties(keywords: &mut Map<String, Value>, names: &[Value], budget: &Budget) {
     let each = keywords.get("additionalProperties").cloned().unwrap_or(true.into());
     let names = names.iter().filter_map(Value::as_str);
     let each_bytes = each.to_string().len();
-    // What does not fit takes the room too, so that it is not measured again and again.
-    *room =
-        room.saturating_sub(names.clone().take(*room).map(|name| name.len() + each_bytes).sum());
-    if *room > 0 && is_dictionary(keywords) {
+    if budget.grow(|| names.clone().map(|name| name.len() + each_bytes).sum()).is_some() {
         keywords.insert("properties".into(), names.map(|name| (name, each.clone())).collect());
         keywords.insert("additionalProperties".into(), false.into());
         keywords.shift_remove("propertyNames");

@@ -29,12 +29,11 @@ const INVOLVED: [&str; 6] = [
     "maxProperties",
 ];
 /// Those that it does not.
-pub(super) const UNENFORCED: [&str; 16] = [
+pub(super) const UNENFORCED: [&str; 15] = [
     "not",
     "if",
     "then",
     "else",
-    "uniqueItems",
     "contains",
     "minContains",
     "maxContains",

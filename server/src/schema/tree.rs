@@ -4,15 +4,30 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+pub(super) const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 /// The keywords that hold schemas by name, and those that hold one or a list.
-const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
-const UNNAMED: [&str; 7] =
-    ["items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
+const NAMED: [&str; 6] =
+    ["dependencies", "dependentSchemas", "properties", "patternProperties", "$defs", "definitions"];
+const UNNAMED: [&str; 14] = [
+    "not",
+    "if",
+    "then",
+    "else",
+    "contains",
+    "propertyNames",
+    "unevaluatedProperties",
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "anyOf",
+    "oneOf",
+    "allOf",
+];
 const MAX_CHAIN: usize = 16;
 
 /// Calls `visit` with the JSON pointer of each schema, and then with those of the schemas in it.
-/// The JSON parser's own limit bounds this recursion.
+/// The JSON parser's own limit bounds this recursion, and `visit` must bound what it adds.
 pub(super) fn walk(schema: &mut Value, at: &str, visit: &mut impl FnMut(&mut Value, &str)) {
     if !schema.is_object() {
         return;
