@@ -326,6 +326,26 @@ async fn a_custom_tool_gets_plain_text_and_its_call_is_taken_back() {
 }
 
 #[tokio::test]
+async fn a_search_for_tools_goes_to_the_client_and_what_it_finds_can_be_called() {
+    let said = XML.calling.replace("function=f", "function=tool_search") + XML.stops[0];
+    let search =
+        json!([{"type": "tool_search", "execution": "client", "parameters": parameters()}]);
+    let all = events(&XML.saying(&said).await, RESPONSES, response(json!({"tools": search}))).await;
+    let call = &all.last().unwrap()["response"]["output"][2];
+    assert_eq!([&call["type"], &call["arguments"]["city"]], ["tool_search_call", "12"]);
+    assert!(!outline(&all).contains("function_call"));
+
+    let tools = response(json!({}))["tools"].take();
+    let found = json!({"type": "tool_search_output", "call_id": call["call_id"], "tools": tools});
+    let added = json!({"type": "additional_tools", "role": "developer", "tools": tools});
+    let user = json!({"role": "user", "content": "?"});
+    for input in [json!([user, call, found, call, found]), json!([added, user])] {
+        let reply = calling().await.post(RESPONSES, json!({"input": input, "tools": search})).await;
+        assert_eq!(reply["output"][2]["name"], "f");
+    }
+}
+
+#[tokio::test]
 async fn the_store_is_private_to_a_key_and_drops_what_was_used_longest_ago() {
     let mut setup = Setup::roomy();
     setup.options.keys = ApiKeys::new(&["a".into(), "b".into()]).unwrap().sharing_cache();

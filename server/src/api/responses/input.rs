@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::custom;
-use super::tools::qualified;
+use super::tools::{self, LoadedTools, SEARCH, qualified};
 use crate::api::body_budget::MAX_BODY_BYTES;
 use crate::api::error::{ApiError, ApiResult};
 use crate::api::fields::{Fields, convert};
@@ -89,15 +89,28 @@ impl Input {
         self.own.iter().map(text).collect()
     }
 
-    pub(super) fn into_messages(self, fields: &mut Fields) -> ApiResult<Vec<Message>> {
+    /// The messages, and the tools that items add.
+    pub(super) fn into_messages(
+        self,
+        fields: &mut Fields,
+    ) -> ApiResult<(Vec<Message>, LoadedTools)> {
         let history = self.history.into_iter().map(|text| (PREVIOUS.into(), Item::Stored(text)));
         let own = self.own.into_iter().enumerate().map(|(at, item)| (format!("input[{at}]"), item));
-        let mut all = Vec::<Message>::new();
+        let (mut all, mut loaded) = (Vec::<Message>::new(), LoadedTools::new());
         for (field, item) in history.chain(own) {
-            let item = match item {
+            let mut item = match item {
                 Item::Sent(item) => item,
                 Item::Stored(text) => fields.parse_part(&field, &text)?,
             };
+            if item["type"] == "additional_tools" || item["type"] == "tool_search_output" {
+                let tools: Vec<Value> = convert(&format!("{field}.tools"), item["tools"].take())?;
+                item["output"] = tools::found(&tools).into();
+                let named = |(at, tool)| (format!("{field}.tools[{at}]"), tool);
+                loaded.extend(tools.into_iter().enumerate().map(named));
+                if item["type"] == "additional_tools" {
+                    continue;
+                }
+            }
             let next = message(&field, item, fields)?;
             // Reasoning, text and calls are items of their own, and one answer to a template.
             match all.last_mut().filter(|last| [last.role, next.role] == [Role::Assistant; 2]) {
@@ -105,7 +118,7 @@ impl Input {
                 None => all.push(next),
             }
         }
-        Ok(all)
+        Ok((all, loaded))
     }
 }
 
@@ -119,17 +132,18 @@ fn message(field: &str, item: Value, fields: &mut Fields) -> ApiResult<Message> 
             let role = messages::role(&inner("role"), &take("role"))?;
             return content::message(&inner("content"), role, take("content"));
         }
-        "function_call_output" | "custom_tool_call_output" => {
+        "function_call_output" | "custom_tool_call_output" | "tool_search_output" => {
             let id = convert(&inner("call_id"), take("call_id"))?;
             return Ok(Message::result(id, content::text(&inner("output"), take("output"))?));
         }
-        kind @ ("function_call" | "custom_tool_call") => {
-            let name: String = convert(&inner("name"), take("name"))?;
+        kind @ ("function_call" | "custom_tool_call" | "tool_search_call") => {
+            let name: String = match kind {
+                "tool_search_call" => SEARCH.into(),
+                _ => convert(&inner("name"), take("name"))?,
+            };
             let arguments = match kind {
-                "function_call" => {
-                    content::arguments(&inner("arguments"), take("arguments"), fields)?
-                }
-                _ => custom::arguments(convert(&inner("input"), take("input"))?),
+                "custom_tool_call" => custom::arguments(convert(&inner("input"), take("input"))?),
+                _ => content::arguments(&inner("arguments"), take("arguments"), fields)?,
             };
             answer.calls.push(EarlierCall {
                 id: convert(&inner("call_id"), take("call_id"))?,
@@ -144,7 +158,7 @@ fn message(field: &str, item: Value, fields: &mut Fields) -> ApiResult<Message> 
             answer.reasoning = texts.find(|text| !text.is_empty()).unwrap_or_default();
         }
         _ => {
-            let problem = "must be message, reasoning, function_call, function_call_output, custom_tool_call, custom_tool_call_output or item_reference";
+            let problem = "must be message, reasoning, function_call, function_call_output, custom_tool_call, custom_tool_call_output, tool_search_call, tool_search_output, additional_tools or item_reference";
             return Err(ApiError::invalid(&inner("type"), problem));
         }
     }

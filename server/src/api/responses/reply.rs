@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::custom::{self, InputReader};
 use super::input::item_id;
-use super::tools::ToolNames;
+use super::tools::{ClientTools, ToolKind};
 use crate::api::app::App;
 use crate::api::blocks::{Block, BlockDialect, BlockKind};
 use crate::api::body::Held;
@@ -15,6 +15,7 @@ use crate::api::error::ApiError;
 use crate::api::keys::Tenant;
 use crate::api::pieces::Pieces;
 use crate::api::response_store::StoredResponse;
+use crate::chat::close_json;
 use crate::frontend::{Finish, Usage};
 
 /// Where a response is to be stored, and with what.
@@ -29,7 +30,7 @@ pub(super) struct ResponseReply {
     id: u128,
     /// The fields that stay the same, as a JSON object. As text they take less memory while it waits.
     envelope: String,
-    names: ToolNames,
+    names: ClientTools,
     /// For the call of a custom tool that is being streamed.
     input: InputReader,
     storage: Option<Storage>,
@@ -42,7 +43,7 @@ impl ResponseReply {
     pub(super) fn new(
         model: &str,
         mut echo: Map<String, Value>,
-        names: ToolNames,
+        names: ClientTools,
         storage: Option<Storage>,
     ) -> Self {
         let id = rand::random();
@@ -64,15 +65,17 @@ impl ResponseReply {
         response
     }
 
-    fn is_custom(&self, block: &Block) -> bool {
-        matches!(&block.kind, BlockKind::Call(name) if self.names.custom.contains(name))
+    fn calls(&self, block: &Block, kind: ToolKind) -> bool {
+        let BlockKind::Call(name) = &block.kind else { return false };
+        self.names.get(name).is_some_and(|tool| tool.kind == kind)
     }
 
     fn item_id(&self, block: &Block) -> String {
         let prefix = match block.kind {
             BlockKind::Reasoning => "rs",
             BlockKind::Text => "msg",
-            BlockKind::Call(_) if self.is_custom(block) => "ctc",
+            BlockKind::Call(_) if self.calls(block, ToolKind::Custom) => "ctc",
+            BlockKind::Call(_) if self.calls(block, ToolKind::Search) => "tsc",
             BlockKind::Call(_) => "fc",
         };
         item_id(prefix, self.id, block.index)
@@ -85,14 +88,23 @@ impl ResponseReply {
             BlockKind::Text => json!({"type": "message", "role": "assistant", "content": content}),
             BlockKind::Call(name) => {
                 let id = item_id("call", self.id, block.index);
-                let (kind, key, text) = match self.is_custom(block) {
-                    true => ("custom_tool_call", "input", custom::input(&block.text)),
-                    false => ("function_call", "arguments", block.text.clone()),
+                let tool = self.names.get(name);
+                let name = tool.map_or(name, |tool| &tool.name);
+                let mut call = match tool.map_or(ToolKind::Function, |tool| tool.kind) {
+                    ToolKind::Function => {
+                        json!({"type": "function_call", "name": name, "arguments": block.text})
+                    }
+                    ToolKind::Custom => {
+                        json!({"type": "custom_tool_call", "name": name, "input": custom::input(&block.text)})
+                    }
+                    ToolKind::Search => {
+                        let arguments: Value = close_json(&block.text).parse().unwrap_or_default();
+                        json!({"type": "tool_search_call", "execution": "client", "arguments": arguments})
+                    }
                 };
-                let mut call = json!({"type": kind, "call_id": id, "name": name, key: text});
-                if let Some((namespace, name)) = self.names.namespaced.get(name) {
-                    (call["namespace"], call["name"]) =
-                        (namespace.as_str().into(), name.as_str().into());
+                call["call_id"] = id.into();
+                if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_deref()) {
+                    call["namespace"] = namespace.into();
                 }
                 call
             }
@@ -123,7 +135,9 @@ impl ResponseReply {
         let (stem, whole) = match block.kind {
             BlockKind::Reasoning => ("reasoning_text", "text"),
             BlockKind::Text => ("output_text", "text"),
-            BlockKind::Call(_) if self.is_custom(block) => ("custom_tool_call_input", "input"),
+            BlockKind::Call(_) if self.calls(block, ToolKind::Custom) => {
+                ("custom_tool_call_input", "input")
+            }
             BlockKind::Call(_) => ("function_call_arguments", "arguments"),
         };
         let key = if stage == "done" { whole } else { stage };
@@ -131,7 +145,7 @@ impl ResponseReply {
             self.inner_event(&format!("response.{stem}.{stage}"), block, key, text.into());
         match &block.kind {
             BlockKind::Text => event["logprobs"] = json!([]),
-            BlockKind::Call(_) if stage == "done" && !self.is_custom(block) => {
+            BlockKind::Call(_) if stage == "done" && !self.calls(block, ToolKind::Custom) => {
                 event["name"] = self.item(block, true)["name"].take()
             }
             _ => {}
@@ -174,7 +188,10 @@ impl BlockDialect for ResponseReply {
     }
 
     fn block_grew(&mut self, block: &Block, text: &str) -> Option<Value> {
-        if !self.is_custom(block) {
+        if self.calls(block, ToolKind::Search) {
+            // The API has no events for its arguments.
+            return None;
+        } else if !self.calls(block, ToolKind::Custom) {
             return Some(self.text_event(block, "delta", text));
         }
         let text = self.input.read(&block.text);
@@ -185,7 +202,9 @@ impl BlockDialect for ResponseReply {
         let part = part(block)
             .map(|part| self.inner_event("response.content_part.done", block, "part", part));
         let item = self.item_event("response.output_item.done", block, true);
-        if self.is_custom(block) {
+        if self.calls(block, ToolKind::Search) {
+            return vec![item];
+        } else if self.calls(block, ToolKind::Custom) {
             let rest = std::mem::take(&mut self.input).finish(&block.text);
             let delta = (!rest.is_empty()).then(|| self.text_event(block, "delta", &rest));
             let done = self.text_event(block, "done", &custom::input(&block.text));

@@ -46,7 +46,7 @@ pub(super) fn take(
     });
 
     let source_bytes = input.bytes;
-    let mut all = input.into_messages(fields)?;
+    let (mut all, loaded) = input.into_messages(fields)?;
     if all.is_empty() {
         return Err(ApiError::invalid("input", "needs at least one item"));
     } else if let Some(text) =
@@ -54,7 +54,7 @@ pub(super) fn take(
     {
         all.insert(0, Message::new(Role::System, text));
     }
-    let (tools, names) = tools::take(fields, &mut echo)?;
+    let (tools, names) = tools::take(fields, loaded, &mut echo)?;
     let conversation = Conversation {
         field: "input",
         source_bytes,

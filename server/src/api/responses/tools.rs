@@ -1,8 +1,8 @@
 //! The tools of a request of the Responses API.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::custom;
 use crate::api::error::{ApiError, ApiResult};
@@ -10,13 +10,28 @@ use crate::api::fields::{Fields, convert};
 use crate::api::tools::{self, ToolList};
 use crate::frontend::Tools;
 
-/// What the client calls its tools, by the names that the model knows.
-#[derive(Default)]
-pub(super) struct ToolNames {
-    /// The namespace and the name of each tool that has one.
-    pub(super) namespaced: HashMap<String, (String, String)>,
-    pub(super) custom: HashSet<String>,
+/// The function that stands for a `tool_search` which the client runs.
+pub(super) const SEARCH: &str = "tool_search";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ToolKind {
+    Function,
+    Custom,
+    Search,
 }
+
+/// A tool as its client knows it.
+pub(super) struct ClientTool {
+    pub(super) kind: ToolKind,
+    pub(super) namespace: Option<String>,
+    pub(super) name: String,
+}
+
+/// By the name that the model knows.
+pub(super) type ClientTools = HashMap<String, ClientTool>;
+
+/// The tools that items of the input add, each with its field.
+pub(super) type LoadedTools = Vec<(String, Value)>;
 
 /// The name by which the model knows a tool.
 pub(super) fn qualified(namespace: Option<&str>, name: &str) -> String {
@@ -26,50 +41,85 @@ pub(super) fn qualified(namespace: Option<&str>, name: &str) -> String {
 /// Takes the fields about tools, and puts them into `echo` for the response.
 pub(super) fn take(
     fields: &mut Fields,
+    loaded: LoadedTools,
     echo: &mut Map<String, Value>,
-) -> ApiResult<(Tools, ToolNames)> {
-    let (mut list, mut names, mut offered) =
-        (ToolList::default(), ToolNames::default(), Vec::new());
-    for (field, tool) in tools::sent(fields)? {
-        match tool["type"].as_str().unwrap_or_default() {
-            "namespace" => {
-                let namespace: String = convert(&format!("{field}.name"), tool["name"].clone())?;
-                let members: Vec<Value> =
-                    convert(&format!("{field}.tools"), tool["tools"].clone())?;
-                for (at, mut member) in members.into_iter().enumerate() {
-                    let field = format!("{field}.tools[{at}]");
-                    let name: String = convert(&format!("{field}.name"), member["name"].clone())?;
-                    let known_as = qualified(Some(&namespace), &name);
-                    member["name"] = known_as.as_str().into();
-                    add(&mut list, &mut names, &field, &member)?;
-                    names.namespaced.insert(known_as, (namespace.clone(), name));
-                }
-            }
-            // Codex offers it to every server. The response's own list shows that it was left out.
-            "web_search" => continue,
-            _ => add(&mut list, &mut names, &field, &tool)?,
-        }
+) -> ApiResult<(Tools, ClientTools)> {
+    let (mut offer, mut offered) = (Offer::default(), Vec::new());
+    for (field, tool) in tools::sent(fields)?.into_iter().filter(|(_, tool)| !is_left_out(tool)) {
+        offer.add(&field, &tool)?;
         offered.push(tool);
+    }
+    offer.skips_known = true;
+    for (field, tool) in loaded.iter().filter(|(_, tool)| !is_left_out(tool)) {
+        offer.add(field, tool)?;
     }
     let choice: Value = fields.take("tool_choice")?.unwrap_or("auto".into());
     let parallel = fields.flag("parallel_tool_calls", true)?;
-    let tools = list.choose(tools::choice(&choice)?, parallel)?;
+    let tools = offer.list.choose(tools::choice(&choice)?, parallel)?;
     echo.insert("tools".into(), offered.into());
     echo.insert("tool_choice".into(), choice);
     echo.insert("parallel_tool_calls".into(), parallel.into());
-    Ok((tools, names))
+    Ok((tools, offer.known))
 }
 
-fn add(list: &mut ToolList, names: &mut ToolNames, field: &str, tool: &Value) -> ApiResult<()> {
-    match tool["type"].as_str() {
-        Some("function") => list.add_flat(field, tool, "parameters"),
-        Some("custom") => {
-            names.custom.extend(tool["name"].as_str().map(String::from));
-            list.add_flat(field, &custom::as_function(field, tool)?, "parameters")
+/// Codex offers `web_search` to every server, and a search among the request's own tools is
+/// needless, as the model sees them all. The response's own list shows that they were left out.
+fn is_left_out(tool: &Value) -> bool {
+    tool["type"] == "web_search" || tool["type"] == SEARCH && tool["execution"] != "client"
+}
+
+#[derive(Default)]
+struct Offer {
+    list: ToolList,
+    known: ClientTools,
+    /// Two searches may find the same tool.
+    skips_known: bool,
+}
+
+impl Offer {
+    fn add(&mut self, field: &str, tool: &Value) -> ApiResult<()> {
+        if tool["type"] != "namespace" {
+            return self.add_one(field, tool, None);
         }
-        _ => Err(ApiError::invalid(
-            &format!("{field}.type"),
-            "only `function` and `custom` tools, and a `namespace` of them, are supported",
-        )),
+        let namespace: String = convert(&format!("{field}.name"), tool["name"].clone())?;
+        let members: Vec<Value> = convert(&format!("{field}.tools"), tool["tools"].clone())?;
+        members.iter().enumerate().try_for_each(|(at, member)| {
+            self.add_one(&format!("{field}.tools[{at}]"), member, Some(namespace.clone()))
+        })
     }
+
+    fn add_one(&mut self, field: &str, tool: &Value, namespace: Option<String>) -> ApiResult<()> {
+        let (kind, mut function) = match tool["type"].as_str() {
+            Some("function") => (ToolKind::Function, tool.clone()),
+            Some("custom") => (ToolKind::Custom, custom::as_function(field, tool)?),
+            Some(SEARCH) => (ToolKind::Search, tool.clone()),
+            _ => {
+                let problem = "only `function`, `custom` and `tool_search` tools, and a `namespace` of them, are supported";
+                return Err(ApiError::invalid(&format!("{field}.type"), problem));
+            }
+        };
+        let name: String = match kind {
+            ToolKind::Search => SEARCH.into(),
+            _ => convert(&format!("{field}.name"), function["name"].take())?,
+        };
+        let known_as = qualified(namespace.as_deref(), &name);
+        if !(self.skips_known && self.known.contains_key(&known_as)) {
+            function["name"] = known_as.as_str().into();
+            self.list.add_flat(field, &function, "parameters")?;
+            self.known.insert(known_as, ClientTool { kind, namespace, name });
+        }
+        Ok(())
+    }
+}
+
+/// What the model is told of a search: the tools that it now has.
+pub(super) fn found(tools: &[Value]) -> String {
+    let names = |tool: &Value| match (tool["name"].as_str(), tool["tools"].as_array()) {
+        (namespace, Some(members)) => {
+            let names = members.iter().filter_map(|member| member["name"].as_str());
+            names.map(|name| qualified(namespace, name)).collect()
+        }
+        (name, None) => Vec::from_iter(name.map(String::from)),
+    };
+    json!({"loaded_tools": tools.iter().flat_map(names).collect::<Value>()}).to_string()
 }
