@@ -46,6 +46,8 @@ async fn a_value_fails_what_it_must_not_be() {
     assert_allows(names, &[r#""a""#, r#""ab""#, r#""a.b""#], &[r#""a.""#, r#""""#]).await;
     assert_allows(json!({"type": "number", "not": {"const": 0}}), &["-1", "0.5"], &["0", "0.0"])
         .await;
+    let double = json!({"type": "number", "minimum": 0, "maximum": f64::MAX});
+    assert_allows(double, &["12345678.5"], &["-1"]).await;
     let not_both = object(json!({"not": {"required": ["a", "b"]}}));
     assert_allows(not_both, &[r#"{"a": 1}"#, r#"{"b": 1}"#], &[r#"{"a": 1, "b": 1}"#]).await;
 }
@@ -79,6 +81,29 @@ async fn a_reference_may_be_an_id_an_anchor_or_an_escaped_pointer() {
     let body = held_to(json!({"$id": "urn:x", "$defs": definitions, "prefixItems": items}));
     assert!(allows(&body, "[1, 2, 2]").await);
     assert!(!allows(&body, "[1, 2, 1]").await);
+}
+
+#[tokio::test]
+async fn patterns_may_be_negated_overlap_and_have_the_brackets_of_javascript() {
+    let text = |more| with(json!({"type": "string"}), more);
+    assert_allows(text(json!({"not": {"pattern": "--"}})), &[r#""-é-""#], &[r#""a--""#]).await;
+    let reserved = text(json!({"pattern": "^(?!ab$|x)[a-z]+$"}));
+    assert_allows(reserved, &[r#""abc""#], &[r#""ab""#, r#""xa""#, r#""A""#]).await;
+    assert_allows(text(json!({"pattern": r"^\${[^[]{2}}$"})), &[r#""${ab}""#], &[r#""${a[}""#])
+        .await;
+    let keys = json!({"patternProperties": {"^(?!z)": {"type": "integer"}, "^a": {"minimum": 5}}});
+    assert_allows(keys, &[r#"{"b": 1, "a": 5}"#], &[r#"{"a": 1}"#, r#"{"b": "c"}"#]).await;
+    let keys = json!({"patternProperties": {".*": {"type": "integer"}, "^a": {"minimum": 5}}});
+    assert_allows(keys, &[r#"{"b": 1, "a": 5}"#], &[r#"{"a": 1}"#]).await;
+}
+
+#[tokio::test]
+async fn a_recursive_reference_may_have_other_keywords() {
+    let inner = json!({"$ref": "#/$defs/node", "required": ["a"], "discriminator": {}});
+    let node = json!({"type": "object", "properties": {"a": {"type": "integer"}, "next": inner}});
+    let body = held_to(json!({"$defs": {"node": node}, "$ref": "#/$defs/node"}));
+    assert!(allows(&body, r#"{"next": {"a": 1, "next": {"a": 2}}}"#).await);
+    assert!(!allows(&body, r#"{"next": {"a": 1, "next": {}}}"#).await);
 }
 
 #[tokio::test]

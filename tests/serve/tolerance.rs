@@ -131,7 +131,7 @@ async fn a_refusal_names_the_property_and_the_keyword() {
         (held_to(behind), "pattern"),
         (with(held_to(json!({})), call), "pattern"),
         (held_to(object(json!({"oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}))), "oneOf"),
-        (held_to(object(json!({"type": "string", "not": {"pattern": "a"}}))), "not"),
+        (held_to(object(json!({"type": "string", "not": {"format": "date"}}))), "not"),
     ] {
         let message = client.refused(400, CHAT, body).await["message"].to_string();
         assert!(message.contains(&format!("`{keyword}` of the property `v`")), "{message}");

@@ -7,6 +7,7 @@ use super::error::{ApiError, ApiResult};
 use super::fields::{Fields, convert};
 use crate::frontend::check_size;
 use crate::grammar::StructuredOutput;
+use crate::schema::strip_notes;
 
 #[derive(Deserialize)]
 struct ResponseFormat {
@@ -74,7 +75,8 @@ pub(super) fn from_format(
     Ok(Some((name.into(), output)))
 }
 
-fn parse(name: &str, kind: &str, value: Value) -> ApiResult<StructuredOutput> {
+fn parse(name: &str, kind: &str, mut value: Value) -> ApiResult<StructuredOutput> {
+    strip_notes(&mut value);
     check_size(name, [&value])?;
     Ok(match (kind, value) {
         ("json_object", _) => StructuredOutput::Json(json!({"type": "object"})),

@@ -2,12 +2,19 @@
 
 use serde_json::{Map, Value, json};
 
+use super::automaton::{Language, NOTHING};
 use super::facts::{Document, Facts};
 use super::logic::also;
+use super::negation::all_of;
+use super::patterns::looks_around;
+
+/// The most `patternProperties` that are set apart. Each pair of them may need a pattern.
+const MAX_PATTERNS: usize = 6;
 
 pub(super) fn replace_collections(document: &Document, schema: &mut Value) {
     close_unevaluated(document, schema);
     let Value::Object(keywords) = schema else { return };
+    separate_patterns(document, keywords);
     lead_with_contained(document, keywords);
     settle_property_counts(keywords);
 }
@@ -34,6 +41,45 @@ fn close_unevaluated(document: &Document, schema: &mut Value) -> Option<()> {
     let keywords = schema.as_object_mut()?;
     keywords.shift_remove("unevaluatedProperties");
     also(keywords, closed);
+    Some(())
+}
+
+/// llguidance takes only plain patterns, of which no key matches two. Such an object is then closed,
+/// as the new patterns may miss keys that the old ones match.
+fn separate_patterns(document: &Document, keywords: &mut Map<String, Value>) -> Option<()> {
+    let budget = document.budget;
+    let old =
+        keywords.get("patternProperties")?.as_object().filter(|all| all.len() <= MAX_PATTERNS)?;
+    let patterns: Vec<_> = old.keys().map(String::as_str).collect();
+    let pairs = (0..patterns.len()).flat_map(|one| (0..one).map(move |other| (other, one)));
+    let pairs = pairs.map(|(one, other)| vec![patterns[one], patterns[other]]);
+    let mut groups: Vec<_> =
+        pairs.filter(|all| !Language { all, none: &[] }.is_empty(budget)).collect();
+    if groups.is_empty() && !patterns.iter().any(|pattern| looks_around(pattern)) {
+        return None;
+    }
+    groups.extend(patterns.iter().map(|&pattern| vec![pattern]));
+    let joined =
+        |all: &[&str]| all.iter().map(|&key| budget.copy(&old[key])).collect::<Option<Vec<_>>>();
+    let mut new = Map::new();
+    for all in &groups {
+        let none: Vec<_> = patterns.iter().copied().filter(|one| !all.contains(one)).collect();
+        let keys = Language { all, none: &none }.pattern(budget)?;
+        if keys != NOTHING {
+            new.insert(keys, all_of(joined(all)?));
+        }
+    }
+    let mut listed =
+        keywords.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
+    for (key, schema) in &mut listed {
+        let matches = |&pattern| Some(document.matches(pattern, key)?.then_some(pattern));
+        let all: Vec<_> = patterns.iter().map(matches).collect::<Option<_>>()?;
+        let all: Vec<_> = all.into_iter().flatten().collect();
+        *schema = all_of([vec![schema.take()], joined(&all)?].concat());
+    }
+    keywords.insert("properties".into(), listed.into());
+    keywords.insert("patternProperties".into(), new.into());
+    keywords.insert("additionalProperties".into(), false.into());
     Some(())
 }
 

@@ -5,19 +5,25 @@ use std::collections::HashMap;
 use serde_json::{Map, Value, json};
 
 use super::budget::Budget;
+use super::patterns::from_javascript;
+use super::shape::is_rule;
 use super::tree::{DEFINITIONS, walk};
 
 pub(super) fn normalize(root: &mut Value, budget: &Budget) {
     let draft = root["$schema"].as_str().unwrap_or_default();
     let is_old = (3..=7).any(|number| draft.contains(&format!("draft-0{number}")));
     hoist_references(root, budget);
-    walk(root, "", &mut |schema, _| {
+    walk(root, "", &mut |schema, at| {
         let Value::Object(keywords) = schema else { return };
-        // llguidance would skip the keywords that a draft does not know, and some are written here.
-        keywords.shift_remove("$schema");
+        // llguidance joins even an unknown keyword to a `$ref`, which it cannot if that recurs. With
+        // `$schema`, it would skip those that the draft does not know, and some are written here.
+        keywords.retain(|key, _| {
+            is_rule(key) || DEFINITIONS.contains(&key.as_str()) || key == "x-guidance"
+        });
         if is_old {
             keywords.shift_remove("prefixItems");
-            if keywords.contains_key("$ref") {
+            // These drafts ignore what is beside a reference. At the top, the server may have put it.
+            if keywords.contains_key("$ref") && !at.is_empty() {
                 keywords.retain(|key, _| key == "$ref" || DEFINITIONS.contains(&key.as_str()));
             }
         }
@@ -26,7 +32,31 @@ pub(super) fn normalize(root: &mut Value, budget: &Budget) {
             keywords.shift_remove("additionalItems");
         }
         collect_required(keywords);
+        respell_patterns(keywords);
     });
+}
+
+/// Drops the texts for readers, which are most of the bytes of a large schema.
+pub(crate) fn strip_notes(root: &mut Value) {
+    const NOTES: [&str; 5] =
+        ["description", "markdownDescription", "title", "$comment", "examples"];
+    walk(root, "", &mut |schema, _| {
+        if let Value::Object(keywords) = schema {
+            keywords.retain(|key, _| !NOTES.contains(&key.as_str()));
+        }
+    });
+}
+
+fn respell_patterns(keywords: &mut Map<String, Value>) {
+    if let Some(Value::String(pattern)) = keywords.get_mut("pattern") {
+        *pattern = from_javascript(pattern);
+    }
+    if let Some(Value::Object(all)) = keywords.get_mut("patternProperties") {
+        *all = std::mem::take(all)
+            .into_iter()
+            .map(|(key, schema)| (from_javascript(&key), schema))
+            .collect();
+    }
 }
 
 /// In draft 3, a property itself says that it is required.

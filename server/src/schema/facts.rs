@@ -5,18 +5,15 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
-use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
-use llguidance::regex_to_lark;
+use llguidance::derivre::Regex;
 use serde_json::Value;
 
+use super::automaton::Language;
 use super::budget::Budget;
 use super::tree::target;
 use super::types::{JsonType, Types, values};
 
 const MAX_PARTS: usize = 256;
-/// What compiling a pattern may take by llguidance's count, and what it counts for in the budget.
-const REGEX_FUEL: u64 = 10_000;
-const REGEX_STEPS: usize = 5_000;
 
 /// A schema as the client sent it, in which references are looked up.
 pub(super) struct Document<'a> {
@@ -33,30 +30,9 @@ impl<'a> Document<'a> {
     /// `None` if it cannot tell.
     pub(super) fn matches(&self, pattern: &str, text: &str) -> Option<bool> {
         self.budget.spend(1 + text.len() + pattern.len() / 16)?;
-        let compile = || {
-            self.budget.spend(REGEX_STEPS + 16 * pattern.len())?;
-            let mut builder = RegexBuilder::new();
-            let regex = builder.mk_regex_for_serach(&regex_to_lark(pattern, "dw")).ok()?;
-            builder.into_regex_limited(regex, REGEX_FUEL).ok()
-        };
+        let compile = || Language { all: &[pattern], none: &[] }.compile(self.budget);
         let mut regexes = self.regexes.borrow_mut();
         Some(regexes.entry(pattern.into()).or_insert_with(compile).as_mut()?.is_match(text))
-    }
-
-    /// Whether it is sure that no text matches all of `patterns`.
-    pub(super) fn exclude_each_other(&self, patterns: &[&str]) -> bool {
-        let is_empty = || {
-            self.budget.spend(REGEX_STEPS + 16 * patterns.concat().len())?;
-            let mut builder = RegexBuilder::new();
-            let one = |pattern: &&str| {
-                let regex = builder.mk_regex_for_serach(&regex_to_lark(pattern, "dw"));
-                regex.ok().map(RegexAst::ExprRef)
-            };
-            let all = RegexAst::And(patterns.iter().filter_map(one).collect());
-            let all = builder.mk(&all).ok()?;
-            Some(builder.into_regex_limited(all, REGEX_FUEL).ok()?.always_empty())
-        };
-        is_empty() == Some(true)
     }
 }
 
@@ -209,8 +185,19 @@ impl<'a> Facts<'a> {
         let is_whole = value.as_f64().is_some_and(|number| number.fract() == 0.0);
         !self.types.has(if is_whole { JsonType::Integer } else { JsonType::of(value) })
             || is_outside
+            || self.all("not").any(|not| self.is_met_by(not, value))
             || self.parts.iter().filter_map(|part| values(part)).any(omits)
             || depth > 0 && self.unions.iter().any(|options| options.iter().all(fails))
+    }
+
+    /// Whether `schema` only lists values or gives a pattern, and `value` is one of those.
+    fn is_met_by(&self, schema: &Value, value: &Value) -> bool {
+        let matches = || self.document.matches(schema["pattern"].as_str()?, value.as_str()?);
+        let is_listed = |all: &[Value]| {
+            self.document.budget.spend(all.len() / 16).is_some() && all.contains(value)
+        };
+        schema.as_object().is_some_and(|keywords| keywords.len() == 1)
+            && (values(schema).is_some_and(is_listed) || matches() == Some(true))
     }
 
     pub(super) fn patterns(&self) -> Vec<&'a str> {

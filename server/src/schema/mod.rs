@@ -1,5 +1,6 @@
 //! What the server itself reads in a JSON Schema. llguidance does the rest.
 
+mod automaton;
 mod budget;
 mod collections;
 mod dialects;
@@ -9,12 +10,14 @@ mod negation;
 mod obstacles;
 mod parameter;
 mod patterns;
+mod recursion;
 mod rewrite;
 mod sets;
 mod shape;
 mod tree;
 mod types;
 
+pub(crate) use self::dialects::strip_notes;
 pub(crate) use self::obstacles::Obstacles;
 pub(crate) use self::parameter::{Parameter, parameters};
 pub(crate) use self::patterns::format_regex;

@@ -4,8 +4,9 @@
 
 use serde_json::{Value, json};
 
+use super::automaton::Language;
 use super::facts::Facts;
-use super::patterns::all_but;
+use super::patterns::one_of;
 use super::types::{JsonType, Types};
 
 /// How deep into properties, items and unions it looks.
@@ -171,7 +172,7 @@ fn numbers(ours: &Facts, theirs: &Facts) -> Ways {
     // A bound that was exclusive is the float next to it, and has many more digits.
     let bound = |at: f64, outward: f64, [inclusive, exclusive]: [&'static str; 2]| {
         let was_exclusive = outward.to_string().len() < at.to_string().len();
-        at.is_finite().then(|| if was_exclusive { (inclusive, outward) } else { (exclusive, at) })
+        at.is_finite().then_some(if was_exclusive { (inclusive, outward) } else { (exclusive, at) })
     };
     let gap = |(after, before): (f64, f64)| {
         let from = bound(after, after.next_up(), ["minimum", "exclusiveMinimum"]);
@@ -193,17 +194,28 @@ fn sizes(ours: &Facts, theirs: &Facts, unit: &str) -> Ways {
 }
 
 fn strings(ours: &Facts, theirs: &Facts) -> Ways {
+    let budget = ours.document.budget;
+    let unlike = |pattern: &str| {
+        let other = Language { all: &[], none: &[pattern] }.pattern(budget);
+        Ways::AnyOf(Vec::from_iter(other.map(|pattern| json!({"pattern": pattern}))))
+    };
     if let Some(listed) = theirs.listed() {
         let shared = listed.into_iter().filter(|value| !ours.rules_out(value));
         let words: Vec<_> = shared.filter_map(Value::as_str).collect();
-        let way = all_but(&words).map(|pattern| json!({"pattern": pattern}));
-        return if words.is_empty() { Ways::Disjoint } else { Ways::AnyOf(Vec::from_iter(way)) };
+        return if words.is_empty() { Ways::Disjoint } else { unlike(&one_of(&words)) };
     }
-    sizes(ours, theirs, "Length").or(|| {
-        let patterns = [ours.patterns(), theirs.patterns()];
-        let both = patterns.iter().all(|patterns| !patterns.is_empty());
-        let is_apart = both && ours.document.exclude_each_other(&patterns.concat());
-        if is_apart { Ways::Disjoint } else { Ways::NONE }
+    let own = ours.patterns();
+    theirs.patterns().into_iter().fold(sizes(ours, theirs, "Length"), |ways, pattern| {
+        ways.or(|| match own.is_empty() {
+            false
+                if (Language { all: &[&own[..], &[pattern]].concat(), none: &[] })
+                    .is_empty(budget) =>
+            {
+                Ways::Disjoint
+            }
+            _ if (Language { all: &own, none: &[pattern] }).is_empty(budget) => Ways::NONE,
+            _ => unlike(pattern),
+        })
     })
 }
 
@@ -260,5 +272,10 @@ fn objects<'a>(ours: &Facts<'a>, theirs: &Facts<'a>, depth: usize) -> Ways {
         }
     }
     plain.extend(odd);
+    if plain.is_empty() {
+        // All that is left is a property that only they list, with a value that they do not allow.
+        let unlisted = theirs.keys().into_iter().filter(|key| !keys.contains(key)).take(MAX_WAYS);
+        plain.extend(unlisted.filter_map(|key| with(key, differ(key, depth - 1))));
+    }
     Ways::AnyOf(plain)
 }

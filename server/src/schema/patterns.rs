@@ -1,11 +1,4 @@
-//! Regular expressions for string formats, and for patterns that look ahead.
-
-/// The look-aheads of zod's `email` and pydantic's `Decimal`, each with a pattern that says the same.
-const NEGATIVE: [(&str, &str); 3] = [
-    (r"\.", r"^(?:[^.][\s\S]*)?$"),
-    (r".*\.\.", r"^\.?(?:[^.]+\.)*[^.]*$"),
-    (r"^[-+.]*$", r"[^-+.]"),
-];
+//! Regular expressions for string formats, and for patterns that llguidance does not read.
 
 /// zod's pattern for a duration, which every string of that format matches.
 pub(super) const ZOD_DURATION: &str = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$";
@@ -48,30 +41,44 @@ pub(crate) fn format_regex(format: &str) -> Option<String> {
     })
 }
 
-/// A pattern for every string but `words`, unless there are too many or they are too long.
-pub(super) fn all_but(words: &[&str]) -> Option<String> {
-    // Each character nests a group, and the parser of patterns limits their depth.
-    let fits = words.len() <= 256 && words.iter().all(|word| word.len() <= 64);
-    fits.then(|| format!("^{}$", rest_but(words)))
+/// A pattern for just these texts.
+pub(super) fn one_of(words: &[&str]) -> String {
+    let escaped = |next: char| match next.is_ascii_punctuation() && !"<>".contains(next) {
+        true => format!(r"\{next}"),
+        false => next.into(),
+    };
+    let words = words.iter().map(|word| word.chars().map(escaped).collect::<String>());
+    format!("^(?:{})$", words.collect::<Vec<_>>().join("|"))
 }
 
-fn rest_but(words: &[&str]) -> String {
-    let mut tails = std::collections::BTreeMap::<char, Vec<&str>>::new();
-    for mut chars in words.iter().map(|word| word.chars()) {
-        if let Some(first) = chars.next() {
-            tails.entry(first).or_default().push(chars.as_str());
+/// JavaScript takes some brackets for plain characters, where Rust's syntax wants an escape.
+pub(super) fn from_javascript(pattern: &str) -> String {
+    let (mut spelled, mut in_class, mut rest) = (String::new(), false, pattern);
+    while let Some(next) = rest.chars().next() {
+        let up_to = |end: &str| rest.find(end).map(|at| at + end.len());
+        let is_braced =
+            [r"\p{", r"\P{", r"\x{", r"\u{"].iter().any(|start| rest.starts_with(start));
+        let is_count = || {
+            rest[1..].trim_start_matches(|next| matches!(next, '0'..='9' | ',')).starts_with('}')
+                && rest[1..].starts_with(|next: char| next.is_ascii_digit())
+        };
+        let whole = match next {
+            '\\' if is_braced => up_to("}").or(Some(rest.len())),
+            '\\' => rest[1..].chars().next().map(|escaped| 1 + escaped.len_utf8()),
+            '[' if in_class && rest.starts_with("[:") => up_to(":]").or(Some(rest.len())),
+            _ => None,
+        };
+        if whole.is_none() && (next == '[' && in_class || next == '{' && !in_class && !is_count()) {
+            spelled.push('\\');
+        } else if whole.is_none() && matches!(next, '[' | ']') {
+            in_class = next == '[';
         }
+        let (piece, after) = rest.split_at(whole.unwrap_or(next.len_utf8()));
+        spelled +=
+            piece.strip_prefix('\\').filter(|sign| ["<", ">"].contains(sign)).unwrap_or(piece);
+        rest = after;
     }
-    let escaped = |next: &char| match next.is_ascii_alphanumeric() {
-        true => next.to_string(),
-        false => format!(r"\x{{{:x}}}", *next as u32),
-    };
-    let other = match tails.is_empty() {
-        true => r"[\s\S]+".into(),
-        false => format!(r"[^{}][\s\S]*", tails.keys().map(escaped).collect::<String>()),
-    };
-    let same = tails.iter().map(|(first, tails)| format!("|{}{}", escaped(first), rest_but(tails)));
-    format!("(?:{other}{}{})", same.collect::<String>(), if words.contains(&"") { "" } else { "|" })
+    spelled
 }
 
 /// Whether `pattern` looks ahead or behind, which no lexer can.
@@ -79,20 +86,21 @@ pub(super) fn looks_around(pattern: &str) -> bool {
     ["(?=", "(?!", "(?<=", "(?<!"].iter().any(|opening| pattern.contains(opening))
 }
 
-/// Patterns that together say what `pattern` does, if it looks ahead only from its start.
-pub(super) fn without_look_ahead(pattern: &str) -> Option<Vec<String>> {
-    let (mut rest, mut patterns) = (pattern.strip_prefix('^')?, Vec::new());
-    while rest.starts_with("(?=") || rest.starts_with("(?!") {
-        let end = group_end(rest)?;
+/// The look-aheads at the start of `pattern`, and then the rest, each as a pattern that must match
+/// (`true`) or must not.
+pub(super) fn look_aheads(pattern: &str) -> Vec<(String, bool)> {
+    let Some(mut rest) = pattern.strip_prefix('^') else { return vec![(pattern.into(), true)] };
+    let mut parts = Vec::new();
+    while (rest.starts_with("(?=") || rest.starts_with("(?!"))
+        && let Some(end) =
+            group_end(rest).filter(|&end| !rest[end + 1..].starts_with(['?', '*', '+', '{']))
+    {
         let inner = &rest[3..end];
-        patterns.push(match rest.starts_with("(?=") {
-            true => format!("^(?:{inner})"),
-            false => NEGATIVE.iter().find(|(known, _)| *known == inner)?.1.into(),
-        });
+        parts.push((format!("^(?:{})", inner.trim_start_matches('^')), rest.starts_with("(?=")));
         rest = &rest[end + 1..];
     }
-    patterns.push(format!("^{rest}"));
-    (!patterns.iter().any(|pattern| looks_around(pattern))).then_some(patterns)
+    parts.push((format!("^{rest}"), true));
+    parts
 }
 
 /// Where the group that starts `pattern` is closed.

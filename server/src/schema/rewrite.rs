@@ -6,12 +6,14 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use super::automaton::Language;
 use super::budget::Budget;
 use super::collections::replace_collections;
 use super::dialects::normalize;
 use super::facts::Document;
 use super::logic::{also, replace_logic};
-use super::patterns::{ZOD_DURATION, format_regex, looks_around, without_look_ahead};
+use super::patterns::{ZOD_DURATION, format_regex, look_aheads, looks_around};
+use super::recursion::unroll;
 use super::sets::MARK;
 use super::tree::{resolve, walk};
 use super::types::{JsonType, MAX_VALUES, Types, values};
@@ -32,7 +34,8 @@ pub(crate) fn rewrite(root: &mut Value) {
         }
         let Value::Object(keywords) = schema else { return };
         drop_idle_keywords(keywords);
-        split_pattern(keywords);
+        narrow_vast_bounds(keywords);
+        split_pattern(keywords, &budget);
         drop_options_that_look_around(keywords);
         replace_property_names(&original, keywords, &budget);
         if !keywords.contains_key("anyOf")
@@ -55,6 +58,7 @@ pub(crate) fn rewrite(root: &mut Value) {
             required.push(tag);
         }
     }
+    unroll(root, &budget);
 }
 
 /// A format that no one can check, such as pydantic's `path`, is only a note.
@@ -71,20 +75,45 @@ fn drop_idle_keywords(keywords: &mut Map<String, Value>) {
     }
 }
 
-fn split_pattern(keywords: &mut Map<String, Value>) {
-    let pattern = keywords.get("pattern").and_then(Value::as_str).filter(|text| looks_around(text));
-    let Some(mut patterns) = pattern.and_then(without_look_ahead) else { return };
-    let own = patterns.pop().unwrap_or_default();
-    if let Value::Array(parts) = keywords.entry("allOf").or_insert(json!([])) {
-        parts.extend(patterns.into_iter().map(|pattern| json!({"pattern": pattern})));
-        keywords.insert("pattern".into(), own.into());
+/// Generators give the range of a double, for which llguidance cannot write a pattern.
+fn narrow_vast_bounds(keywords: &mut Map<String, Value>) {
+    let ends = [
+        ("maximum", 1.0),
+        ("exclusiveMaximum", 1.0),
+        ("minimum", -1.0),
+        ("exclusiveMinimum", -1.0),
+    ];
+    for (keyword, sign) in ends {
+        let is_vast = |bound: &&mut Value| bound.as_f64().is_some_and(|bound| bound * sign > 1e30);
+        if let Some(bound) = keywords.get_mut(keyword).filter(is_vast) {
+            *bound = (sign * 1e18).into();
+        }
     }
+}
+
+/// Patterns that together say what `pattern` does, if it looks ahead only from its start.
+fn without_look_ahead(pattern: &str, budget: &Budget) -> Option<Vec<String>> {
+    let plain = |(part, holds): (String, bool)| match holds {
+        _ if looks_around(&part) => None,
+        true => Some(part),
+        false => Language { all: &[], none: &[&part] }.pattern(budget),
+    };
+    look_aheads(pattern).into_iter().map(plain).collect()
+}
+
+fn split_pattern(keywords: &mut Map<String, Value>, budget: &Budget) {
+    let pattern = keywords.get("pattern").and_then(Value::as_str).filter(|text| looks_around(text));
+    let Some(mut patterns) = pattern.and_then(|text| without_look_ahead(text, budget)) else {
+        return;
+    };
+    keywords.insert("pattern".into(), patterns.pop().into());
+    patterns.into_iter().for_each(|pattern| also(keywords, json!({"pattern": pattern})));
 }
 
 /// A `Decimal` with a limit on its digits is a number, or a string that no lexer can follow.
 fn drop_options_that_look_around(keywords: &mut Map<String, Value>) {
     let Some(Value::Array(options)) = keywords.get_mut("anyOf") else { return };
-    let is_beyond = |pattern: &str| looks_around(pattern) && without_look_ahead(pattern).is_none();
+    let is_beyond = |pattern: &str| look_aheads(pattern).iter().any(|(part, _)| looks_around(part));
     if options.iter().any(|option| option["type"] == "number") {
         options.retain(|one| {
             one["type"] != "string" || !one["pattern"].as_str().is_some_and(is_beyond)

@@ -47,6 +47,13 @@ pub(super) const UNENFORCED: [&str; 15] = [
     "$recursiveRef",
 ];
 
+/// Whether `keyword` says anything about a value, for all that llguidance or a validator knows.
+pub(super) fn is_rule(keyword: &str) -> bool {
+    let plain = PLAIN.iter().flat_map(|(_, keywords)| *keywords);
+    let mut all = plain.chain(&COMBINING).chain(&INVOLVED).chain(&UNENFORCED);
+    ["type", "uniqueItems"].contains(&keyword) || all.any(|&known| known == keyword)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Shape<'a> {
     Any,

@@ -65,15 +65,17 @@ pub(super) fn resolve<'a>(root: &'a Value, schema: &'a Value) -> (Option<&'a str
     chain.take(MAX_CHAIN).last().map_or((None, schema), |(at, last)| (Some(at), last))
 }
 
+pub(super) fn without_definitions(schema: &Value) -> Value {
+    let Value::Object(keywords) = schema else { return schema.clone() };
+    let kept = keywords.iter().filter(|(key, _)| !DEFINITIONS.contains(&key.as_str()));
+    kept.map(|(key, value)| (key.clone(), value.clone())).collect::<Map<_, _>>().into()
+}
+
 /// A part of `root` as a schema of its own, with a copy of all that it refers to.
 pub(crate) fn standalone(root: &Value, part: &Value) -> Value {
     let (mut parts, mut places, mut copies) = (vec![part], HashMap::new(), Vec::new());
     while let Some(&next) = parts.get(copies.len()) {
-        let keywords = next.as_object().map(|keywords| {
-            let kept = keywords.iter().filter(|(key, _)| !DEFINITIONS.contains(&key.as_str()));
-            kept.map(|(key, value)| (key.clone(), value.clone())).collect::<Map<_, _>>()
-        });
-        let mut copy = keywords.map_or_else(|| next.clone(), Value::from);
+        let mut copy = without_definitions(next);
         walk(&mut copy, "", &mut |schema, _| {
             let Some((pointer, target)) = target(root, schema) else { return };
             let place = *places.entry(pointer.to_owned()).or_insert_with(|| {
