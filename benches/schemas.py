@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Counts the JSON Schemas that a server refuses, and checks sampled answers to the others.
 
-It takes the `data` folder of JSONSchemaBench (github.com/guidance-ai/jsonschemabench), or any folder
-of schemas, and needs the `jsonschema` package. The model has random weights and a token for each
-byte, so its answers stray to the edges of what a grammar allows. It fails on an invalid answer.
+It takes the `data` folder of JSONSchemaBench (github.com/guidance-ai/jsonschemabench), or any
+folder of schemas, and needs the `jsonschema` package. The model has random weights and a token for
+each byte, so its answers stray to the edges of a grammar. It fails on an invalid answer.
 """
 
 import argparse
