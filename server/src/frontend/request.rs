@@ -224,7 +224,7 @@ impl PreparedRequest {
 fn rewrite(output: &mut Option<(String, StructuredOutput)>) -> Obstacles {
     let mut obstacles = Obstacles::default();
     if let Some((_, StructuredOutput::Json(schema))) = output {
-        schema::rewrite(schema);
+        schema::rewrite(schema, &schema::Budget::default());
         obstacles.find(schema, None);
     }
     obstacles

@@ -87,9 +87,10 @@ impl Tools {
         check_size("tools", enforced.map(|(.., schema)| schema))?;
 
         let (mut signatures, mut tools) = (Vec::new(), Vec::new());
+        let budget = schema::Budget::default();
         for (is_strict, name, mut schema) in functions {
             if is_strict {
-                schema::rewrite(&mut schema);
+                schema::rewrite(&mut schema, &budget);
                 obstacles.find(&mut schema, Some(&name));
             }
             signatures.push(Signature::new(format, name.clone(), &schema, is_strict));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
+use llguidance::derivre::{Regex, RegexAst, RegexBuilder, StateID};
 use llguidance::regex_to_lark;
 
 use super::budget::Budget;
@@ -71,14 +71,28 @@ impl Language<'_> {
 type Edges = Vec<BTreeMap<usize, String>>;
 const END: usize = usize::MAX;
 
+/// States are made as they are met, at a cost that grows with the pattern.
+pub(super) fn follow(
+    regex: &mut Regex,
+    from: StateID,
+    text: &str,
+    budget: &Budget,
+) -> Option<StateID> {
+    text.bytes().try_fold(from, |state, byte| {
+        let before = regex.cost();
+        let next = regex.transition(state, byte);
+        budget.spend(1 + (regex.cost() - before) as usize / 4).map(|()| next)
+    })
+}
+
 fn explore(mut regex: Regex, last: char, budget: &Budget) -> Option<Edges> {
     let (mut states, mut edges) = (vec![regex.initial_state()], Edges::new());
     let mut numbers = HashMap::from([(states[0], 0)]);
     while let Some(&state) = states.get(edges.len()) {
-        budget.spend(128).filter(|()| states.len() <= MAX_STATES)?;
+        (states.len() <= MAX_STATES).then_some(())?;
         let mut letters = BTreeMap::<usize, Vec<char>>::new();
         for letter in '\0'..=last {
-            let next = regex.transition_bytes(state, letter.encode_utf8(&mut [0; 2]).as_bytes());
+            let next = follow(&mut regex, state, letter.encode_utf8(&mut [0; 2]), budget)?;
             if !next.is_dead() {
                 let number = *numbers.entry(next).or_insert_with(|| {
                     states.push(next);

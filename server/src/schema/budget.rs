@@ -1,14 +1,14 @@
-//! Bounds the work and the growth of rewriting one schema.
+//! Bounds the work and the growth of rewriting the schemas of a response format, or of all tools.
 
 use std::cell::Cell;
 
 use serde_json::Value;
 
 const MAX_STEPS: usize = 2_000_000;
-const MAX_GROWTH_BYTES: usize = 512 << 10;
+const MAX_GROWTH_BYTES: usize = 1 << 20;
 
 /// Once either runs out, keywords stay as they are, and are refused if an answer can reach them.
-pub(super) struct Budget {
+pub(crate) struct Budget {
     steps: Cell<usize>,
     bytes: Cell<usize>,
 }

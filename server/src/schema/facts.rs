@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use llguidance::derivre::Regex;
 use serde_json::Value;
 
-use super::automaton::Language;
+use super::automaton::{Language, follow};
 use super::budget::Budget;
 use super::tree::target;
 use super::types::{JsonType, Types, values};
@@ -29,10 +29,13 @@ impl<'a> Document<'a> {
 
     /// `None` if it cannot tell.
     pub(super) fn matches(&self, pattern: &str, text: &str) -> Option<bool> {
-        self.budget.spend(1 + text.len() + pattern.len() / 16)?;
+        self.budget.spend(1 + pattern.len() / 16)?;
         let compile = || Language { all: &[pattern], none: &[] }.compile(self.budget);
         let mut regexes = self.regexes.borrow_mut();
-        Some(regexes.entry(pattern.into()).or_insert_with(compile).as_mut()?.is_match(text))
+        let regex = regexes.entry(pattern.into()).or_insert_with(compile).as_mut()?;
+        let start = regex.initial_state();
+        let end = follow(regex, start, text, self.budget)?;
+        Some(regex.is_accepting(end))
     }
 }
 

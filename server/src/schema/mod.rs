@@ -17,6 +17,7 @@ mod shape;
 mod tree;
 mod types;
 
+pub(crate) use self::budget::Budget;
 pub(crate) use self::dialects::strip_notes;
 pub(crate) use self::obstacles::Obstacles;
 pub(crate) use self::parameter::{Parameter, parameters};

@@ -23,11 +23,10 @@ const MAX_TAGS: usize = 8;
 /// A rewrite may add a copy of what it started from, and the grammar is read as JSON of 128 levels.
 const MAX_LEVELS: usize = 96;
 
-pub(crate) fn rewrite(root: &mut Value) {
-    let budget = Budget::default();
-    normalize(root, &budget);
+pub(crate) fn rewrite(root: &mut Value, budget: &Budget) {
+    normalize(root, budget);
     let (original, mut tags) = (root.clone(), Vec::new());
-    let document = Document::new(&original, &budget);
+    let document = Document::new(&original, budget);
     walk(root, "", &mut |schema, at| {
         if schema["not"] == json!({}) || schema["not"] == true {
             return *schema = false.into();
@@ -35,9 +34,9 @@ pub(crate) fn rewrite(root: &mut Value) {
         let Value::Object(keywords) = schema else { return };
         drop_idle_keywords(keywords);
         narrow_vast_bounds(keywords);
-        split_pattern(keywords, &budget);
+        split_pattern(keywords, budget);
         drop_options_that_look_around(keywords);
-        replace_property_names(&original, keywords, &budget);
+        replace_property_names(&original, keywords, budget);
         if !keywords.contains_key("anyOf")
             && let Some(Value::Array(options)) = keywords.get("oneOf")
             && let Some(needed) = tags_that_separate(&original, options, at)
@@ -58,7 +57,7 @@ pub(crate) fn rewrite(root: &mut Value) {
             required.push(tag);
         }
     }
-    unroll(root, &budget);
+    unroll(root, budget);
 }
 
 /// A format that no one can check, such as pydantic's `path`, is only a note.
