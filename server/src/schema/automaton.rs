@@ -26,7 +26,8 @@ pub(super) struct Language<'a> {
 }
 
 impl Language<'_> {
-    pub(super) fn compile(&self, budget: &Budget) -> Option<Regex> {
+    /// Only its first state may be asked for: that alone has a limit on its cost.
+    fn joined(&self, budget: &Budget) -> Option<Regex> {
         let bytes: usize = self.all.iter().chain(self.none).map(|pattern| pattern.len()).sum();
         budget.spend(COMPILE_STEPS + 16 * bytes)?;
         let mut builder = RegexBuilder::new();
@@ -46,9 +47,27 @@ impl Language<'_> {
         builder.into_regex_limited(all, FUEL).ok()
     }
 
+    pub(super) fn compile(&self, budget: &Budget) -> Option<Automaton> {
+        let mut parts = Vec::new();
+        for (index, pattern) in self.all.iter().chain(self.none).enumerate() {
+            for (part, holds) in look_aheads(pattern) {
+                budget.spend(COMPILE_STEPS + 16 * part.len())?;
+                let mut builder = RegexBuilder::new();
+                let regex = builder.mk_regex_for_serach(&regex_to_lark(&part, "dw")).ok()?;
+                let regex = builder.into_regex_limited(regex, FUEL).ok()?;
+                parts.push(Part { regex, holds, pattern: index });
+            }
+        }
+        Some(Automaton {
+            parts,
+            wanted: self.all.len(),
+            patterns: self.all.len() + self.none.len(),
+        })
+    }
+
     /// Whether it is sure to have no text.
     pub(super) fn is_empty(&self, budget: &Budget) -> bool {
-        self.compile(budget).is_some_and(|mut regex| regex.always_empty())
+        self.joined(budget).is_some_and(|mut regex| regex.always_empty())
     }
 
     /// One plain pattern for it. It allows only ASCII if the patterns tell other characters apart.
@@ -67,43 +86,88 @@ impl Language<'_> {
     }
 }
 
+/// Runs each plain pattern by itself. One step in their intersection could take any time.
+pub(super) struct Automaton {
+    parts: Vec<Part>,
+    /// How many of the patterns must match. They come before those that must not.
+    wanted: usize,
+    patterns: usize,
+}
+
+/// A look-ahead of a pattern, or the rest of it.
+struct Part {
+    regex: Regex,
+    holds: bool,
+    pattern: usize,
+}
+
+impl Automaton {
+    /// `None` if the budget ran out.
+    pub(super) fn matches(&mut self, text: &str, budget: &Budget) -> Option<bool> {
+        let start = self.start();
+        let end = self.follow(&start, text, budget)?;
+        Some(self.accepts(&end))
+    }
+
+    fn start(&mut self) -> Vec<StateID> {
+        self.parts.iter_mut().map(|part| part.regex.initial_state()).collect()
+    }
+
+    /// States are made as they are met, at a cost that grows with the pattern.
+    fn follow(&mut self, from: &[StateID], text: &str, budget: &Budget) -> Option<Vec<StateID>> {
+        let one = |(Part { regex, .. }, &from): (&mut Part, &StateID)| {
+            text.bytes().try_fold(from, |state, byte| {
+                let before = regex.cost();
+                let next = regex.transition(state, byte);
+                budget.spend(1 + (regex.cost() - before) as usize / 4).map(|()| next)
+            })
+        };
+        self.parts.iter_mut().zip(from).map(one).collect()
+    }
+
+    fn accepts(&mut self, states: &[StateID]) -> bool {
+        let mut matches = vec![true; self.patterns];
+        for (part, &state) in self.parts.iter_mut().zip(states) {
+            matches[part.pattern] &= part.regex.is_accepting(state) == part.holds;
+        }
+        matches.iter().enumerate().all(|(index, &matches)| matches == (index < self.wanted))
+    }
+}
+
 /// For each state, the pattern that leads to each other. State 0 is the start, and `END` the end.
 type Edges = Vec<BTreeMap<usize, String>>;
 const END: usize = usize::MAX;
 
-/// States are made as they are met, at a cost that grows with the pattern.
-pub(super) fn follow(
-    regex: &mut Regex,
-    from: StateID,
-    text: &str,
-    budget: &Budget,
-) -> Option<StateID> {
-    text.bytes().try_fold(from, |state, byte| {
-        let before = regex.cost();
-        let next = regex.transition(state, byte);
-        budget.spend(1 + (regex.cost() - before) as usize / 4).map(|()| next)
-    })
-}
-
-fn explore(mut regex: Regex, last: char, budget: &Budget) -> Option<Edges> {
-    let (mut states, mut edges) = (vec![regex.initial_state()], Edges::new());
-    let mut numbers = HashMap::from([(states[0], 0)]);
-    while let Some(&state) = states.get(edges.len()) {
+fn explore(mut automaton: Automaton, last: char, budget: &Budget) -> Option<Edges> {
+    let (mut states, mut edges) = (vec![automaton.start()], Edges::new());
+    let mut numbers = HashMap::from([(states[0].clone(), 0)]);
+    while let Some(state) = states.get(edges.len()).cloned() {
         (states.len() <= MAX_STATES).then_some(())?;
         let mut letters = BTreeMap::<usize, Vec<char>>::new();
         for letter in '\0'..=last {
-            let next = follow(&mut regex, state, letter.encode_utf8(&mut [0; 2]), budget)?;
-            if !next.is_dead() {
-                let number = *numbers.entry(next).or_insert_with(|| {
-                    states.push(next);
-                    states.len() - 1
-                });
-                letters.entry(number).or_default().push(letter);
-            }
+            let next = automaton.follow(&state, letter.encode_utf8(&mut [0; 2]), budget)?;
+            let number = *numbers.entry(next).or_insert_with_key(|next| {
+                states.push(next.clone());
+                states.len() - 1
+            });
+            letters.entry(number).or_default().push(letter);
         }
-        let ends = regex.is_accepting(state).then(|| (END, String::new()));
+        let ends = automaton.accepts(&state).then(|| (END, String::new()));
         edges.push(letters.into_iter().map(|(to, all)| (to, class(&all))).chain(ends).collect());
     }
+    // Only the states from which the end can be reached are kept.
+    let mut is_live = vec![false; edges.len()];
+    for _ in 0..edges.len() {
+        budget.spend(edges.len())?;
+        let before = is_live.clone();
+        for (state, onward) in edges.iter().enumerate().rev() {
+            is_live[state] = onward.keys().any(|&to| to == END || is_live[to]);
+        }
+        if is_live == before {
+            break;
+        }
+    }
+    edges.iter_mut().for_each(|onward| onward.retain(|&to, _| to == END || is_live[to]));
     Some(edges)
 }
 
@@ -160,8 +224,10 @@ mod tests {
             let mut texts = vec![String::new()];
             for at in 0..500 {
                 let text = texts[at].clone();
-                let expected = all.is_match(&text) && !none.is_match(&text);
-                assert_eq!(combined.is_match(&text), expected, "{text:?}");
+                let matches =
+                    |automaton: &mut Automaton| automaton.matches(&text, &budget).unwrap();
+                let expected = matches(&mut all) && !matches(&mut none);
+                assert_eq!(matches(&mut combined), expected, "{text:?}");
                 texts.extend(['a', '-', '語', '\n'].map(|next| format!("{text}{next}")));
             }
         }

@@ -5,10 +5,9 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
-use llguidance::derivre::Regex;
 use serde_json::Value;
 
-use super::automaton::{Language, follow};
+use super::automaton::{Automaton, Language};
 use super::budget::Budget;
 use super::tree::target;
 use super::types::{JsonType, Types, values};
@@ -19,7 +18,7 @@ const MAX_PARTS: usize = 256;
 pub(super) struct Document<'a> {
     pub(super) root: &'a Value,
     pub(super) budget: &'a Budget,
-    regexes: RefCell<HashMap<String, Option<Regex>>>,
+    regexes: RefCell<HashMap<String, Option<Automaton>>>,
 }
 
 impl<'a> Document<'a> {
@@ -32,10 +31,7 @@ impl<'a> Document<'a> {
         self.budget.spend(1 + pattern.len() / 16)?;
         let compile = || Language { all: &[pattern], none: &[] }.compile(self.budget);
         let mut regexes = self.regexes.borrow_mut();
-        let regex = regexes.entry(pattern.into()).or_insert_with(compile).as_mut()?;
-        let start = regex.initial_state();
-        let end = follow(regex, start, text, self.budget)?;
-        Some(regex.is_accepting(end))
+        regexes.entry(pattern.into()).or_insert_with(compile).as_mut()?.matches(text, self.budget)
     }
 }
 
