@@ -98,6 +98,13 @@ async fn patterns_may_be_negated_overlap_and_have_the_brackets_of_javascript() {
 }
 
 #[tokio::test]
+async fn a_look_ahead_applies_only_to_its_own_alternative() {
+    let options = json!([{"pattern": "^(?=a)a|b"}, {"const": "b"}, {"type": "null"}]);
+    let schema = json!({"type": ["string", "boolean"], "oneOf": options});
+    assert_allows(schema, &["true"], &[r#""b""#]).await;
+}
+
+#[tokio::test]
 async fn a_recursive_reference_may_have_other_keywords() {
     let inner = json!({"$ref": "#/$defs/node", "required": ["a"], "discriminator": {}});
     let node = json!({"type": "object", "properties": {"a": {"type": "integer"}, "next": inner}});

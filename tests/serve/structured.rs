@@ -210,6 +210,8 @@ async fn a_schema_that_cannot_be_held_to_is_refused_with_the_cause() {
         (format(deep), "too deep"),
         (format(json!({"enum": (0..40_000).collect::<Vec<_>>()})), "too large"),
         (format(object_of(501)), "501 properties"),
+        (format(json!({"properties": {"k".repeat(8192): {}}})), "the keys that lead"),
+        (format(json!({"$ref": "k".repeat(1025)})), "may have 1024 bytes"),
         (format(json!({"$ref": "#"})), "allows no token"),
         (format(json!({"contains": {}, "maxContains": 1})), "ontains` of"),
         (format(json!({"$ref": "#/$defs/missing"})), "missing"),

@@ -8,6 +8,9 @@ use crate::grammar::MAX_PROPERTIES;
 /// The limits of one schema, regex or list of choices.
 const MAX_SCHEMA_BYTES: usize = 128 << 10;
 const MAX_SCHEMA_DEPTH: usize = 64;
+/// The limit of a `$ref`, and of the keys that lead to any one value. Many steps each read them.
+const MAX_REFERENCE_BYTES: usize = 1 << 10;
+const MAX_PATH_BYTES: usize = 8 << 10;
 /// The limit of all the schemas of the tools in one grammar.
 const MAX_TOTAL_BYTES: usize = 1 << 20;
 
@@ -35,11 +38,26 @@ pub(crate) fn check_size<'a>(
                     "too large: an object has {width} properties, and the limit is {MAX_PROPERTIES}"
                 )
             }
+            _ if has_long_name(schema, 0) => format!(
+                "too large: a `$ref` may have {MAX_REFERENCE_BYTES} bytes, and the keys that lead to a value {MAX_PATH_BYTES}"
+            ),
             _ => continue,
         };
         return Err(RequestError::invalid(name, format!("the schema is {problem}")));
     }
     Ok(())
+}
+
+fn has_long_name(value: &Value, path_bytes: usize) -> bool {
+    match value {
+        _ if path_bytes > MAX_PATH_BYTES => true,
+        _ if value["$ref"].as_str().is_some_and(|to| to.len() > MAX_REFERENCE_BYTES) => true,
+        Value::Array(items) => items.iter().any(|item| has_long_name(item, path_bytes)),
+        Value::Object(fields) => {
+            fields.iter().any(|(key, inner)| has_long_name(inner, path_bytes + key.len()))
+        }
+        _ => false,
+    }
 }
 
 /// The levels of a schema, and the most properties that an object in it names. The JSON parser's

@@ -76,11 +76,10 @@ impl Tools {
         }
         let has_grammar = is_structured || self.functions.iter().any(is_strict);
         let with_schema = |function: Tool| {
-            (
-                is_strict(&function),
-                function.name,
-                arguments(function.parameters.unwrap_or_default()),
-            )
+            let is_strict = is_strict(&function);
+            let mut schema = arguments(function.parameters.unwrap_or_default());
+            schema::strip_notes(&mut schema);
+            (is_strict, function.name, schema)
         };
         let functions: Vec<_> = self.functions.into_iter().map(with_schema).collect();
         let enforced = functions.iter().filter(|(is_strict, ..)| *is_strict);
@@ -92,6 +91,9 @@ impl Tools {
             if is_strict {
                 schema::rewrite(&mut schema, &budget);
                 obstacles.find(&mut schema, Some(&name));
+            } else if format == CallFormat::QwenXml && check_size("tools", [&schema]).is_err() {
+                // Finding the types of its parameters could take any time.
+                schema = json!({});
             }
             signatures.push(Signature::new(format, name.clone(), &schema, is_strict));
             tools.push((name, if is_strict { schema } else { json!({"type": "object"}) }));

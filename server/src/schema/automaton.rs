@@ -6,7 +6,7 @@ use llguidance::derivre::{Regex, RegexAst, RegexBuilder, StateID};
 use llguidance::regex_to_lark;
 
 use super::budget::Budget;
-use super::patterns::look_aheads;
+use super::patterns::exact_look_aheads;
 
 /// What compiling may take by llguidance's count, and what it counts for in the budget.
 const FUEL: u64 = 10_000;
@@ -36,7 +36,7 @@ impl Language<'_> {
         for (patterns, is_wanted) in [(self.all, true), (self.none, false)] {
             for pattern in patterns {
                 let mut conditions = Vec::new();
-                for (part, holds) in look_aheads(pattern) {
+                for (part, holds) in exact_look_aheads(pattern)? {
                     let part = builder.mk_regex_for_serach(&regex_to_lark(&part, "dw")).ok()?;
                     conditions.push(signed(RegexAst::ExprRef(part), holds));
                 }
@@ -50,7 +50,7 @@ impl Language<'_> {
     pub(super) fn compile(&self, budget: &Budget) -> Option<Automaton> {
         let mut parts = Vec::new();
         for (index, pattern) in self.all.iter().chain(self.none).enumerate() {
-            for (part, holds) in look_aheads(pattern) {
+            for (part, holds) in exact_look_aheads(pattern)? {
                 budget.spend(COMPILE_STEPS + 16 * part.len())?;
                 let mut builder = RegexBuilder::new();
                 let regex = builder.mk_regex_for_serach(&regex_to_lark(&part, "dw")).ok()?;

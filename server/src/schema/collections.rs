@@ -10,6 +10,8 @@ use super::patterns::looks_around;
 
 /// The most `patternProperties` that are set apart. Each pair of them may need a pattern.
 const MAX_PATTERNS: usize = 6;
+/// The highest `minContains`. Each of those items gets a copy of the schema.
+const MAX_CONTAINED: u64 = 1024;
 
 pub(super) fn replace_collections(document: &Document, schema: &mut Value) {
     close_unevaluated(document, schema);
@@ -86,7 +88,8 @@ fn separate_patterns(document: &Document, keywords: &mut Map<String, Value>) -> 
 /// The items that an array must contain come first.
 fn lead_with_contained(document: &Document, keywords: &mut Map<String, Value>) -> Option<()> {
     let wanted = keywords.get("contains").filter(|_| !keywords.contains_key("maxContains"))?;
-    let count = keywords.get("minContains").map_or(Some(1), Value::as_u64)?;
+    let count = keywords.get("minContains").map_or(Some(1), Value::as_u64);
+    let count = count.filter(|&count| count <= MAX_CONTAINED)?;
     let first: Vec<_> = (0..count).map(|_| document.budget.copy(wanted)).collect::<Option<_>>()?;
     keywords.retain(|keyword, _| keyword != "contains" && keyword != "minContains");
     also(keywords, json!({"prefixItems": first, "minItems": count}));

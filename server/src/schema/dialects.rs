@@ -13,7 +13,7 @@ pub(super) fn normalize(root: &mut Value, budget: &Budget) {
     let draft = root["$schema"].as_str().unwrap_or_default();
     let is_old = (3..=7).any(|number| draft.contains(&format!("draft-0{number}")));
     hoist_references(root, budget);
-    walk(root, "", &mut |schema, at| {
+    walk(root, &mut |schema, at| {
         let Value::Object(keywords) = schema else { return };
         // llguidance joins even an unknown keyword to a `$ref`, which it cannot if that recurs. With
         // `$schema`, it would skip those that the draft does not know, and some are written here.
@@ -40,7 +40,7 @@ pub(super) fn normalize(root: &mut Value, budget: &Budget) {
 pub(crate) fn strip_notes(root: &mut Value) {
     const NOTES: [&str; 5] =
         ["description", "markdownDescription", "title", "$comment", "examples"];
-    walk(root, "", &mut |schema, _| {
+    walk(root, &mut |schema, _| {
         if let Value::Object(keywords) = schema {
             keywords.retain(|key, _| !NOTES.contains(&key.as_str()));
         }
@@ -76,7 +76,7 @@ fn collect_required(keywords: &mut Map<String, Value>) {
 /// escapes, and a pointer into a keyword would break when that is rewritten.
 fn hoist_references(root: &mut Value, budget: &Budget) {
     let mut ids = HashMap::new();
-    walk(root, "", &mut |schema, at| {
+    walk(root, &mut |schema, at| {
         let anchor = schema["$anchor"].as_str().map(|name| format!("#{name}"));
         let id = schema["$id"].as_str().or(schema["id"].as_str());
         for id in anchor.into_iter().chain(id.map(|id| id.trim_end_matches('#').into())) {
@@ -98,9 +98,9 @@ fn hoist_references(root: &mut Value, budget: &Budget) {
         Some(())
     };
     let mut pending = Vec::new();
-    walk(root, "", &mut |schema, _| _ = redirect(schema, &mut pending));
+    walk(root, &mut |schema, _| _ = redirect(schema, &mut pending));
     while let Some((name, mut copy)) = pending.pop() {
-        walk(&mut copy, "", &mut |schema, _| _ = redirect(schema, &mut pending));
+        walk(&mut copy, &mut |schema, _| _ = redirect(schema, &mut pending));
         copies.push((name, copy));
     }
     if let Some(keywords) = root.as_object_mut().filter(|_| !copies.is_empty())

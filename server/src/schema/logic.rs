@@ -12,6 +12,8 @@ use super::types::{JsonType, Types};
 /// The alternatives that the conditions of one schema may give, and its dependencies.
 const MAX_CASES: usize = 64;
 const MAX_DEPENDENT_CASES: usize = 16;
+/// The most options of a `oneOf` that are set apart. Each is compared with all the others.
+pub(super) const MAX_OPTIONS: usize = 512;
 const CONDITION: [&str; 3] = ["if", "then", "else"];
 const DEPENDENCIES: [&str; 3] = ["dependencies", "dependentRequired", "dependentSchemas"];
 
@@ -65,7 +67,7 @@ pub(super) fn also(keywords: &mut Map<String, Value>, mut schema: Value) {
 
 /// Each option, where it fails all the others. One that cannot be told from another is left out.
 fn exactly_one<'a>(facts: &Facts<'a>, found: &'a Value) -> Option<Value> {
-    let options = found["oneOf"].as_array()?;
+    let options = found["oneOf"].as_array().filter(|all| all.len() <= MAX_OPTIONS)?;
     let one = |(index, option): (usize, &'a Value)| {
         facts.document.budget.check()?;
         let others = options[..index].iter().chain(&options[index + 1..]);
@@ -78,6 +80,11 @@ fn exactly_one<'a>(facts: &Facts<'a>, found: &'a Value) -> Option<Value> {
 
 fn any_of(cases: Vec<Vec<Value>>) -> Option<Value> {
     Ways::AnyOf(cases.into_iter().map(all_of).collect()).into_schema()
+}
+
+/// Unlike `concat`, it copies no schema.
+fn join(lists: [Vec<Value>; 2]) -> Vec<Value> {
+    lists.into_iter().flatten().collect()
 }
 
 /// A case for each choice of the properties that others depend on.
@@ -96,17 +103,17 @@ fn dependencies<'a>(facts: &Facts<'a>, found: &'a Value) -> Option<Value> {
             let names = || names.iter().filter_map(Value::as_str);
             if !is_possible(key) || needs.is_array() && names().all(|name| required.contains(&name))
             {
-                next.push(case.clone());
+                next.push(case);
                 continue;
             }
             let copy = || case.iter().map(|part| budget.copy(part)).collect::<Option<Vec<_>>>();
             if !required.contains(&key.as_str()) {
-                next.push([copy()?, vec![json!({"properties": {key: false}})]].concat());
+                next.push(join([copy()?, vec![json!({"properties": {key: false}})]]));
             }
             if names().all(is_possible) {
                 let present: Vec<_> = names().chain([key.as_str()]).collect();
                 let schema = if needs.is_array() { true.into() } else { budget.copy(needs)? };
-                next.push([case.clone(), vec![json!({"required": present}), schema]].concat());
+                next.push(join([case, vec![json!({"required": present}), schema]]));
             }
         }
         // The first case has the fewest properties and the last the most, so each stays possible.
@@ -161,11 +168,11 @@ fn cases<'a>(facts: &Facts<'a>, conditions: &'a [Value]) -> Option<Vec<Vec<Value
             let fails = avoid(&known, test).into_schema();
             if passes {
                 let before = case.iter().map(|part| budget.copy(part)).collect::<Option<_>>()?;
-                next.push([before, vec![budget.copy(test)?, present, outcome("then")?]].concat());
+                next.push(join([before, vec![budget.copy(test)?, present, outcome("then")?]]));
             }
             if let Some(fails) = fails {
                 budget.grow(|| fails.to_string().len())?;
-                next.push([case, vec![fails, outcome("else")?]].concat());
+                next.push(join([case, vec![fails, outcome("else")?]]));
             }
         }
         cases = Some(next).filter(|next| next.len() <= MAX_CASES)?;

@@ -2,6 +2,8 @@
 //!
 //! A value that takes any of the ways fails it for certain. Other values may fail it too.
 
+use std::rc::Rc;
+
 use serde_json::{Value, json};
 
 use super::automaton::Language;
@@ -58,15 +60,15 @@ fn search_all<'a>(
     depth: usize,
 ) -> Ways {
     // What was chosen against one schema often does for the next, or rules out some of its ways.
-    let mut branches: Vec<Vec<Value>> = vec![Vec::new()];
+    let mut branches: Vec<Vec<Rc<Value>>> = vec![Vec::new()];
     for schema in schemas {
         let (theirs, mut next) = (Facts::of(ours.document, [schema]), Vec::new());
         for branch in branches {
-            let ways = search(&ours.and(&branch), &theirs, depth);
+            let ways = search(&ours.and(branch.iter().map(Rc::as_ref)), &theirs, depth);
             match ways {
                 Ways::Disjoint => next.push(branch),
                 Ways::AnyOf(ways) => {
-                    next.extend(ways.into_iter().map(|way| [&branch[..], &[way]].concat()))
+                    next.extend(ways.into_iter().map(|way| [&branch[..], &[Rc::new(way)]].concat()))
                 }
             }
         }
@@ -76,9 +78,10 @@ fn search_all<'a>(
             break;
         }
     }
+    let joined = |branch: Vec<_>| all_of(branch.into_iter().map(Rc::unwrap_or_clone).collect());
     match branches.iter().any(Vec::is_empty) {
         true => Ways::Disjoint,
-        false => Ways::AnyOf(branches.into_iter().map(all_of).collect()),
+        false => Ways::AnyOf(branches.into_iter().map(joined).collect()),
     }
 }
 

@@ -87,7 +87,7 @@ pub(super) fn looks_around(pattern: &str) -> bool {
 }
 
 /// The look-aheads at the start of `pattern`, and then the rest, each as a pattern that must match
-/// (`true`) or must not.
+/// (`true`) or must not. Every text that passes them all matches `pattern`.
 pub(super) fn look_aheads(pattern: &str) -> Vec<(String, bool)> {
     let Some(mut rest) = pattern.strip_prefix('^') else { return vec![(pattern.into(), true)] };
     let mut parts = Vec::new();
@@ -103,17 +103,30 @@ pub(super) fn look_aheads(pattern: &str) -> Vec<(String, bool)> {
     parts
 }
 
+/// The same parts, if no other text matches. In `^(?!a)b|c`, the look-ahead does not apply to `c`.
+pub(super) fn exact_look_aheads(pattern: &str) -> Option<Vec<(String, bool)>> {
+    let parts = look_aheads(pattern);
+    (parts.len() == 1 || find_outside_groups(pattern, '|').is_none()).then_some(parts)
+}
+
 /// Where the group that starts `pattern` is closed.
 fn group_end(pattern: &str) -> Option<usize> {
+    find_outside_groups(pattern, ')')
+}
+
+/// The first `sign` after which no group or class is open.
+fn find_outside_groups(pattern: &str, sign: char) -> Option<usize> {
     let (mut depth, mut in_class, mut chars) = (0, false, pattern.char_indices());
     while let Some((at, next)) = chars.next() {
         match next {
             '\\' => _ = chars.next(),
             '[' | ']' => in_class = next == '[',
             '(' if !in_class => depth += 1,
-            ')' if !in_class && depth == 1 => return Some(at),
             ')' if !in_class => depth -= 1,
             _ => {}
+        }
+        if next == sign && depth == 0 && !in_class {
+            return Some(at);
         }
     }
     None

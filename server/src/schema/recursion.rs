@@ -15,7 +15,7 @@ const MAX_CHAIN: usize = 4;
 
 pub(super) fn unroll(root: &mut Value, budget: &Budget) -> Option<()> {
     let mut refers = HashMap::<String, HashSet<String>>::new();
-    walk(root, "", &mut |schema, at| {
+    walk(root, &mut |schema, at| {
         let pointer = schema["$ref"].as_str().and_then(|to| to.strip_prefix('#'));
         refers.entry(definition_of(at).into()).or_default().extend(pointer.map(String::from));
     });
@@ -49,12 +49,12 @@ pub(super) fn unroll(root: &mut Value, budget: &Budget) -> Option<()> {
         }
     };
     let mut unrolled = root.clone();
-    walk(&mut unrolled, "", &mut |schema, at| look(schema, definition_of(at), &mut pending));
+    walk(&mut unrolled, &mut |schema, at| look(schema, definition_of(at), &mut pending));
     while let Some((name, owner, mut own)) = pending.pop() {
         let is_joined = |at: &str| {
             at.split('/').skip(1).step_by(2).all(|key| ["allOf", "anyOf"].contains(&key))
         };
-        walk(&mut own, "", &mut |schema, at| {
+        walk(&mut own, &mut |schema, at| {
             if !is_joined(at) {
                 look(schema, &owner, &mut pending);
             }

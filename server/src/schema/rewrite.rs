@@ -27,7 +27,7 @@ pub(crate) fn rewrite(root: &mut Value, budget: &Budget) {
     normalize(root, budget);
     let (original, mut tags) = (root.clone(), Vec::new());
     let document = Document::new(&original, budget);
-    walk(root, "", &mut |schema, at| {
+    walk(root, &mut |schema, at| {
         if schema["not"] == json!({}) || schema["not"] == true {
             return *schema = false.into();
         }

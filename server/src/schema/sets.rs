@@ -12,7 +12,7 @@ const MAX_RANGE: i64 = 1024;
 
 pub(crate) fn has_sets(schema: &mut Value) -> bool {
     let mut found = false;
-    walk(schema, "", &mut |schema, _| found |= schema[MARK] == true);
+    walk(schema, &mut |schema, _| found |= schema[MARK] == true);
     found
 }
 
@@ -68,6 +68,8 @@ impl<'a> Place<'a> {
         for schema in &self.schemas {
             let bounds = schema["minimum"].as_i64().zip(schema["maximum"].as_i64());
             let range = bounds.filter(|&(least, most)| most.saturating_sub(least) < MAX_RANGE);
+            // Many ranges together are no short list.
+            let range = range.filter(|_| all.len() < MAX_RANGE as usize);
             let refers = ["$ref", "allOf", "anyOf"].iter().any(|&key| schema.get(key).is_some());
             match (values(schema), schema["type"].as_str(), range) {
                 (Some(values), ..) => all.extend_from_slice(values),

@@ -28,26 +28,37 @@ const MAX_CHAIN: usize = 16;
 
 /// Calls `visit` with the JSON pointer of each schema, and then with those of the schemas in it.
 /// The JSON parser's own limit bounds this recursion, and `visit` must bound what it adds.
-pub(super) fn walk(schema: &mut Value, at: &str, visit: &mut impl FnMut(&mut Value, &str)) {
+pub(super) fn walk(schema: &mut Value, visit: &mut impl FnMut(&mut Value, &str)) {
+    walk_from(schema, &mut String::new(), visit);
+}
+
+/// All share one pointer, so a long name is not copied for each schema below it.
+fn walk_from(schema: &mut Value, at: &mut String, visit: &mut impl FnMut(&mut Value, &str)) {
     if !schema.is_object() {
         return;
     }
     visit(schema, at);
+    let mut enter = |inner: &mut Value, path: &str| {
+        let before = at.len();
+        at.push_str(path);
+        walk_from(inner, at, visit);
+        at.truncate(before);
+    };
     for (keyword, value) in schema.as_object_mut().into_iter().flatten() {
         let is_unnamed = UNNAMED.contains(&keyword.as_str());
         match value {
             Value::Object(named) if NAMED.contains(&keyword.as_str()) => {
                 for (name, inner) in named {
                     let name = name.replace('~', "~0").replace('/', "~1");
-                    walk(inner, &format!("{at}/{keyword}/{name}"), visit);
+                    enter(inner, &format!("/{keyword}/{name}"));
                 }
             }
             Value::Array(list) if is_unnamed => {
                 for (index, inner) in list.iter_mut().enumerate() {
-                    walk(inner, &format!("{at}/{keyword}/{index}"), visit);
+                    enter(inner, &format!("/{keyword}/{index}"));
                 }
             }
-            inner if is_unnamed => walk(inner, &format!("{at}/{keyword}"), visit),
+            inner if is_unnamed => enter(inner, &format!("/{keyword}")),
             _ => {}
         }
     }
@@ -76,7 +87,7 @@ pub(crate) fn standalone(root: &Value, part: &Value) -> Value {
     let (mut parts, mut places, mut copies) = (vec![part], HashMap::new(), Vec::new());
     while let Some(&next) = parts.get(copies.len()) {
         let mut copy = without_definitions(next);
-        walk(&mut copy, "", &mut |schema, _| {
+        walk(&mut copy, &mut |schema, _| {
             let Some((pointer, target)) = target(root, schema) else { return };
             let place = *places.entry(pointer.to_owned()).or_insert_with(|| {
                 parts.push(target);

@@ -100,12 +100,11 @@ impl Types {
 
     /// Those that the keyword `type` of `schema` names. Tools are often written with loose names.
     pub(super) fn declared(schema: &Value) -> Self {
-        let named = |name: &Value| match name.as_str().map(str::to_ascii_lowercase).as_deref() {
-            Some("str") => JsonType::String.into(),
-            name => {
-                let kind = JsonType::ALL.into_iter().find(|kind| Some(kind.name()) == name);
-                kind.map(Self::from).unwrap_or_default()
-            }
+        let named = |name: &Value| {
+            let Some(name) = name.as_str() else { return Self::default() };
+            let name = if name.eq_ignore_ascii_case("str") { "string" } else { name };
+            let is_named = |kind: &JsonType| kind.name().eq_ignore_ascii_case(name);
+            JsonType::ALL.into_iter().find(is_named).map(Self::from).unwrap_or_default()
         };
         match &schema["type"] {
             Value::Array(names) => names.iter().take(MAX_STEPS).map(named).collect(),
