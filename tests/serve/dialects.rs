@@ -5,7 +5,7 @@ use terrace_server::ApiKeys;
 
 use crate::client::{Client, prompt, tiers, with};
 use crate::formats::{XML, parameters};
-use crate::process::Served;
+use crate::process::{Served, TINY};
 use crate::scripted::Setup;
 
 const MESSAGES: &str = "/v1/messages";
@@ -411,4 +411,38 @@ async fn a_prompt_that_asks_to_be_kept_outlasts_others_and_has_one_pin() {
     // Only the last turn of the first conversation still has a pin.
     server.post("/v1/kv/pin", with(longer, json!({"ttl_s": 0}))).await;
     held(5.0).await;
+}
+
+#[tokio::test]
+async fn the_formats_of_chat_completions_hold_on_the_other_routes_too() {
+    let server = Served::new(TINY);
+    let choice = json!({"structured_outputs": {"choice": ["yes"]}, "tools": null});
+    let reply = server.post(RESPONSES, response(choice.clone())).await;
+    assert_eq!(reply["output"][0]["content"][0]["text"], "yes");
+    assert_eq!(server.post(MESSAGES, message(choice)).await["content"][0]["text"], "yes");
+    let object = json!({"type": "json_object"});
+    let both = response(json!({"response_format": object, "text": {"format": object}}));
+    assert_eq!(server.refused(400, RESPONSES, both).await["param"], "text.format");
+    let stored = format!("{RESPONSES}/{}", reply["id"].as_str().unwrap());
+    assert_eq!(server.get(&format!("{stored}?stream=false")).await.status(), 200);
+    assert_eq!(server.get(&format!("{stored}?stream=true")).await.status(), 400);
+}
+
+#[tokio::test]
+async fn a_long_namespace_is_not_repeated_for_each_of_its_tools() {
+    let server = Served::new(TINY);
+    let members = vec![json!({"type": "function", "name": "f"}); 4000];
+    let tools = json!([{"type": "namespace", "name": "n".repeat(100_000), "tools": members}]);
+    let input = json!([{"type": "tool_search_output", "call_id": "1", "tools": tools}]);
+    let error = server.refused(400, RESPONSES, json!({"input": input})).await;
+    assert_eq!(error["param"], "input[0].tools[0].tools[0].name");
+    assert!(server.peak_mib().is_none_or(|peak| peak < 300));
+}
+
+#[tokio::test]
+async fn a_free_tool_past_the_limits_of_a_schema_is_called_without_its_types() {
+    let schema = with(parameters(), json!({"not": {"$ref": "k".repeat(1025)}}));
+    let body = message(json!({"tools": [{"name": "f", "input_schema": schema}]}));
+    let reply = calling().await.post(MESSAGES, body).await;
+    assert_eq!(reply["content"][2]["input"], json!({"city": 12, "days": [1, 2]}));
 }

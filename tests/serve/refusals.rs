@@ -129,3 +129,22 @@ async fn a_huge_prompt_is_refused_after_its_first_part_and_so_are_too_many_logpr
     let body = json!({"prompt": "?", "n": 2, "logprobs": 20, "max_tokens": 100_000});
     assert_eq!(client.refused(400, COMPLETIONS, body).await["param"], "logprobs");
 }
+
+#[tokio::test]
+async fn a_common_mistake_is_explained_in_the_terms_of_the_client() {
+    let client = saying(b"a").await;
+    let flat = json!([{"type": "function", "name": "f"}]);
+    for (status, path, more, words) in [
+        (400, CHAT, json!({"max_tokens": 1.5}), "expected a whole number"),
+        (400, CHAT, json!({"temperature": "hot"}), "expected a number"),
+        (400, CHAT, json!({"messages": {}}), "must be a list, not an object"),
+        (400, CHAT, json!({"response_format": "json"}), "expected an object"),
+        (400, CHAT, json!({"tools": flat}), "`tools[0].function`: is missing"),
+        (404, "/chat/completions", json!({}), "add /v1"),
+        (404, "/v1/v1/messages", json!({}), "take /v1 off"),
+    ] {
+        let body = with(json!({"messages": [{"role": "user", "content": "?"}]}), more);
+        let error = client.refused(status, path, body).await;
+        assert!(error["message"].as_str().unwrap().contains(words), "{error}");
+    }
+}

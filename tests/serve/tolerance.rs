@@ -125,6 +125,9 @@ async fn the_schemas_of_pydantic_and_zod_are_enforced() {
 async fn a_refusal_names_the_property_and_the_keyword() {
     let client = saying(None, "a").await;
     let object = |v| json!({"type": "object", "properties": {"v": v}});
+    let three = json!({"a": {}, "b": {}, "c": {}});
+    let seven: Value = (0..7).map(|digit| (digit.to_string(), json!({}))).collect();
+    let lengths: Value = (0..513).map(|least| json!({"minLength": least})).collect();
     let behind = object(json!({"type": "string", "pattern": "a(?<!b)"}));
     let call = json!({"tools": [tool("f", behind.clone())], "tool_choice": "required", "response_format": null});
     for (body, keyword) in [
@@ -132,8 +135,26 @@ async fn a_refusal_names_the_property_and_the_keyword() {
         (with(held_to(json!({})), call), "pattern"),
         (held_to(object(json!({"oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}))), "oneOf"),
         (held_to(object(json!({"type": "string", "not": {"format": "date"}}))), "not"),
+        (held_to(object(json!({"type": ["str", "null"]}))), "type"),
+        (held_to(object(json!({"properties": three, "maxProperties": 2}))), "maxProperties"),
+        (held_to(object(json!({"patternProperties": seven}))), "patternProperties"),
+        (held_to(object(json!({"contains": {}, "minContains": 1025}))), "contains"),
+        (held_to(object(json!({"oneOf": lengths}))), "oneOf"),
     ] {
         let message = client.refused(400, CHAT, body).await["message"].to_string();
         assert!(message.contains(&format!("`{keyword}` of the property `v`")), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn numbers_and_flags_may_be_spelled_as_vllm_takes_them() {
+    let client = saying(None, "ab1cd").await;
+    for (more, text) in [
+        (json!({"max_tokens": 2.0, "model": ""}), "ab"),
+        (json!({"max_tokens": "3", "temperature": "0.5", "stream": "false"}), "ab1"),
+        (json!({"max_tokens": 5, "stop": "1"}), "ab"),
+    ] {
+        let reply = client.complete(with(json!({"prompt": "?"}), more)).await;
+        assert_eq!(reply["choices"][0]["text"], text);
     }
 }

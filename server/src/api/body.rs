@@ -44,8 +44,8 @@ pub(super) async fn parse_and_hold<T: Send + 'static>(
     let parsed = lanes.run(bytes.len(), move || {
         let mut fields = Fields::parse(&bytes, tenant)?;
         drop(bytes);
-        match fields.take::<String>("model")? {
-            Some(model) if !app.serves(&model) => Err(ApiError::unknown_model(&model, &app.model)),
+        match fields.take::<String>("model")?.filter(|model| !model.is_empty()) {
+            Some(model) if !app.serves(&model) => Err(ApiError::unknown_model(&model, app.names())),
             _ => Ok((parse(&app, &mut fields)?, held)),
         }
     });

@@ -38,8 +38,9 @@ impl ApiError {
         }
     }
 
-    pub(super) fn unknown_model(asked: &str, served: &str) -> Self {
-        let problem = format!("this server has only `{served}`, not `{asked}`");
+    pub(super) fn unknown_model(asked: &str, served: impl Iterator<Item = impl Display>) -> Self {
+        let served: Vec<_> = served.map(|name| format!("`{name}`")).collect();
+        let problem = format!("this server has only {}, not `{asked}`", served.join(" and "));
         Self::invalid("model", problem)
             .with_status(StatusCode::NOT_FOUND)
             .with_code("model_not_found")

@@ -21,6 +21,8 @@ use super::surrogates;
 
 /// The most JSON values in a body, beside its token ids.
 const MAX_VALUES: usize = 250_000;
+/// The longest string that may stand for a number.
+const MAX_SCALAR_BYTES: usize = 32;
 /// The fields that may hold token ids. They are kept as text until they are taken.
 const RAW_FIELDS: [&str; 2] = ["prompt", "tokens"];
 
@@ -65,7 +67,11 @@ impl Fields {
     pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<Option<T>> {
         match self.raw_slot(name) {
             Some(slot) => slot.take().map_or(Ok(None), |raw| convert_raw(name, &raw)),
-            None => self.parsed.swap_remove(name).map_or(Ok(None), |value| convert(name, value)),
+            None => self.parsed.swap_remove(name).map_or(Ok(None), |value| {
+                let meant = respelled(&value);
+                let again = |error| meant.and_then(|meant| convert(name, meant).ok()).ok_or(error);
+                convert(name, value).or_else(again)
+            }),
         }
     }
 
@@ -131,6 +137,39 @@ impl Fields {
     }
 }
 
+/// What a client means by `100.0`, `"0.5"` or `"true"` in a field of another type, as in vLLM.
+fn respelled(value: &Value) -> Option<Value> {
+    match value {
+        Value::String(text) if text.len() <= MAX_SCALAR_BYTES => {
+            text.parse().ok().filter(|meant: &Value| meant.is_number() || meant.is_boolean())
+        }
+        Value::Number(number) if number.is_f64() => {
+            number.as_f64()?.to_string().parse::<i64>().ok().map(Value::from)
+        }
+        _ => None,
+    }
+}
+
+/// An error of serde, with the words of JSON in place of Rust's types.
+fn in_json_terms(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let Some((found, expected)) = text.rsplit_once(", expected ") else { return text };
+    let expected = match expected {
+        "usize" | "u32" | "u64" => "a whole number that is not negative",
+        "i32" | "i64" | "i128" => "a whole number",
+        "f32" | "f64" => "a number",
+        "a sequence" => "a list",
+        other if other == "a map" || other.starts_with("struct ") => "an object",
+        other => other,
+    };
+    match found {
+        "invalid type: null" => format!("is missing or null, and must be {expected}"),
+        "invalid type: map" => format!("must be {expected}, not an object"),
+        "invalid type: sequence" => format!("must be {expected}, not a list"),
+        _ => format!("{found}, expected {expected}"),
+    }
+}
+
 /// Converts the value of the field `name`. An error names the path to what is wrong inside it.
 pub(super) fn convert<T: DeserializeOwned>(name: &str, value: Value) -> ApiResult<T> {
     serde_path_to_error::deserialize(value).map_err(|error| {
@@ -139,7 +178,7 @@ pub(super) fn convert<T: DeserializeOwned>(name: &str, value: Value) -> ApiResul
             path if path.starts_with('[') => path,
             path => format!(".{path}"),
         };
-        ApiError::invalid(&format!("{name}{path}"), error.inner())
+        ApiError::invalid(&format!("{name}{path}"), in_json_terms(error.inner()))
     })
 }
 

@@ -106,10 +106,22 @@ impl Server {
     }
 }
 
+/// OpenAI's clients want `/v1` in their base URL, and Anthropic's add it themselves.
+fn base_url_advice(path: &str) -> &'static str {
+    match path {
+        "/chat/completions" | "/completions" | "/responses" | "/models" => {
+            "; add /v1 to the client's base URL"
+        }
+        _ if path.starts_with("/v1/v1/") => "; take /v1 off the client's base URL",
+        _ => "",
+    }
+}
+
 fn router(app: Arc<App>) -> Router {
     let unknown = |status| {
         move |method: Method, uri: Uri| async move {
-            ApiError::new(status, format!("there is no route {method} {}", uri.path()))
+            let (path, advice) = (uri.path(), base_url_advice(uri.path()));
+            ApiError::new(status, format!("there is no route {method} {path}{advice}"))
         }
     };
     Router::new()

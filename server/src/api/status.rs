@@ -29,7 +29,7 @@ pub(super) async fn model(
     let Path(name) = name.map_err(|error| ApiError::invalid("model", error))?;
     match app.serves(&name) {
         true => Ok(Json(card(&app, &name))),
-        false => Err(ApiError::unknown_model(&name, &app.model)),
+        false => Err(ApiError::unknown_model(&name, app.names())),
     }
 }
 

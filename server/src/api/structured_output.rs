@@ -58,11 +58,22 @@ pub(super) fn take(fields: &mut Fields) -> ApiResult<Option<(String, StructuredO
     }
 }
 
-/// The same from a format of the Responses or the Messages API, which has its schema in itself.
-pub(super) fn from_format(
+/// The same for the Responses or the Messages API, which have their own `format` in the field `name`.
+pub(super) fn take_with_format(
+    fields: &mut Fields,
     name: &str,
-    mut format: Value,
+    format: Value,
 ) -> ApiResult<Option<(String, StructuredOutput)>> {
+    match (from_format(name, format)?, take(fields)?) {
+        (Some(_), Some((other, _))) => {
+            Err(ApiError::invalid(name, format!("cannot be used with `{other}`")))
+        }
+        (own, other) => Ok(own.or(other)),
+    }
+}
+
+/// Such a format has its schema in itself.
+fn from_format(name: &str, mut format: Value) -> ApiResult<Option<(String, StructuredOutput)>> {
     let Value::Object(format) = &mut format else {
         return convert::<Option<Map<_, _>>>(name, format).map(|_| None);
     };

@@ -9,7 +9,7 @@ use crate::chat::is_name_char;
 use crate::frontend::{Tool, ToolChoice, Tools};
 
 const MAX_TOOLS: usize = 1024;
-const MAX_NAME_BYTES: usize = 128;
+pub(super) const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Deserialize)]
 struct ToolFunction {

@@ -73,8 +73,8 @@ pub(super) fn take(
         effort = if is_on { effort } else { Some(Effort::None) };
     }
     let output = match fields.take("output_format")? {
-        Some(older) => structured_output::from_format("output_format", older)?,
-        None => structured_output::from_format("output_config.format", format)?,
+        Some(older) => structured_output::take_with_format(fields, "output_format", older)?,
+        None => structured_output::take_with_format(fields, "output_config.format", format)?,
     };
     let conversation = Conversation {
         field: "messages",

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
+use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
@@ -61,8 +62,13 @@ fn id_in(path: Id) -> ApiResult<String> {
 pub(super) async fn retrieve(
     State(app): State<Arc<App>>,
     Extension(tenant): Extension<Tenant>,
+    uri: Uri,
     id: Id,
 ) -> ApiResult<Response> {
+    // A client that reads events would find none in the JSON, and report no error.
+    if uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
+        return Err(ApiError::invalid("stream", "a stored response cannot be streamed"));
+    }
     let stored = app.responses.get(tenant, "response_id", &id_in(id)?)?;
     Ok(reply::from_store(&stored).into_response())
 }

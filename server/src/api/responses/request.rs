@@ -65,8 +65,8 @@ pub(super) fn take(
         end: PromptEnd::NewAnswer,
         add_special_tokens: false,
     };
-    let output =
-        structured_output::from_format("text.format", take_part(fields, "text", "format")?)?;
+    let format = take_part(fields, "text", "format")?;
+    let output = structured_output::take_with_format(fields, "text.format", format)?;
     let included: Vec<String> = fields.take("include")?.unwrap_or_default();
     if included.iter().any(|part| part.ends_with("logprobs")) {
         return Err(ApiError::invalid("include", "only the completion routes give logprobs"));

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::custom;
 use crate::api::error::{ApiError, ApiResult};
 use crate::api::fields::{Fields, convert};
-use crate::api::tools::{self, ToolList};
+use crate::api::tools::{self, MAX_NAME_BYTES, ToolList};
 use crate::frontend::Tools;
 
 /// The function that stands for a `tool_search` which the client runs.
@@ -115,6 +115,8 @@ impl Offer {
 /// What the model is told of a search: the tools that it now has.
 pub(super) fn found(tools: &[Value]) -> String {
     let names = |tool: &Value| match (tool["name"].as_str(), tool["tools"].as_array()) {
+        // It is refused when the tools are added, and would be repeated for each member here.
+        (Some(name), _) if name.len() > MAX_NAME_BYTES => Vec::new(),
         (namespace, Some(members)) => {
             let names = members.iter().filter_map(|member| member["name"].as_str());
             names.map(|name| qualified(namespace, name)).collect()
