@@ -13,7 +13,7 @@ from pathlib import Path
 from running import output, report, serving
 
 STRATEGIES = {
-    "device-only": "",
+    "device-only": "--kv-host 0",
     "host-after-reuse": "--kv-host {size} --kv-write reuse",
     "host": "--kv-host {size}",
 }

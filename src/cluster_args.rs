@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use terrace_kvcache::{Eviction, LoadPolicy, Policy, Size, WritePolicy};
+use terrace_kvcache::{Eviction, HostSize, LoadPolicy, Policy, Size, WritePolicy};
 use terrace_scheduler::{Handoff, Prefetch, Role, Routing, Strategy};
 
 use crate::engine_args::count;
@@ -21,10 +21,10 @@ pub(crate) struct ClusterArgs {
     /// Workers that decode what those have prefilled
     #[arg(long, value_name = "N", value_parser = count(1..=MAX_WORKERS), requires = "prefill_workers")]
     pub(crate) decode_workers: Option<usize>,
-    /// Each worker's KV cache in host memory
-    #[arg(long, value_name = "SIZE", default_value = "0")]
-    pub(crate) kv_host: Size,
-    /// The part of its device pool that each worker lends to the others
+    /// Each worker's KV cache in host memory; auto takes a third of what is free, up to four times the device pool [default: auto on a real GPU, else 0]
+    #[arg(long, value_name = "SIZE|auto")]
+    pub(crate) kv_host: Option<HostSize>,
+    /// The part of its device pool that each worker lends to the others while it can spare it
     #[arg(long, value_name = "SIZE", default_value = "0")]
     pub(crate) kv_remote: Size,
     /// Each worker's KV cache on disk

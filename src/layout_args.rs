@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use terrace_hub::{Parts, at_revision, locate};
+use terrace_kvcache::HostSize;
 use terrace_spec::{ModelSpec, Purpose};
 use terrace_timing::links::{NetworkKind, Transport, Wiring};
 use terrace_timing::{Options, PoolOptions, Pools, Profile, Stack};
@@ -112,7 +113,8 @@ impl LayoutArgs {
             max_model_len: model.max_model_len,
             block_size: model.block_size,
             kv_device: model.kv_device,
-            kv_host: Some(cluster.kv_host),
+            kv_host: cluster.kv_host.and_then(HostSize::fixed),
+            auto_host: cluster.kv_host == Some(HostSize::Auto),
             kv_remote: Some(cluster.kv_remote),
             kv_disk: Some(cluster.kv_disk),
             memory_share: self.gpu_memory_utilization,

@@ -85,6 +85,11 @@ impl CacheGroups {
         [usize::from(self.full) * rows, self.tail(rows).len() * self.window_width, state]
     }
 
+    /// The size of that whole set.
+    pub fn resume_len(&self, rows: usize) -> usize {
+        self.resume_blocks(rows).iter().sum()
+    }
+
     /// The most blocks that a request of this many rows holds, if it computes `at_once` of them in
     /// one step.
     pub fn peak_blocks(&self, rows: usize, at_once: usize) -> usize {

@@ -23,8 +23,8 @@ impl Lenders {
         let mut first = 0;
         for Run { ids, .. } in self.0.iter().filter(|run| run.lender == lender) {
             let kept = blocks.saturating_sub(first).min(ids.len() as u32);
-            pool.withdraw(ids.clone());
-            pool.restore(ids.start..ids.start + kept);
+            pool.withdraw(ids.clone().map(BlockId));
+            pool.restore((ids.start..ids.start + kept).rev().map(BlockId));
             first += ids.len() as u32;
         }
         if blocks > first {

@@ -11,6 +11,7 @@ mod lenders;
 mod owner;
 mod policy;
 mod pool;
+mod reuse;
 mod size;
 mod stats;
 pub mod store;
@@ -19,15 +20,16 @@ mod transfer;
 
 pub use block_hash::{BlockHash, BlockHasher, Namespace, TokenId};
 pub use cache::{
-    Admission, Cache, HoldId, JobId, Landed, Origin, OverQuota, Prefetching, Quota, RankTiers,
-    Resume, share_rows,
+    Admission, Cache, HoldId, JobId, Landed, Need, Origin, OverQuota, Paused, Prefetching,
+    Presence, Quota, RankTiers, Residency, Resume, share_rows,
 };
-pub use cache::{Presence, Residency};
+pub use cost::ComputeTime;
 pub use groups::CacheGroups;
 pub use owner::{Owner, Selection};
 pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};
-pub use pool::{BlockId, Occupancy, Oracle};
-pub use size::{Bytes, Size, SizeError};
+pub use pool::{BlockId, Occupancy};
+pub use reuse::{NextUse, Oracle, TurnId};
+pub use size::{Bytes, HostSize, Size, SizeError};
 pub use stats::{CacheStats, TierStats, Traffic};
 pub use tier::{PerTier, Tier};
 pub use transfer::{BlockCopy, DiskChange, PeerId, Place, Purpose, RankId, Transfer, TransferId};

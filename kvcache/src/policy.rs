@@ -5,21 +5,22 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 pub enum Eviction {
-    /// The least recently used
+    /// The one that is expected to save the least time, from how conversations have come back
     #[default]
+    #[cfg_attr(feature = "clap", value(alias = "frequency"))]
+    Predictive,
+    /// The least recently used
     Lru,
-    /// Blocks that were never reused go first, so that a scan cannot flush the others
-    Frequency,
 }
 
 /// When a block is copied to the tiers below the device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 pub enum WritePolicy {
-    /// To every tier, once its prompt or its answer is computed
+    /// To every tier that has room, once it is computed, and else as `back`
     #[default]
     Through,
-    /// To the next tier, just before it is evicted; the tiers' sizes add up
+    /// To the next tier, just before it is evicted
     Back,
     /// To every tier, once a second request has used it
     Reuse,
@@ -29,7 +30,7 @@ pub enum WritePolicy {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 pub enum LoadPolicy {
-    /// While moving a block is measured to be quicker than computing it
+    /// If that is sooner than computing it, behind the copies that are under way
     #[default]
     Cheaper,
     /// Whatever it costs

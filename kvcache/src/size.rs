@@ -43,6 +43,44 @@ impl Size {
     }
 }
 
+/// The capacity of a host pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostSize {
+    /// As [`HostSize::auto`] gives it.
+    Auto,
+    /// As given.
+    Fixed(Size),
+}
+
+impl HostSize {
+    /// The size for a worker that has this much `free` memory, and this large a `device` pool.
+    ///
+    /// The pool is pinned, so it leaves room for two more servers that start at the same time. Pinning
+    /// delays the start, which a pool of many times the device's size seldom repays.
+    pub fn auto(free: Bytes, device: Bytes) -> Bytes {
+        Bytes((free.0 / 3).min(device.0.saturating_mul(4)))
+    }
+
+    /// The size, unless it is automatic.
+    pub fn fixed(self) -> Option<Size> {
+        match self {
+            Self::Auto => None,
+            Self::Fixed(size) => Some(size),
+        }
+    }
+}
+
+impl FromStr for HostSize {
+    type Err = SizeError;
+
+    fn from_str(text: &str) -> Result<Self, SizeError> {
+        match text.trim().eq_ignore_ascii_case("auto") {
+            true => Ok(Self::Auto),
+            false => text.parse().map(Self::Fixed),
+        }
+    }
+}
+
 /// Text that is not a [`Size`].
 #[derive(Debug, thiserror::Error)]
 #[error("`{0}` is not a size; write 0, or a number with a unit, such as 512MiB, 200GB or 30000tok")]

@@ -10,8 +10,9 @@ use crate::expected::{ExpectedHits, Frame};
 use crate::hints::Hints;
 use crate::report::{Outcome, Report, Tally, Targets};
 use crate::schedule::Schedule;
+use crate::timetable::Timetable;
 use crate::window::Window;
-use crate::workload::Workload;
+use crate::workload::{Due, Workload};
 
 /// A hint to send now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,6 +33,7 @@ pub struct Driver<'a> {
     expected: ExpectedHits,
     pub(crate) tally: Tally,
     sent: usize,
+    just_queued: Vec<Due>,
     /// Whether the cap on requests in flight held one back in the window.
     was_capped: bool,
     is_interrupted: bool,
@@ -57,6 +59,7 @@ impl<'a> Driver<'a> {
             expected: ExpectedHits::new(workload.trace(), block_size, frame),
             tally,
             sent: 0,
+            just_queued: Vec::new(),
             was_capped: false,
             is_interrupted: false,
         }
@@ -65,6 +68,16 @@ impl<'a> Driver<'a> {
     /// The measured window, as far as it is known.
     pub fn window(&self) -> Window {
         self.schedule.window()
+    }
+
+    /// The expected times of all requests, for a run at time zero.
+    pub fn timetable(&self) -> Timetable {
+        Timetable::new(self.workload, &self.schedule)
+    }
+
+    /// The requests whose times became known at the last [`end`](Self::end).
+    pub fn just_queued(&self) -> &[Due] {
+        &self.just_queued
     }
 
     /// The requests that were sent and have not ended.
@@ -127,9 +140,11 @@ impl<'a> Driver<'a> {
         let (now, window) = (outcome.end, self.window());
         self.was_capped |= window.contains(now) && self.schedule.is_held_back(now);
         self.tally.record(outcome);
+        self.just_queued.clear();
         let ended_pass =
             self.schedule.finished(outcome.request, (now, outcome.failure.is_some()), |due| {
                 self.hints.iter_mut().for_each(|hints| hints.expect(due, now));
+                self.just_queued.push(due);
             });
         if self.window() != window {
             self.move_window();

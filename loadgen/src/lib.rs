@@ -17,6 +17,7 @@ pub mod report;
 mod schedule;
 pub mod stages;
 pub mod sweep;
+pub mod timetable;
 mod turns;
 pub mod window;
 pub mod workload;

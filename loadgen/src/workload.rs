@@ -122,11 +122,6 @@ impl Workload {
         Self { trace: self.trace.without_prefixes(), ..self }
     }
 
-    /// The same, with a window that lasts `factor` times as long.
-    pub fn lengthened(self, factor: u32) -> Self {
-        Self { duration: self.duration.map(|duration| duration * factor), ..self }
-    }
-
     /// What had to be changed in the trace. These belong in the report.
     pub fn warnings(&self) -> &[String] {
         &self.warnings

@@ -7,7 +7,6 @@ mod backend;
 mod batch;
 mod block_tables;
 mod config;
-mod conversations;
 mod event;
 mod hint;
 mod kv_transfer;

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use terrace_kvcache::{BlockHash, BlockId, Cache, Owner, RankId};
+use terrace_kvcache::{BlockHash, BlockId, Cache, Owner, RankId, TurnId};
 
 use self::trial::Trial;
 use crate::{BlockTables, Limits, StateCheckpoint};
@@ -31,6 +31,7 @@ pub(crate) struct DevicePool<'a> {
 pub(crate) struct RequestBlocks {
     tables: Arc<BlockTables>,
     owner: Owner,
+    turn: TurnId,
     /// The rows of a hybrid model that it started with, or is loading.
     resumed: usize,
     /// The cached state after those rows, until a step has read it.
@@ -77,8 +78,8 @@ impl RequestBlocks {
     }
 
     /// Says whose they are, also for those that came without an owner.
-    pub(crate) fn set_owner(&mut self, owner: Owner, pool: &mut DevicePool) {
-        self.owner = owner;
+    pub(crate) fn set_owner(&mut self, owner: Owner, turn: TurnId, pool: &mut DevicePool) {
+        (self.owner, self.turn) = (owner, turn);
         if owner != Owner::default() {
             self.holdings().for_each(|blocks| pool.cache.set_owner(pool.rank, blocks, owner));
         }
@@ -219,8 +220,10 @@ impl RequestBlocks {
         let (first, start) = (groups.tail(rows.end).start, self.tables.window_start);
         if groups.window_width > 0 && first > start {
             let (tables, gone) = (Arc::make_mut(&mut self.tables), first - start);
-            pool.cache
-                .release(pool.rank, tables.window.drain(..gone * groups.window_width).as_slice());
+            let gone = tables.window.drain(..gone * groups.window_width);
+            pool.cache.tag_ending(pool.rank, self.turn, first, gone.as_slice());
+            pool.cache.release(pool.rank, gone.as_slice());
+            drop(gone);
             tables.window_start = first;
         }
         self.count() < before
@@ -233,6 +236,7 @@ impl RequestBlocks {
         if groups.is_hybrid() && has_state && (self.resumed + 1..=hashes.len()).contains(&rows) {
             self.keep(&hashes[..rows], &self.next_checkpoint, pool);
         }
+        pool.cache.tag_rows(pool.rank, self.turn, &self.tables.full);
         self.holdings().for_each(|blocks| pool.cache.release(pool.rank, blocks));
         *self = Self::default();
     }
@@ -246,7 +250,7 @@ impl RequestBlocks {
             pool.cache.publish(pool.rank, block, hash, self.owner);
         }
         let [full, ..] = pool.limits.groups.resume_blocks(rows.len());
-        pool.cache.keep_resume_set(pool.rank, rows, &self.tables.full[..full]);
+        pool.cache.keep_resume_set((pool.rank, self.turn), rows, &self.tables.full[..full]);
     }
 
     fn publish(&self, rows: Range<usize>, hashes: &[BlockHash], pool: &mut DevicePool) {
@@ -297,8 +301,7 @@ impl HybridStart {
         let saves = !planned.is_empty() || answer_from.is_some();
         let checkpoint = usize::from(saves) * groups.state_blocks;
         // Window blocks for one step, or for as many rows as a request that is alone can have.
-        let others =
-            groups.resume_blocks(resumed).iter().sum::<usize>() + full + groups.state_blocks;
+        let others = groups.resume_len(resumed) + full + groups.state_blocks;
         let room = (limits.device_blocks as usize).saturating_sub(others + checkpoint);
         let at_once = rows.min(limits.step_rows()).min(room / groups.window_width.max(1)).max(1);
         let new_blocks = [full, at_once * groups.window_width, groups.state_blocks, checkpoint];

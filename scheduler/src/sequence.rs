@@ -9,7 +9,7 @@ mod draft;
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{BlockHash, BlockId, JobId, Origin, PeerId, PerTier};
+use terrace_kvcache::{BlockHash, BlockId, JobId, Origin, PeerId, PerTier, TurnId};
 
 use self::draft::Drafting;
 use crate::kv_transfer::KvTransfer;
@@ -35,6 +35,8 @@ enum Mask {
 pub(crate) struct Sequence {
     pub(crate) id: RequestId,
     pub(crate) parent: Option<RequestId>,
+    /// What the cache knows its request by.
+    pub(crate) turn: TurnId,
     content: Content,
     sampling: Arc<Sampling>,
     stopping: Stopping,
@@ -92,6 +94,7 @@ impl Sequence {
         Self {
             id,
             parent,
+            turn: TurnId::default(),
             mask,
             next_logprob: if sampling.prompt_logprobs.is_some() { 0 } else { prompt_len - 1 },
             content,
@@ -246,7 +249,7 @@ impl Sequence {
 
     /// Begins to run with these blocks.
     pub(crate) fn start(&mut self, mut blocks: RequestBlocks, pool: &mut DevicePool) {
-        blocks.set_owner(self.content.owner(), pool);
+        blocks.set_owner(self.content.owner(), self.turn, pool);
         (self.blocks, self.peer_offer) = (blocks, None);
     }
 
@@ -269,8 +272,10 @@ impl Sequence {
     /// model go with their resume sets instead.
     pub(crate) fn write_through(&mut self, pool: &mut DevicePool) {
         let full = (self.computed / pool.limits.block_size).min(self.block_hashes().len());
-        if full > std::mem::replace(&mut self.written, full) && !pool.limits.groups.is_hybrid() {
+        let is_due = !pool.limits.groups.is_hybrid() && pool.cache.has_tiers(pool.rank);
+        if full > std::mem::replace(&mut self.written, full) && is_due {
             let (hashes, blocks) = (self.block_hashes(), &self.blocks.tables().full);
+            pool.cache.tag_rows(pool.rank, self.turn, blocks);
             pool.cache.write_through(pool.rank, &hashes[..full], &blocks[..full], full);
         }
     }
@@ -291,7 +296,8 @@ impl Sequence {
         // A client that sends the answer back in other tokens needs the end of the prompt, which
         // would otherwise be evicted as if it were as old as the answer is long.
         if pool.limits.groups.is_hybrid() && self.has_passed_prompt_end(pool.limits) {
-            pool.cache.keep_resume_set(pool.rank, &hashes[..self.prompt_end(pool.limits)], &[]);
+            let prompt = &hashes[..self.prompt_end(pool.limits)];
+            pool.cache.keep_resume_set((pool.rank, self.turn), prompt, &[]);
         }
         self.blocks.release(rows, hashes, pool);
         (self.computed, self.scheduled) = (0, 0);

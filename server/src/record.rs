@@ -22,18 +22,18 @@ impl Recording {
         Ok(Self { recorder: Recorder::create(path, block_size)?, path: path.to_owned() })
     }
 
-    /// Adds a line for each of the answers to one prompt, given their lengths. A full disk ends
-    /// the recording and not the service.
+    /// Adds a line for each of the answers to one prompt, given their lengths and whether they
+    /// called a tool. A full disk ends the recording and not the service.
     pub(crate) fn add(
         &self,
         arrived: Instant,
         prompt: &[TokenId],
         cache_salt: Option<&str>,
-        answers: impl Iterator<Item = usize>,
+        answers: impl Iterator<Item = (usize, bool)>,
     ) {
         let arrival = self.recorder.arrive(arrived, prompt, cache_salt);
-        for tokens in answers {
-            if let Err(error) = self.recorder.finish(&arrival, tokens as u32) {
+        for (tokens, calls_tool) in answers {
+            if let Err(error) = self.recorder.finish(&arrival, tokens as u32, calls_tool) {
                 tracing::error!("recording to {} has stopped: {error}", self.path.display());
             }
         }

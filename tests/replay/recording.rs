@@ -50,6 +50,20 @@ fn a_recording_keeps_the_time_between_arrivals() {
     assert!((0.3..run["duration_s"].as_f64().unwrap()).contains(&recorded_s), "{recorded_s}");
 }
 
+#[test]
+fn a_replay_tells_the_server_which_answers_called_a_tool() {
+    let desk = Desk::new();
+    let server = desk.serve("--record recording");
+    desk.write("turns.csv", "in,out,why\n8,1,tool_use\n9,1,end_turn\n10,1,Tool_Calls\n");
+    let columns = "--columns input=in,output=out,finish=why";
+    desk.json(&format!("replay turns.csv {columns} --concurrency 1 --url {}", server.url));
+    drop(server);
+    desk.run("trace convert recording -o again");
+    let reasons: Vec<_> =
+        desk.lines("again")[1..].iter().map(|it| it["finish_reason"].clone()).collect();
+    assert_eq!(reasons, [json!("tool_calls"), Value::Null, json!("tool_calls")]);
+}
+
 #[tokio::test]
 async fn each_answer_has_a_line_of_numbers_and_salts_keep_prompts_apart() {
     let desk = Desk::new();

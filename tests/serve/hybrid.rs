@@ -20,9 +20,11 @@ const KEPT: u64 = 320;
 fn serve(name: &str, flags: &str) -> Served {
     let backend = std::env::var("TERRACE_TEST_BACKEND").unwrap_or("cpu".into());
     let device = if flags.contains("--kv-device") { "" } else { "--kv-device 1024tok" };
+    let host = if flags.contains("--kv-host") { "" } else { "--kv-host 0" };
+    let budget = if flags.contains("batched-tokens") { "" } else { "--max-num-batched-tokens 96" };
     Served::new(&format!(
         "{} --tokenizer {TINY} --backend {backend} --threads 1 --kv-load always \
-         --max-num-batched-tokens 96 {device} {flags}",
+         {budget} {device} {host} {flags}",
         fixture(name).display()
     ))
 }
@@ -36,9 +38,22 @@ fn prompt(seed: u64, len: usize) -> Vec<u64> {
     crate::client::prompt(seed, len).into_iter().map(|token| token % 256).collect()
 }
 
+fn is_cpu() -> bool {
+    std::env::var_os("TERRACE_TEST_BACKEND").is_none()
+}
+
 /// A server that has never seen a prompt gives the same tokens, with the same logprobs to within
 /// rounding. On a CPU that is far less than 0.02, which a few wrong bytes of a block would pass.
 async fn assert_as_if_cold(name: &str, server: &Client, prompt: &[u64], found: &Answer) {
+    assert_near_cold(name, server, (prompt, found), is_cpu()).await;
+}
+
+async fn assert_near_cold(
+    name: &str,
+    server: &Client,
+    (prompt, found): (&[u64], &Answer),
+    is_exact: bool,
+) {
     let cold =
         server.answer_with(prompt, json!({"cache_salt": format!("cold {}", prompt.len())})).await;
     assert_eq!(cold.hits, [0; 4]);
@@ -50,11 +65,10 @@ async fn assert_as_if_cold(name: &str, server: &Client, prompt: &[u64], found: &
         entries(found).into_iter().zip(entries(&cold))
     {
         let difference = (found.as_f64().unwrap() - expected.as_f64().unwrap()).abs();
-        let is_cpu = std::env::var_os("TERRACE_TEST_BACKEND").is_none();
-        assert!(difference < if is_cpu { 1e-4 } else { 0.02 }, "{name}: {found} for {expected}");
+        assert!(difference < if is_exact { 1e-4 } else { 0.02 }, "{name}: {found} for {expected}");
         // A GPU rounds by the size of its batch, which may turn a near tie.
         if token != expected_token {
-            return assert!(!is_cpu, "{name}");
+            return assert!(!is_exact, "{name}");
         }
     }
 }
@@ -151,13 +165,15 @@ async fn a_damaged_checkpoint_or_tail_costs_a_recompute() {
 
 #[tokio::test]
 async fn the_next_turn_resumes_within_the_answer() {
+    // A GPU rounds a decode and a prefill differently. In steps of one token the two are the same.
+    let flags = if is_cpu() { "" } else { "--max-num-batched-tokens 1" };
     for name in FAMILIES {
-        let (server, first) = (serve(name, ""), prompt(0, 330));
+        let (server, first) = (serve(name, flags), prompt(0, 330));
         server.answer_with(&first, json!({"max_tokens": 60, "logit_bias": {"65": 100}})).await;
         let second = [first, vec![65; 60], prompt(1, 20)].concat();
         let found = server.answer(&second).await;
         assert_eq!(found.hits, [384, 0, 0, 0], "{name}");
-        assert_as_if_cold(name, &server, &second, &found).await;
+        assert_near_cold(name, &server, (&second, &found), true).await;
     }
 }
 

@@ -65,8 +65,9 @@ impl Served {
     pub(crate) fn dummy_flags(folder: &Path, flags: &str) -> String {
         let backend = std::env::var("TERRACE_TEST_BACKEND").unwrap_or("cpu".into());
         let device = if flags.contains("--kv-device") { "" } else { "--kv-device 8192tok" };
+        let host = if backend == "cpu" || flags.contains("--kv-host") { "" } else { "--kv-host 0" };
         format!(
-            "{} --load-format dummy --backend {backend} --threads 1 --kv-load always {device} {flags}",
+            "{} --load-format dummy --backend {backend} --threads 1 --kv-load always {device} {host} {flags}",
             folder.display()
         )
     }

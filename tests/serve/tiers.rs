@@ -62,8 +62,7 @@ pub(crate) async fn converse(server: &Served, plain: &Served) -> [u64; 4] {
 #[tokio::test]
 async fn with_a_tenth_of_the_working_set_on_the_device_every_tier_gives_the_same_answers() {
     let plain = Served::dummy("");
-    let policies =
-        ["--prefetch none", "--kv-write back --kv-eviction frequency", "--prefetch next-turn"];
+    let policies = ["--prefetch none", "--kv-write back --kv-eviction lru", "--prefetch next-turn"];
     for (tier, policy) in (1..4).flat_map(|tier| policies.map(|policy| (tier, policy))) {
         let folder = tempfile::tempdir().unwrap();
         let (server, _lender) =
@@ -185,4 +184,10 @@ async fn a_full_disk_loses_only_the_blocks_that_it_cannot_take() {
     assert_same(&server.answer(&prompt).await.tokens, &expected);
     server.until_settled().await;
     assert!(server.metric("terrace_kv_transfer_failures_total disk store").await > 0.0);
+}
+
+#[tokio::test]
+async fn an_automatic_host_pool_follows_a_small_device_pool() {
+    let server = Served::dummy("--kv-device 512tok --kv-host auto");
+    assert_eq!(server.metric("terrace_kv_blocks host").await, 4.0 * 32.0);
 }

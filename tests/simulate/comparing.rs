@@ -75,6 +75,26 @@ fn the_bounds_show_what_is_left_to_gain() {
 }
 
 #[test]
+fn a_configuration_that_names_frequency_eviction_gets_the_default() {
+    let folder = looping();
+    std::fs::write(folder.path().join("old.toml"), "kv-eviction = \"frequency\"\n").unwrap();
+    let flags = format!("simulate loop.jsonl {MACHINE} --kv-device 36864tok");
+    let old = json(folder.path(), &format!("{flags} --config old.toml"));
+    assert_eq!(old, json(folder.path(), &flags));
+}
+
+#[test]
+fn an_automatic_host_pool_is_four_device_pools_or_a_third_of_the_memory() {
+    let folder = looping();
+    let host = |device: &str| {
+        let flags = format!("simulate loop.jsonl {MACHINE} --kv-device {device} --kv-host auto");
+        figure(&json(folder.path(), &flags), "/tiers/host/capacity_tokens")
+    };
+    assert_eq!(host("36864tok"), 4.0 * 36864.0);
+    assert_eq!(host("1000GB"), host("2000GB"));
+}
+
+#[test]
 fn a_cheaper_run_ranks_first_only_if_it_meets_the_targets() {
     let folder = looping();
     let first = |targets: &str| {

@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::read::number::first_word;
-use crate::write::{Header, Line, TurnKeys, json_line, seconds};
+use crate::write::{Header, Line, TOOL_CALLS, TurnKeys, json_line, seconds};
 
 /// Ids keep 53 bits, so that tools which hold JSON numbers as doubles do not change them.
 const ID_MASK: u64 = (1 << 53) - 1;
@@ -81,12 +81,18 @@ impl Recorder {
 
     /// Writes a request whose answer has ended. The first error ends the recording, and later calls
     /// do nothing.
-    pub fn finish(&self, arrival: &Arrival, output_tokens: u32) -> io::Result<()> {
+    pub fn finish(
+        &self,
+        arrival: &Arrival,
+        output_tokens: u32,
+        calls_tool: bool,
+    ) -> io::Result<()> {
         let mut bytes = Vec::new();
         let line = Line {
             arrival_s: Some(seconds(arrival.at)),
             input_tokens: arrival.input_tokens,
             output_tokens,
+            finish_reason: calls_tool.then_some(TOOL_CALLS),
             turn: TurnKeys::default(),
             blocks: &arrival.blocks,
         };

@@ -47,6 +47,8 @@ pub struct Request {
     pub blocks: Vec<BlockId>,
     /// The turn before it, if it continues a conversation.
     pub follows: Option<Follows>,
+    /// Whether its answer is known to have called a tool, so that the next turn waits for no person.
+    pub calls_tool: bool,
     /// Its words, if the file has them and the reader was asked to keep them.
     pub text: Option<Arc<Text>>,
 }

@@ -10,6 +10,10 @@ use crate::{BlockId, Invalid, Replacement, Trace};
 
 /// The version of our own format that this release writes. It reads this one and all before.
 pub const VERSION: u32 = 1;
+/// The finish reason of an answer that has called a tool.
+pub const TOOL_CALLS: &str = "tool_calls";
+/// The header in which a replay gives that to a server, whose own answer is made up.
+pub const FINISH_REASON_HEADER: &str = "x-terrace-finish-reason";
 const MOONCAKE_BLOCK_SIZE: u32 = 512;
 
 /// The first line of our own format.
@@ -34,6 +38,8 @@ pub(crate) struct Line<'a, Id> {
     pub(crate) arrival_s: Option<f64>,
     pub(crate) input_tokens: u32,
     pub(crate) output_tokens: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) finish_reason: Option<&'a str>,
     #[serde(flatten)]
     pub(crate) turn: TurnKeys,
     #[serde(skip_serializing_if = "<[Id]>::is_empty")]
@@ -141,6 +147,7 @@ fn write_terrace(trace: &Trace, mut out: impl Write) -> io::Result<()> {
             arrival_s: trace.timed.then(|| seconds(request.arrival)),
             input_tokens: request.input_tokens,
             output_tokens: request.output_tokens,
+            finish_reason: request.calls_tool.then_some(TOOL_CALLS),
             turn: TurnKeys {
                 id: is_followed[position].then_some(position),
                 after: request.follows.map(|follows| follows.request),

@@ -3,7 +3,9 @@
 use rustc_hash::FxHashSet;
 
 use super::Cache;
+use super::evict::Displace;
 use crate::pool::Holder;
+use crate::reuse::SegmentId;
 use crate::{BlockId, DiskChange, Owner, RankId, Selection, Tier};
 
 impl Cache {
@@ -26,6 +28,9 @@ impl Cache {
             blocks.iter().for_each(|&block| self.pool_mut(pool).delete(block));
             deleted += blocks.len();
         }
+        for pool in self.pools().filter(|pool| !tiers.contains(&pool.1)) {
+            self.pool_mut(pool).forget_duplication();
+        }
         deleted
     }
 
@@ -38,8 +43,9 @@ impl Cache {
 
     /// Takes in what a rank's disk pool holds at the start, or has gained or lost by other servers.
     pub fn disk_changed(&mut self, rank: RankId, changes: impl IntoIterator<Item = DiskChange>) {
-        let disk = &mut self.ranks[rank.index()].disk;
+        let (at, segment) = ((rank, Tier::Disk), SegmentId::foreign(self.now));
         for change in changes {
+            let disk = self.pool_mut(at);
             match change {
                 DiskChange::Removed(hash) => {
                     let Some(block) = disk.find(&hash) else { continue };
@@ -50,11 +56,15 @@ impl Cache {
                 DiskChange::Used(hash) => {
                     let block = disk.find(&hash);
                     disk.hold(block.as_slice(), Holder::Copy);
+                    disk.set_segment(block.as_slice(), segment);
                     disk.release(block.as_slice(), Holder::Copy);
                 }
                 DiskChange::Added(hash, _) if disk.claimant(&hash).is_some() => {}
                 DiskChange::Added(hash, owner) => {
+                    self.make_room(at, 1, Displace::Any);
+                    let disk = self.pool_mut(at);
                     let Some(block) = disk.allocate(Holder::Copy) else { continue };
+                    disk.set_segment(&[block], segment);
                     disk.publish(block, hash);
                     disk.set_owner(block, owner);
                     disk.release(&[block], Holder::Copy);

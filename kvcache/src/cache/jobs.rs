@@ -8,7 +8,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::sources::tier_for;
 use super::{Cache, PoolId};
+use crate::cost::Direction;
 use crate::pool::{Holder, Prefetched};
 use crate::{
     BlockCopy, BlockHash, BlockId, Owner, PeerId, PerTier, Place, Purpose, RankId, Tier, Traffic,
@@ -40,10 +42,10 @@ pub(super) enum Source {
 }
 
 impl Source {
-    /// The tier that gets the credit for a hit.
-    fn tier(self) -> Tier {
+    /// The tier that gets the credit for a hit on a rank.
+    fn tier(self, rank: RankId) -> Tier {
         match self {
-            Self::Pool((_, tier), _) => tier,
+            Self::Pool(pool, _) => tier_for(rank, pool),
             Self::Peer(_) => Tier::Remote,
         }
     }
@@ -71,8 +73,8 @@ pub(super) struct Job {
 #[derive(Debug)]
 pub(super) struct Part {
     job: JobId,
-    /// The tier that it reads, if it loads or prefetches.
-    tier: Option<Tier>,
+    /// The tier that it reads or writes, unless it hands blocks over.
+    link: Option<(Direction, Tier)>,
     /// Its blocks, as indices of the job's targets.
     targets: Vec<usize>,
 }
@@ -158,29 +160,24 @@ impl Cache {
         let (now, job) = (self.now, self.job(part.job));
         job.transfers -= 1;
         job.first_failure = failed.iter().fold(job.first_failure, |first, &at| first.min(at));
-        let (purpose, (rank, target)) = (job.purpose, job.pool);
+        let (purpose, rank) = (job.purpose, job.pool.0);
         let copied = part.targets.len() - failed.len();
-        if let Some(tier) = part.tier {
+        if let Some((Direction::Load, _)) = part.link {
             // What could not be read is not offered again.
             for source in failed.iter().map(|&at| job.sources[at]).collect::<Vec<_>>() {
                 if let Source::Pool(pool, block) = source {
                     self.pool_mut(pool).forget(block);
                 }
             }
-            if failed.is_empty() {
-                self.ranks[rank.index()].costs.note_load(now, tier, took, copied);
-            }
-        } else if purpose == Purpose::Offload {
-            let costs = &mut self.ranks[rank.index()].costs;
-            match failed {
-                [] => costs.note_write(now, target, took, copied),
-                _ => costs.note_failed_write(now, target),
-            }
         }
-        let traffic: &mut Traffic = match (part.tier, purpose) {
-            (Some(tier), _) => &mut self.stats.tiers[tier].loaded,
-            (None, Purpose::Offload) => &mut self.stats.tiers[target].stored,
-            (None, _) => &mut self.stats.handoff,
+        if let Some(link) = part.link {
+            let took = failed.is_empty().then_some(took);
+            self.ranks[rank.index()].costs.ended(now, link, part.targets.len(), took);
+        }
+        let traffic: &mut Traffic = match part.link {
+            Some((Direction::Load, tier)) => &mut self.stats.tiers[tier].loaded,
+            Some((Direction::Write, tier)) => &mut self.stats.tiers[tier].stored,
+            None => &mut self.stats.handoff,
         };
         // A handoff may move a block in several parts, so it counts blocks when it ends.
         traffic.blocks += if purpose == Purpose::Handoff { 0 } else { copied as u64 };
@@ -194,7 +191,7 @@ impl Cache {
         let owners: Vec<_> = sources.iter().map(|&source| self.owner(source)).collect();
         let mut evicted = self.prepare_targets(id, &owners);
         let job = &self.jobs[&id];
-        let loads = matches!(job.purpose, Purpose::Load | Purpose::Prefetch);
+        let rank = job.pool.0;
         let mut parts = Vec::<(Transfer, Part)>::new();
         for ((index, &source), owner) in (job.sources.len()..).zip(sources).zip(owners) {
             let (hash, target) = job.targets[index];
@@ -203,7 +200,11 @@ impl Cache {
                 Source::Pool(pool, block) => self.place(pool, block),
                 Source::Peer(peer) => (Place::Peer(peer), BlockId(0)),
             };
-            let tier = loads.then_some(source.tier());
+            let link = match job.purpose {
+                Purpose::Load | Purpose::Prefetch => Some((Direction::Load, source.tier(rank))),
+                Purpose::Offload => Some((Direction::Write, job.pool.1)),
+                Purpose::Handoff => None,
+            };
             let known = parts.iter().rposition(|(t, _)| (t.from, t.to) == (from, to));
             let at = known.unwrap_or_else(|| {
                 self.next_id += 1;
@@ -220,7 +221,7 @@ impl Cache {
                         evicted,
                         reused: Vec::new(),
                     },
-                    Part { job: id, tier, targets: Vec::new() },
+                    Part { job: id, link, targets: Vec::new() },
                 ));
                 parts.len() - 1
             });
@@ -229,6 +230,9 @@ impl Cache {
         }
         self.job(id).transfers += parts.len();
         for (transfer, part) in parts {
+            if let Some(link) = part.link {
+                self.ranks[rank.index()].costs.sent(self.now, link, part.targets.len());
+            }
             self.parts.insert(transfer.id, part);
             self.transfers.push(transfer);
         }
@@ -276,12 +280,23 @@ impl Cache {
             match (job.purpose, *source) {
                 (Purpose::Load, source) => {
                     pool.note_reuse(block);
-                    tiers[source.tier()] += 1;
+                    tiers[source.tier(rank)] += 1;
                 }
-                (Purpose::Prefetch, Source::Pool((_, from), _)) => {
+                (Purpose::Prefetch, source) => {
+                    let from = source.tier(rank);
                     pool.note_prefetch(block, Prefetched { from, queued: job.queued });
                 }
                 _ => {}
+            }
+        }
+        if matches!(job.purpose, Purpose::Load | Purpose::Prefetch) {
+            for source in &job.sources[..blocks] {
+                if let Source::Pool(pool, block) = *source
+                    && pool.0 == rank
+                    && self.marks_duplicates(pool)
+                {
+                    self.pool_mut(pool).set_duplicate(&[block], true);
+                }
             }
         }
         match job.purpose {
@@ -297,5 +312,6 @@ impl Cache {
             self.pool_mut(*pool).release(chain, Holder::Copy);
             self.changed.push(pool.0);
         }
+        self.collect_loans();
     }
 }

@@ -1,9 +1,10 @@
 //! Brings blocks to a device: for a request that starts, or ahead of one.
 
 use super::jobs::Source;
-use super::{Cache, HoldId, JobId};
+use super::sources::Found;
+use super::{Cache, HoldId, JobId, Paused};
 use crate::pool::Holder;
-use crate::{BlockHash, BlockId, LoadPolicy, PeerId, PerTier, Purpose, RankId, Tier};
+use crate::{BlockHash, BlockId, PeerId, PerTier, Purpose, RankId, Tier, TurnId};
 
 /// Where a request gets the blocks that its device lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,12 @@ pub enum Origin {
     Push,
 }
 
+impl Origin {
+    pub(super) fn has_tiers(self) -> bool {
+        matches!(self, Self::Tiers | Self::TiersAndPeer(..))
+    }
+}
+
 /// The device blocks of a request that may start.
 #[derive(Debug)]
 pub struct Admission {
@@ -29,6 +36,17 @@ pub struct Admission {
     pub hits: PerTier<usize>,
     /// Fills blocks after those. The request must wait until this has [`Landed`](super::Landed).
     pub job: Option<JobId>,
+}
+
+/// Who a prefetch is for. It evicts nothing that is needed earlier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// A request in the rank's queue.
+    Queued(TurnId),
+    /// One that a client has announced.
+    Hinted,
+    /// The next turn of a conversation.
+    Expected(Paused),
 }
 
 /// What became of a prefetch.
@@ -53,11 +71,43 @@ impl Cache {
         total: usize,
         origin: Origin,
     ) -> Option<Admission> {
+        let found = match origin.has_tiers() {
+            true => self.worth_loading(rank, (hashes, prefix.len()), false),
+            false => Vec::new(),
+        };
+        self.admit_with(rank, hashes, (prefix, &found), total, origin)
+    }
+
+    /// The same, with the blocks that were `found` in the tiers to follow `prefix`.
+    pub(super) fn admit_with(
+        &mut self,
+        rank: RankId,
+        hashes: &[BlockHash],
+        (prefix, found): (Vec<BlockId>, &[Found]),
+        total: usize,
+        origin: Origin,
+    ) -> Option<Admission> {
         let present = prefix.len();
         if total - present > self.room_beside(rank, &prefix) {
             return None;
         }
-        let blocks = self.extend_chain(rank, prefix, total, Holder::User)?;
+        // Making room may write to the lower tiers, which must not evict what was found there.
+        self.hold_found(found);
+        let blocks = self.extend_chain(rank, prefix, total, Holder::User);
+        let admission = blocks.map(|it| self.fill(rank, hashes, (it, present), found, origin));
+        self.release_found(found);
+        admission
+    }
+
+    /// Counts the hits of a request, and sends for its `blocks` after the first `present`.
+    fn fill(
+        &mut self,
+        rank: RankId,
+        hashes: &[BlockHash],
+        (blocks, present): (Vec<BlockId>, usize),
+        found: &[Found],
+        origin: Origin,
+    ) -> Admission {
         let mut hits = PerTier::default();
         for &block in &blocks[..present] {
             let prefetched = self.device_mut(rank).note_reuse(block);
@@ -65,12 +115,6 @@ impl Cache {
             hits[prefetched.filter(|mark| mark.queued).map_or(Tier::Device, |mark| mark.from)] += 1;
         }
 
-        let found = match origin {
-            Origin::Tiers | Origin::TiersAndPeer(..) => {
-                self.find_below(rank, &hashes[present..], false)
-            }
-            _ => Vec::new(),
-        };
         let (purpose, end) = match origin {
             Origin::Tiers => (Purpose::Load, present + found.len()),
             Origin::TiersAndPeer(_, has) => {
@@ -83,9 +127,9 @@ impl Cache {
             self.device_mut(rank).hold(&blocks[..end], Holder::Copy);
             let job = self.open_load(purpose, rank, hashes, blocks[..end].to_vec(), present);
             match origin {
-                Origin::Tiers => self.send_for(job, rank, &found),
+                Origin::Tiers => self.send_for(job, found),
                 Origin::TiersAndPeer(peer, _) => {
-                    self.send_for(job, rank, &found);
+                    self.send_for(job, found);
                     self.send(job, vec![Source::Peer(peer); end - present - found.len()]);
                 }
                 Origin::Held(id) => {
@@ -98,7 +142,7 @@ impl Cache {
             self.seal(job);
             job
         });
-        Some(Admission { blocks, hits, job })
+        Admission { blocks, hits, job }
     }
 
     /// Takes hold of `count` more device blocks for a request and appends them to `table`, unless
@@ -107,74 +151,74 @@ impl Cache {
         self.allocate(rank, count, Holder::User, table)
     }
 
-    /// Starts to bring a chain to the device, for a request that is waiting. `spare` blocks are
-    /// left for those ahead of it.
-    pub fn prefetch_queued(
+    /// Starts to bring a chain to the device, and leaves `spare` blocks for the requests ahead of it.
+    /// With `None` the rank is idle, and the budget does not apply. For a request that has yet to
+    /// arrive, what is there counts as just used.
+    pub fn prefetch(
         &mut self,
         rank: RankId,
-        hashes: &[BlockHash],
-        spare: usize,
-    ) -> Prefetching {
-        self.prefetch(rank, hashes, Some(spare), true)
-    }
-
-    /// Starts to bring a chain to the device for a request that has yet to arrive, and counts what
-    /// is there as just used. With `spare` of `None` the rank is idle, and the budget does not apply.
-    pub fn prefetch_ahead(
-        &mut self,
-        rank: RankId,
-        hashes: &[BlockHash],
+        rows: &[BlockHash],
         spare: Option<usize>,
+        need: Need,
     ) -> Prefetching {
-        self.prefetch(rank, hashes, spare, false)
-    }
-
-    fn prefetch(
-        &mut self,
-        rank: RankId,
-        hashes: &[BlockHash],
-        spare: Option<usize>,
-        queued: bool,
-    ) -> Prefetching {
-        let hashes = &*self.to_fetch(rank, hashes, !queued);
-        let prefix = self.prefix(rank, hashes);
-        let present = prefix.len();
+        // With no request waiting, even a slow load takes no one's time.
+        let queued = matches!(need, Need::Queued(_));
+        let resume = self.groups.is_hybrid().then(|| self.resume_within(rank, rows, !queued));
+        let hashes = resume.as_ref().map_or(rows, |resume| &resume.hashes);
+        let mut chain = self.prefix(rank, hashes);
+        let present = chain.len();
         if hashes.get(present).is_some_and(|hash| self.device(rank).is_arriving(hash)) {
             return Prefetching::Later;
         }
-        // With no request waiting, even a slow load takes no one's time.
-        let mut found = self.find_below(rank, &hashes[present..], !queued);
+        let mut found = match &resume {
+            Some(resume) => self.find_all(&resume.sources, &hashes[present..]),
+            None => self.worth_loading(rank, (rows, present), !queued),
+        };
         if found.is_empty() && queued {
             return Prefetching::Started(0);
         }
-        let mut room = self.room_beside(rank, &prefix);
-        if let Some(spare) = spare {
-            let taken = self.ranks[rank.index()].prefetching + self.hinted_count(rank);
-            room = room.saturating_sub(spare).min(self.prefetch_budget(rank).saturating_sub(taken));
-        }
-        if room < found.len() && self.is_draining(rank) {
-            return Prefetching::Later;
-        }
+        let is_draining = self.is_draining(rank);
+        self.device_mut(rank).hold(&chain, Holder::Copy);
+        let room = self.prefetch_room(rank, spare, need);
+        let waits = room < found.len() && is_draining;
         found.truncate(room);
-        // Making room may write to the lower tiers, which must not evict what was found there.
-        self.pin_found(rank, &found, true);
-        let chain = self.extend_chain(rank, prefix, present + found.len(), Holder::Copy);
-        let outcome = chain.map_or(Prefetching::Later, |chain| {
+        self.hold_found(&found);
+        let outcome = if !waits && self.allocate(rank, found.len(), Holder::Copy, &mut chain) {
+            let awaited = match need {
+                Need::Queued(turn) => self.tree.segments_of(turn).next().map(|(leaf, _)| leaf),
+                _ => None,
+            };
+            for (&(pool, source), block) in found.iter().zip(&chain[present..]) {
+                let segment = awaited.unwrap_or(self.pool(pool).segment(source));
+                self.device_mut(rank).set_segment(&[*block], segment);
+            }
             let job = self.open_load(Purpose::Prefetch, rank, hashes, chain, present);
             self.job(job).queued = queued;
             self.ranks[rank.index()].prefetching += found.len();
-            self.send_for(job, rank, &found);
+            self.send_for(job, &found);
             self.seal(job);
             Prefetching::Started(found.len())
-        });
-        self.pin_found(rank, &found, false);
+        } else {
+            self.device_mut(rank).release(&chain, Holder::Copy);
+            Prefetching::Later
+        };
+        self.release_found(&found);
         outcome
     }
 
-    /// Whether blocks from peers are worth waiting for. They count as the remote tier.
-    pub fn peers_pay(&self, rank: RankId, blocks_per_row: f64) -> bool {
-        self.policy.load == LoadPolicy::Always
-            || self.ranks[rank.index()].costs.load_pays(self.now, Tier::Remote, blocks_per_row)
+    /// The device blocks that a prefetch may take.
+    fn prefetch_room(&mut self, rank: RankId, spare: Option<usize>, need: Need) -> usize {
+        let (device, judge) = self.judged((rank, Tier::Device));
+        let own = match need {
+            Need::Queued(turn) => judge.place_in_queue(turn),
+            Need::Hinted => 0.0,
+            Need::Expected(paused) => judge.forecast(paused.0),
+        };
+        let room = device.room_before(&judge, |segment| judge.forecast(segment) < own);
+        let Some(spare) = spare else { return room.min(device.available()) };
+        let beside_spare = device.available().saturating_sub(spare);
+        let taken = self.ranks[rank.index()].prefetching + self.hinted_count(rank);
+        room.min(beside_spare).min(self.prefetch_budget(rank).saturating_sub(taken))
     }
 
     /// The device blocks that could be allocated while `prefix` is held.
@@ -206,7 +250,7 @@ impl Cache {
         holder: Holder,
         table: &mut Vec<BlockId>,
     ) -> bool {
-        if !self.make_room(rank, Tier::Device, count) {
+        if !self.make_device_room(rank, count) {
             return false;
         }
         let (device, start) = (self.device_mut(rank), table.len());
@@ -216,30 +260,13 @@ impl Cache {
         true
     }
 
-    /// The nearest copies of the longest prefix of `hashes` that is worth loading.
-    pub(super) fn find_below(
-        &self,
-        rank: RankId,
-        hashes: &[BlockHash],
-        at_any_cost: bool,
-    ) -> Vec<(Tier, BlockId)> {
-        // The cost of a resume set was weighed as a whole, when it was chosen.
-        let always =
-            at_any_cost || self.policy.load == LoadPolicy::Always || self.groups.is_hybrid();
-        let pays =
-            |&tier: &Tier| always || self.ranks[rank.index()].costs.load_pays(self.now, tier, 1.0);
-        let tiers: Vec<_> = self.lower_tiers(rank).filter(pays).collect();
-        self.locate(rank, &tiers, hashes).collect()
+    fn hold_found(&mut self, found: &[Found]) {
+        found.iter().for_each(|&(pool, block)| self.pool_mut(pool).hold(&[block], Holder::Copy));
     }
 
-    pub(super) fn pin_found(&mut self, rank: RankId, found: &[(Tier, BlockId)], pin: bool) {
-        for &(tier, block) in found.iter().rev() {
-            let pool = self.pool_mut((rank, tier));
-            if pin {
-                pool.hold(&[block], Holder::Copy)
-            } else {
-                pool.release(&[block], Holder::Copy)
-            }
+    fn release_found(&mut self, found: &[Found]) {
+        for &(pool, block) in found.iter().rev() {
+            self.pool_mut(pool).release(&[block], Holder::Copy);
         }
     }
 
@@ -256,14 +283,10 @@ impl Cache {
         self.open_job(purpose, (rank, Tier::Device), chain, targets)
     }
 
-    fn send_for(&mut self, job: JobId, rank: RankId, found: &[(Tier, BlockId)]) {
+    fn send_for(&mut self, job: JobId, found: &[Found]) {
         for run in found.chunk_by(|a, b| a.0 == b.0) {
-            let pool = (rank, run[0].0);
-            self.pin(job, pool, run.iter().map(|&(_, block)| block).collect());
-            for &(_, block) in run {
-                self.pool_mut(pool).note_reuse(block);
-            }
+            self.pin(job, run[0].0, run.iter().map(|&(_, block)| block).collect());
         }
-        self.send(job, found.iter().map(|&(tier, id)| Source::Pool((rank, tier), id)).collect());
+        self.send(job, found.iter().map(|&(pool, id)| Source::Pool(pool, id)).collect());
     }
 }

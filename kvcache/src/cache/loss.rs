@@ -6,7 +6,7 @@ use crate::{Place, RankId, Tier};
 impl Cache {
     /// Forgets what a rank's device and host hold, and what it held for others. Its disk stays.
     pub fn lose(&mut self, rank: RankId) {
-        self.lenders.lend(&mut self.remote, Place::Lent(rank), 0);
+        self.lose_loan(rank);
         self.wipe(rank);
     }
 
@@ -23,12 +23,13 @@ impl Cache {
     pub fn restore(&mut self, rank: RankId) {
         // The steps that were in flight at the loss have published blocks since.
         self.wipe(rank);
-        let lent = self.ranks[rank.index()].lent_blocks;
-        self.lenders.lend(&mut self.remote, Place::Lent(rank), lent);
+        self.renew_loan(rank);
     }
 
     fn wipe(&mut self, rank: RankId) {
         self.pool_mut((rank, Tier::Device)).forget_all();
         self.pool_mut((rank, Tier::Host)).forget_all();
+        self.pool_mut((rank, Tier::Disk)).forget_duplication();
+        self.remote.forget_duplication();
     }
 }

@@ -4,13 +4,17 @@
 //! share. Blocks move in *jobs*, which pin their sources and targets until their transfers end.
 
 mod delete;
+mod evict;
 mod holds;
 mod jobs;
 mod journal;
 mod load;
+mod loans;
 mod loss;
 mod pins;
 mod resume;
+mod sources;
+mod turns;
 mod write;
 
 use std::collections::BTreeMap;
@@ -24,15 +28,18 @@ pub use self::holds::HoldId;
 use self::jobs::{Job, Part};
 pub use self::jobs::{JobId, Landed};
 pub use self::journal::{Presence, Residency};
-pub use self::load::{Admission, Origin, Prefetching};
+pub use self::load::{Admission, Need, Origin, Prefetching};
+use self::loans::Loan;
 pub use self::pins::{OverQuota, Quota};
 pub use self::resume::{Resume, share_rows};
+pub use self::turns::Paused;
 use crate::cost::Costs;
 use crate::lenders::Lenders;
-use crate::pool::{BlockPool, Foresight, Holder, Oracle};
+use crate::pool::{BlockPool, Holder};
+use crate::reuse::{Judge, Oracle, PrefixTree};
 use crate::{
-    BlockHash, BlockId, CacheGroups, CacheStats, Occupancy, Owner, PeerId, PerTier, Place, Policy,
-    RankId, Tier, Transfer, TransferId,
+    BlockHash, BlockId, CacheGroups, CacheStats, ComputeTime, Occupancy, Owner, PeerId, PerTier,
+    Place, Policy, RankId, Tier, Transfer, TransferId,
 };
 
 /// The tiers of one rank, beside its device pool.
@@ -44,6 +51,8 @@ pub struct RankTiers {
     pub disk_blocks: u32,
     /// Device blocks that it lends to the remote tier, and that are not in its device pool.
     pub lent_blocks: u32,
+    /// Whether it takes those back when it needs them. They then follow its own blocks in its pool.
+    pub takes_back: bool,
     /// The time to load one block from each tier, until that has been measured.
     pub load_time: PerTier<Duration>,
 }
@@ -57,7 +66,7 @@ struct Rank {
     host: BlockPool,
     disk: BlockPool,
     costs: Costs,
-    lent_blocks: u32,
+    loan: Loan,
     /// Device blocks that prefetches in progress pin.
     prefetching: usize,
     /// For each device block that hints hold, how many of them do.
@@ -73,6 +82,12 @@ pub struct Cache {
     ranks: Vec<Rank>,
     remote: BlockPool,
     lenders: Lenders,
+    /// Whether any rank lends. Ranks then also read each other's device and host pools.
+    ranks_share: bool,
+    /// The ranks that wait for a part of their loan.
+    collecting: Vec<RankId>,
+    tree: PrefixTree,
+    oracle: Option<Arc<dyn Oracle>>,
     holds: BTreeMap<HoldId, Hold>,
     jobs: FxHashMap<JobId, Job>,
     parts: FxHashMap<TransferId, Part>,
@@ -90,10 +105,14 @@ impl Cache {
         groups: CacheGroups,
         ranks: impl IntoIterator<Item = (u32, RankTiers)>,
     ) -> Self {
-        let pool = |blocks| BlockPool::new(blocks, policy.eviction);
+        let (pool, mut capacity) = (BlockPool::new, 0);
         let (mut remote, mut lenders) = (pool(0), Lenders::default());
         let ranks = ranks.into_iter().zip((0..).map(RankId)).map(|((device_blocks, tiers), id)| {
+            let first_lent = remote.occupancy().total() as u32;
             lenders.lend(&mut remote, Place::Lent(id), tiers.lent_blocks);
+            let lent = first_lent..remote.occupancy().total() as u32;
+            let sizes = [device_blocks, tiers.host_blocks, tiers.disk_blocks, tiers.lent_blocks];
+            capacity += sizes.iter().map(|&blocks| blocks as usize).sum::<usize>();
             let mut disk = pool(tiers.disk_blocks);
             disk.forgotten = Some(Vec::new());
             Rank {
@@ -101,16 +120,21 @@ impl Cache {
                 host: pool(tiers.host_blocks),
                 disk,
                 costs: Costs::new(tiers.load_time),
-                lent_blocks: tiers.lent_blocks,
+                loan: Loan::new(lent, tiers.takes_back.then_some(device_blocks)),
                 prefetching: 0,
                 hinted: FxHashMap::default(),
             }
         });
+        let ranks = ranks.collect();
         Self {
             policy,
             groups,
             now: Duration::ZERO,
-            ranks: ranks.collect(),
+            ranks,
+            ranks_share: remote.occupancy().total() > 0,
+            collecting: Vec::new(),
+            tree: PrefixTree::new(capacity),
+            oracle: None,
             remote,
             lenders,
             holds: BTreeMap::new(),
@@ -131,9 +155,7 @@ impl Cache {
 
     /// Has every pool evict, from now on, the block that `oracle` says is needed last.
     pub fn foresee(&mut self, oracle: &Arc<dyn Oracle>) {
-        for pool in self.pools().collect::<Vec<_>>() {
-            self.pool_mut(pool).foresight = Some(Foresight::new(oracle.clone()));
-        }
+        self.oracle = Some(oracle.clone());
     }
 
     /// Says how many empty blocks a peer lends from now on. What it held before is lost.
@@ -141,9 +163,14 @@ impl Cache {
         self.lenders.lend(&mut self.remote, Place::Borrowed(peer), blocks);
     }
 
-    /// Notes that a rank took this long to prefill this many blocks' worth of tokens.
-    pub fn note_compute(&mut self, rank: RankId, took: Duration, blocks: f64) {
-        self.ranks[rank.index()].costs.note_compute(self.now, took, blocks);
+    /// Says how long a rank would now take to compute prompts.
+    pub fn set_compute_time(&mut self, rank: RankId, time: ComputeTime) {
+        self.ranks[rank.index()].costs.compute = Some(time);
+    }
+
+    /// Notes that a rank has spent this long on prompts.
+    pub fn note_compute(&mut self, rank: RankId, took: Duration) {
+        self.ranks[rank.index()].costs.computed += took.as_secs_f64();
     }
 
     /// Notes that a request waited for blocks from a tier.
@@ -188,6 +215,11 @@ impl Cache {
         found
     }
 
+    /// Whether a rank has any tier beside its device.
+    pub fn has_tiers(&self, rank: RankId) -> bool {
+        self.ranks_share || Tier::LOWER.iter().any(|&tier| self.occupancy(rank, tier).total() > 0)
+    }
+
     /// The tiers below a rank's device that have any blocks, nearest first.
     pub fn lower_tiers(&self, rank: RankId) -> impl Iterator<Item = Tier> + '_ {
         let order = self.ranks[rank.index()].costs.order();
@@ -196,7 +228,7 @@ impl Cache {
 
     /// How long a rank would take to load a prefix of this many rows from the farthest of its tiers.
     pub fn load_time(&self, rank: RankId, rows: usize) -> Duration {
-        let blocks: usize = self.groups.resume_blocks(rows).iter().sum();
+        let blocks = self.groups.resume_len(rows);
         let costs = &self.ranks[rank.index()].costs;
         let each = self.lower_tiers(rank).last().map_or(0.0, |tier| costs.load_time(tier));
         Duration::from_secs_f64(each * blocks as f64)
@@ -283,6 +315,7 @@ impl Cache {
         for (pool, blocks) in self.jobs.values().flat_map(|job| &job.pins) {
             note(*pool, blocks, Holder::Copy);
         }
+        self.tree.audit()?;
         self.pools().try_for_each(|pool| {
             let audited = self.pool(pool).audit(holdings.get(&pool).map_or(&[], Vec::as_slice));
             audited.map_err(|fault| format!("{pool:?}: {fault}"))
@@ -321,6 +354,26 @@ impl Cache {
             Tier::Remote => &mut self.remote,
             Tier::Disk => &mut rank.disk,
         }
+    }
+
+    fn judge(&self, rank: RankId) -> Judge<'_> {
+        let Self { policy: Policy { eviction, .. }, groups, now, ranks_share, .. } = *self;
+        let (oracle, compute) = (self.oracle.as_deref(), self.ranks[rank.index()].costs.compute);
+        Judge { tree: &self.tree, oracle, eviction, groups, compute, now, ranks_share }
+    }
+
+    /// A pool, and the judge for it.
+    fn judged(&mut self, (rank, tier): PoolId) -> (&mut BlockPool, Judge<'_>) {
+        let Self { policy: Policy { eviction, .. }, groups, now, ranks_share, .. } = *self;
+        let Rank { device, host, disk, costs, .. } = &mut self.ranks[rank.index()];
+        let (oracle, compute) = (self.oracle.as_deref(), costs.compute);
+        let pool = match tier {
+            Tier::Device => device,
+            Tier::Host => host,
+            Tier::Remote => &mut self.remote,
+            Tier::Disk => disk,
+        };
+        (pool, Judge { tree: &self.tree, oracle, eviction, groups, compute, now, ranks_share })
     }
 
     fn device(&self, rank: RankId) -> &BlockPool {

@@ -35,7 +35,7 @@ impl Cache {
     pub fn start_pinning(&mut self, rank: RankId, rows: &[BlockHash]) {
         if self.pin_tier(rank) == Tier::Host {
             let chain = self.on_device(rank, rows);
-            self.store(rank, Tier::Device, Tier::Host, &chain, usize::MAX);
+            self.force_store((rank, Tier::Host), &chain);
         }
     }
 

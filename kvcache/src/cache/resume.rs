@@ -4,11 +4,10 @@
 //! like any other. Only the search differs: a [resume set](CacheGroups::resume_set) is of use whole
 //! or not at all, and its blocks may lie in any tiers.
 
-use std::borrow::Cow;
-
-use super::{Admission, Cache, Origin};
+use super::sources::tier_for;
+use super::{Admission, Cache, Origin, PoolId};
 use crate::pool::Holder;
-use crate::{BlockHash, BlockId, CacheGroups, LoadPolicy, Owner, PerTier, RankId, Tier};
+use crate::{BlockHash, BlockId, CacheGroups, LoadPolicy, Owner, PerTier, RankId, Tier, TurnId};
 
 /// A load of at most this many seconds always goes ahead. Too little is at stake to risk a whole
 /// recompute on the measured rates.
@@ -25,6 +24,8 @@ pub struct Resume {
     pub hashes: Vec<BlockHash>,
     /// The place of each of those in the resume set.
     places: Vec<usize>,
+    /// The pools to load from.
+    pub(super) sources: Vec<PoolId>,
 }
 
 impl Resume {
@@ -32,7 +33,7 @@ impl Resume {
     pub fn handed_over(groups: CacheGroups, rows: &[BlockHash]) -> Self {
         let hashes: Vec<_> = groups.resume_set(rows).collect();
         let places = (0..hashes.len()).collect();
-        Self { rows: rows.len(), shared_rows: rows.len(), hashes, places }
+        Self { rows: rows.len(), shared_rows: rows.len(), hashes, places, sources: Vec::new() }
     }
 }
 
@@ -40,7 +41,7 @@ impl Cache {
     /// The best place for a request with these rows to resume on a rank, with the tiers that are
     /// worth loading from. Its hashes start with those on the device, then those on their way there.
     pub fn find_resume(&self, rank: RankId, rows: &[BlockHash]) -> Resume {
-        self.resume_within(rank, rows, self.policy.load == LoadPolicy::Always)
+        self.resume_within(rank, rows, false)
     }
 
     /// Like [`admit`](Self::admit) for a `resume` that was just found. The blocks of its resume set
@@ -53,15 +54,8 @@ impl Cache {
         total: usize,
         origin: Origin,
     ) -> Option<Admission> {
-        let lacking = &resume.hashes[prefix.len()..];
-        let found = match origin {
-            Origin::Tiers | Origin::TiersAndPeer(..) => self.find_below(rank, lacking, true),
-            _ => Vec::new(),
-        };
-        // Making room may write to the lower tiers, which must not evict what was found there.
-        self.pin_found(rank, &found, true);
-        let admission = self.admit(rank, &resume.hashes, prefix, total, origin);
-        self.pin_found(rank, &found, false);
+        let found = self.find_all(&resume.sources, &resume.hashes[prefix.len()..]);
+        let admission = self.admit_with(rank, &resume.hashes, (prefix, &found), total, origin);
         admission.map(|mut admission| {
             let fetched = admission.blocks[..resume.places.len()].to_vec();
             for (block, &place) in fetched.into_iter().zip(&resume.places) {
@@ -81,11 +75,18 @@ impl Cache {
     /// Says that a conversation may come back after `rows`. If the device has their tail and their
     /// checkpoint, those count as just used and are written through, after `full`. That is the
     /// caller's full blocks of those rows, or none if they have been written.
-    pub fn keep_resume_set(&mut self, rank: RankId, rows: &[BlockHash], full: &[BlockId]) {
+    pub fn keep_resume_set(
+        &mut self,
+        (rank, turn): (RankId, TurnId),
+        rows: &[BlockHash],
+        full: &[BlockId],
+    ) {
         let ending: Vec<_> = self.groups.tail_and_checkpoint(rows).collect();
         let blocks = self.prefix(rank, &ending);
         if blocks.len() == ending.len() {
             self.device_mut(rank).hold(&blocks, Holder::User);
+            self.tag_rows(rank, turn, full);
+            self.tag_ending(rank, turn, rows.len(), &blocks);
             let hashes = [&rows[..full.len()], &ending].concat();
             self.write_through(rank, &hashes, &[full, &blocks].concat(), rows.len());
             self.release(rank, &blocks);
@@ -94,23 +95,10 @@ impl Cache {
 
     /// Whether a block that a request with these rows would start with is on its way to the device.
     pub fn awaits_blocks(&self, rank: RankId, rows: &[BlockHash]) -> bool {
-        let hashes = self.to_fetch(rank, rows, true);
-        let next = hashes.get(self.prefix(rank, &hashes).len());
+        let resume = self.groups.is_hybrid().then(|| self.resume_within(rank, rows, true));
+        let hashes = resume.as_ref().map_or(rows, |resume| &resume.hashes);
+        let next = hashes.get(self.prefix(rank, hashes).len());
         next.is_some_and(|hash| self.device(rank).is_arriving(hash))
-    }
-
-    /// The blocks to bring to the device for a request with these rows, those that are there first.
-    pub(super) fn to_fetch<'a>(
-        &self,
-        rank: RankId,
-        rows: &'a [BlockHash],
-        at_any_cost: bool,
-    ) -> Cow<'a, [BlockHash]> {
-        let always = at_any_cost || self.policy.load == LoadPolicy::Always;
-        match self.groups.is_hybrid() {
-            true => self.resume_within(rank, rows, always).hashes.into(),
-            false => rows.into(),
-        }
     }
 
     /// The rows that a request can skip with the blocks in `tiers`, shared out among those tiers.
@@ -146,42 +134,46 @@ impl Cache {
         full.chain(others).collect()
     }
 
-    fn resume_within(&self, rank: RankId, rows: &[BlockHash], at_any_cost: bool) -> Resume {
-        let (groups, device) = (self.groups, self.device(rank));
-        let on_device = |hash: &BlockHash| device.claimant(hash).is_some();
-        let (near, _) = longest(groups, rows, on_device);
-        let (mut tiers, mut shared_rows): (Vec<_>, _) = (self.lower_tiers(rank).collect(), 0);
-        let count = loop {
-            let below = |hash: &BlockHash| {
-                tiers.iter().copied().find(|&tier| self.pool((rank, tier)).find(hash).is_some())
-            };
-            let (count, shared) = longest(groups, rows, |h| on_device(h) || below(h).is_some());
-            shared_rows = shared_rows.max(shared);
-            if at_any_cost || count == near {
-                break count;
-            }
-            // A checkpoint is as large after few rows as after many, so it pays only for enough.
-            let lacking = groups.resume_set(&rows[..count]).filter(|hash| !on_device(hash));
-            let sources: Vec<_> = lacking.filter_map(|hash| below(&hash)).collect();
-            let per_row = sources.len() as f64 / (count - near) as f64;
-            let costs = &self.ranks[rank.index()].costs;
-            let is_slow = |&tier: &Tier| {
-                let blocks = sources.iter().filter(|&&source| source == tier).count();
-                blocks as f64 * costs.load_time(tier) > QUICK_S
-                    && !costs.load_pays(self.now, tier, per_row)
-            };
-            match tiers.iter().rposition(is_slow) {
-                Some(slow) => _ = tiers.remove(slow),
-                None => break count,
-            }
+    pub(super) fn resume_within(
+        &self,
+        rank: RankId,
+        rows: &[BlockHash],
+        at_any_cost: bool,
+    ) -> Resume {
+        let (groups, mut sources) = (self.groups, self.sources(rank, rows));
+        let on_device = |hash: &BlockHash| self.device(rank).claimant(hash).is_some();
+        let within = |pools: &[PoolId]| {
+            longest(groups, rows, |hash| on_device(hash) || self.find_in(pools, hash).is_some())
         };
-        Resume { shared_rows, ..self.resume_after(rank, &rows[..count]) }
+        let (furthest, shared_rows) = within(&sources);
+        let seconds = |pools: &[PoolId], count: usize| {
+            let lacking = groups.resume_set(&rows[..count]).filter(|hash| !on_device(hash));
+            let mut blocks = PerTier::default();
+            for (pool, _) in lacking.filter_map(|hash| self.find_in(pools, &hash)) {
+                blocks[tier_for(rank, pool)] += 1;
+            }
+            (self.seconds_to_get(rank, blocks, count..furthest, QUICK_S), blocks.total())
+        };
+        let mut best = (furthest, sources.len());
+        if !at_any_cost && self.policy.load != LoadPolicy::Always && !sources.is_empty() {
+            // A checkpoint is as large after few rows as after many, so it pays only for enough.
+            let (mut least, loaded) = seconds(&sources, furthest);
+            for pools in (0..sources.len()).rev().filter(|_| loaded > 0) {
+                let (count, _) = within(&sources[..pools]);
+                let (seconds, _) = seconds(&sources[..pools], count);
+                if seconds < least {
+                    (least, best) = (seconds, (count, pools));
+                }
+            }
+        }
+        sources.truncate(best.1);
+        Resume { shared_rows, ..self.resume_after(rank, &rows[..best.0], sources) }
     }
 
     /// The better of the rank's `own` place to resume, and that after the `rows` that a peer offers.
     pub fn resume_with_peer(&self, rank: RankId, own: Resume, rows: &[BlockHash]) -> Resume {
         let Some(gained @ 1..) = rows.len().checked_sub(own.rows) else { return own };
-        let offered = self.resume_after(rank, rows);
+        let offered = self.resume_after(rank, rows, self.sources(rank, rows));
         let lacking = offered.hashes.len() - self.prefix(rank, &offered.hashes).len();
         match self.peers_pay(rank, lacking as f64 / gained as f64) {
             true => Resume { shared_rows: own.shared_rows.max(rows.len()), ..offered },
@@ -190,22 +182,17 @@ impl Cache {
     }
 
     /// Resuming after all of `rows`. The blocks that no tier has come last, for a peer to send.
-    fn resume_after(&self, rank: RankId, rows: &[BlockHash]) -> Resume {
+    fn resume_after(&self, rank: RankId, rows: &[BlockHash], sources: Vec<PoolId>) -> Resume {
         let device = self.device(rank);
         let distance = |hash: &BlockHash| match device.claimant(hash) {
             Some(_) => usize::from(device.is_arriving(hash)),
-            None if Tier::LOWER
-                .iter()
-                .any(|&tier| self.pool((rank, tier)).find(hash).is_some()) =>
-            {
-                2
-            }
+            None if self.find_in(&sources, hash).is_some() => 2,
             None => 3,
         };
         let mut set: Vec<_> = self.groups.resume_set(rows).zip(0..).collect();
         set.sort_by_cached_key(|(hash, _)| distance(hash));
         let (hashes, places) = set.into_iter().unzip();
-        Resume { rows: rows.len(), shared_rows: rows.len(), hashes, places }
+        Resume { rows: rows.len(), shared_rows: rows.len(), hashes, places, sources }
     }
 }
 

@@ -1,13 +1,15 @@
-//! Copies blocks to the tiers below: as they are computed, as they are evicted, or on request.
+//! Copies blocks to the tiers below, as they are computed or on request.
 
-use super::Cache;
+use super::evict::{Displace, Urgency};
 use super::jobs::Source;
+use super::{Cache, PoolId};
+use crate::cost::Direction;
 use crate::pool::Holder;
 use crate::{BlockHash, BlockId, LoadPolicy, Purpose, RankId, Tier, WritePolicy};
 
-/// Under write-back, a pool saves its coldest blocks ahead of need, until one in this many is
-/// expendable. It then goes on to twice that, so that copies are large.
-const RESERVE_SHARE: usize = 16;
+/// A tier that takes up to this many times as long as computing is still written to, because it
+/// takes work off a device that is behind.
+const SLOWEST: f64 = 2.0;
 
 impl Cache {
     /// Writes a request's computed blocks, from the first on, if the policy writes them now. They save
@@ -19,7 +21,7 @@ impl Cache {
         blocks: &[BlockId],
         rows: usize,
     ) {
-        let tiers = self.writable(rank, Tier::Device, blocks.len() as f64 / rows.max(1) as f64);
+        let tiers: Vec<_> = self.lower_tiers(rank).collect();
         if self.policy.write == WritePolicy::Back || tiers.is_empty() {
             return;
         }
@@ -27,8 +29,26 @@ impl Cache {
         let is_due = |id| !device.is_deleted(id) && (all || device.is_reused(id));
         let chain = hashes.iter().copied().zip(blocks.iter().copied());
         let chain: Vec<_> = chain.take_while(|&(_, id)| is_due(id)).collect();
-        for tier in tiers {
-            self.store(rank, Tier::Device, tier, &chain, usize::MAX);
+        let Some(&last) = chain.last() else { return };
+        let tail = device.as_victim(last, chain.len());
+        for to in tiers.into_iter().map(|tier| (rank, tier)) {
+            self.store(
+                (rank, Tier::Device),
+                to,
+                &chain,
+                self.marks_duplicates(to),
+                |cache, wanted| {
+                    // A copy pins its source, which is harmless only while there is much else to evict.
+                    let pinned = cache.ranks[rank.index()].costs.writing(to.1) + wanted;
+                    let is_harmless = 2 * pinned <= cache.device(rank).available();
+                    match is_harmless && cache.keeps_up(to, chain.len(), rows)
+                        || cache.write_pays(to, &tail, wanted, Urgency::Now)
+                    {
+                        true => cache.make_room(to, wanted, Displace::Unlikely),
+                        false => 0,
+                    }
+                },
+            );
         }
     }
 
@@ -39,8 +59,11 @@ impl Cache {
         let costs = &self.ranks[rank.index()].costs;
         let nearest =
             self.lower_tiers(rank).min_by_key(|&tier| !costs.takes_writes(self.now, tier));
-        if let Some(tier) = nearest {
-            self.store(rank, Tier::Device, tier, &chain, usize::MAX);
+        for tier in self.lower_tiers(rank).collect::<Vec<_>>() {
+            match Some(tier) == nearest {
+                true => self.force_store((rank, tier), &chain),
+                false => self.note_departure((rank, Tier::Device), (rank, tier), &chain),
+            }
         }
     }
 
@@ -65,95 +88,87 @@ impl Cache {
         self.along(rank, hashes).into_iter().filter_map(found).collect()
     }
 
-    /// Whether `wanted` blocks of a pool can be allocated now with nothing lost that the policy
-    /// would keep. If write-back is behind, it catches up.
-    pub(super) fn make_room(&mut self, rank: RankId, tier: Tier, wanted: usize) -> bool {
-        let pool = self.pool((rank, tier));
-        if self.policy.write != WritePolicy::Back {
-            return pool.available() >= wanted;
-        }
-        let below = self.writable(rank, tier, 1.0);
-        let Some(&last) = below.last() else { return pool.available() >= wanted };
-        let reserve = pool.occupancy().total().div_ceil(RESERVE_SHARE);
-        let coming = pool.expendable() + pool.leaving();
-        if coming < wanted + reserve {
-            let pool = self.pool_mut((rank, tier));
-            let mut victims: Vec<_> =
-                (coming..wanted + 2 * reserve).map_while(|_| pool.spend()).collect();
-            victims.reverse();
-            // What a tier cannot take without losing blocks of its own goes on to the next.
-            let mut rest = &victims[..];
-            for next in below {
-                let room =
-                    if next == last { usize::MAX } else { self.pool((rank, next)).expendable() };
-                rest = &rest[self.store(rank, tier, next, rest, room)..];
-                self.make_room(rank, next, 0);
-            }
-            let victims: Vec<_> = victims.into_iter().map(|(_, id)| id).collect();
-            self.pool_mut((rank, tier)).release(&victims, Holder::Copy);
-        }
-        self.pool((rank, tier)).expendable() >= wanted
+    /// Copies a chain of a rank's device to one of its tiers, whatever that displaces.
+    pub(super) fn force_store(&mut self, to: PoolId, chain: &[(BlockHash, BlockId)]) {
+        let room = |cache: &mut Self, wanted| cache.make_room(to, wanted, Displace::Any);
+        self.store((to.0, Tier::Device), to, chain, false, room);
     }
 
-    /// The tiers beyond `tier` that are worth writing to, nearest first.
-    fn writable(&self, rank: RankId, tier: Tier, blocks_per_row: f64) -> Vec<Tier> {
-        let (costs, always) =
-            (&self.ranks[rank.index()].costs, self.policy.load == LoadPolicy::Always);
-        let all = std::iter::once(Tier::Device).chain(self.lower_tiers(rank));
-        let beyond = all.skip_while(|&other| other != tier).skip(1);
-        let pays = |tier| always || costs.write_pays(self.now, tier, blocks_per_row);
-        beyond.filter(|&tier| costs.takes_writes(self.now, tier) && pays(tier)).collect()
+    /// Notes that the copies which `to` has of a chain are duplicates no longer.
+    pub(super) fn note_departure(
+        &mut self,
+        from: PoolId,
+        to: PoolId,
+        chain: &[(BlockHash, BlockId)],
+    ) {
+        self.store(from, to, chain, false, |_, _| 0);
     }
 
-    /// Copies the blocks of `chain` that `to` lacks, at most `room`, and counts the others as just
-    /// used there. Returns how many leading blocks are there or on their way.
+    /// Copies the leading blocks of `chain` that `to` lacks, as many as `room` finds a place for, and
+    /// counts the others as just used there. Returns those that it still lacks.
     pub(super) fn store(
         &mut self,
-        rank: RankId,
-        from: Tier,
-        to: Tier,
+        from: PoolId,
+        to: PoolId,
         chain: &[(BlockHash, BlockId)],
-        room: usize,
-    ) -> usize {
-        let pool = self.pool_mut((rank, to));
+        duplicate: bool,
+        room: impl FnOnce(&mut Self, usize) -> usize,
+    ) -> Vec<(BlockHash, BlockId)> {
+        let pool = self.pool_mut(to);
         let there: Vec<_> = chain.iter().map(|(hash, _)| pool.claimant(hash)).collect();
         let kept: Vec<_> = there.iter().flatten().copied().collect();
-        let before = pool.expendable();
         pool.hold(&kept, Holder::Copy);
-        let room = room.saturating_sub(before - pool.expendable());
+        let wanted = chain.len() - kept.len();
+        let room = if wanted > 0 { room(self, wanted) } else { 0 };
 
-        let (mut copies, mut targets, mut sources) = (Vec::new(), Vec::new(), Vec::new());
-        for (&(hash, source), there) in chain.iter().zip(there) {
-            let copy = match there {
+        let (mut copies, mut targets, mut sources, mut lacking) = (vec![], vec![], vec![], vec![]);
+        for (&(hash, source), there) in chain.iter().zip(&there) {
+            let copy = match *there {
                 Some(copy) => copy,
-                None if targets.len() == room => break,
+                None if targets.len() == room => {
+                    lacking.push((hash, source));
+                    continue;
+                }
                 None => {
-                    let Some(copy) = self.pool_mut((rank, to)).allocate(Holder::Copy) else {
-                        break;
-                    };
+                    let copy = self.pool_mut(to).allocate(Holder::Copy);
+                    let copy = copy.expect("the room was counted");
                     targets.push((hash, copy));
-                    sources.push(Source::Pool((rank, from), source));
+                    sources.push(source);
                     copy
                 }
             };
-            if self.pool((rank, from)).is_reused(source) {
-                self.pool_mut((rank, to)).note_reuse(copy);
-            }
+            let segment = self.pool(from).segment(source);
+            self.pool_mut(to).set_segment(&[copy], segment);
             copies.push(copy);
         }
-        let (stored, pool) = (copies.len(), self.pool_mut((rank, to)));
-        pool.release(&kept[stored - targets.len()..], Holder::Copy);
+        let pool = self.pool_mut(to);
+        pool.set_duplicate(&copies, duplicate);
         if targets.is_empty() {
             pool.release(&copies, Holder::Copy);
-            return stored;
+            return lacking;
         }
-        let is_old = |&(_, copy): &(_, &BlockId)| to == Tier::Disk && pool.is_complete(*copy);
-        let reused = chain.iter().zip(&copies).filter(is_old).map(|(block, _)| block.0).collect();
-        let job = self.open_job(Purpose::Offload, (rank, to), copies, targets);
-        self.pin(job, (rank, from), chain[..stored].iter().map(|&(_, id)| id).collect());
-        self.send(job, sources);
+        let is_old = |copy: &Option<BlockId>| copy.is_some_and(|copy| pool.is_complete(copy));
+        let old = chain.iter().zip(&there).filter(|(_, copy)| to.1 == Tier::Disk && is_old(copy));
+        let reused = old.map(|(block, _)| block.0).collect();
+        let job = self.open_job(Purpose::Offload, to, copies, targets);
+        // Blocks that stay must come back to the eviction order as one chain. Spent ones need not.
+        let is_spent = self.pool(from).is_spent(sources[0]);
+        let pinned = if is_spent { sources.clone() } else { chain.iter().map(|it| it.1).collect() };
+        self.pin(job, from, pinned);
+        self.send(job, sources.into_iter().map(|id| Source::Pool(from, id)).collect());
         self.transfers.last_mut().expect("the job has targets").reused = reused;
         self.seal(job);
-        stored
+        lacking
+    }
+
+    /// Whether a tier takes writes, and moves `blocks` soon enough to spare computing `rows`.
+    fn keeps_up(&self, (rank, tier): PoolId, blocks: usize, rows: usize) -> bool {
+        let costs = &self.ranks[rank.index()].costs;
+        let [load, write] =
+            [Direction::Load, Direction::Write].map(|it| costs.block_time(it, tier));
+        let copy = load.max(write) * blocks as f64;
+        costs.takes_writes(self.now, tier)
+            && (self.policy.load == LoadPolicy::Always
+                || costs.compute.is_none_or(|it| copy < SLOWEST * it.seconds(0..rows)))
     }
 }

@@ -3,10 +3,20 @@
 //! A block is in exactly one state. *Free*: it holds nothing. *Held*: at least one holder refers to
 //! it, and it is never evicted. *Cached*: it has a hash and no holder, and can be evicted.
 //! *Withdrawn*: its memory is gone. A hash can be matched only once the contents are complete.
+//!
+//! | A block that is | |
+//! | --- | --- |
+//! | Spent | Has been passed on to the next tier, or given up, and is the next to be reused |
+//! | Spare | Is a window block that was never worth keeping, and counts as spent |
+//! | Duplicate | Is in a lower tier, and on a device too |
+//! | Expendable | Is free, or cached and spent: it can be allocated at once |
+//! | Draining | Is held by transfers alone |
+//! | Leaving | Is draining and spent, so it is about to be expendable |
 
 mod block_id;
-mod foresight;
+mod evict;
 mod order;
+mod ranking;
 #[cfg(test)]
 mod tests;
 
@@ -15,10 +25,12 @@ use std::ops::Range;
 use hashbrown::HashTable;
 
 pub use self::block_id::BlockId;
-pub(crate) use self::foresight::Foresight;
-pub use self::foresight::Oracle;
+pub(crate) use self::evict::Victim;
+pub(crate) use self::order::End;
 use self::order::{EvictionOrder, Queue};
-use crate::{BlockHash, Eviction, Owner, PerTier, Selection, Tier};
+use self::ranking::Ranking;
+use crate::reuse::SegmentId;
+use crate::{BlockHash, Owner, PerTier, Selection, Tier};
 
 /// How many blocks are in each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,8 +84,12 @@ struct Slot {
     holders: [u32; 2],
     /// It has claimed its hash, but its contents are still on the way.
     arriving: bool,
+    /// That of the request which used it last.
+    segment: SegmentId,
     reused: bool,
+    /// As in [`Queue`].
     spent: bool,
+    duplicate: bool,
     /// It is worth keeping only while the pool has no other use for it.
     spare: bool,
     withdrawn: bool,
@@ -95,7 +111,6 @@ impl Slot {
 /// A number of blocks with a prefix index over them.
 #[derive(Debug)]
 pub(crate) struct BlockPool {
-    eviction: Eviction,
     /// Ids are below this.
     end: usize,
     /// Grows on demand, so that a large pool costs nothing until it is used.
@@ -112,8 +127,9 @@ pub(crate) struct BlockPool {
     /// small enough for the processor's caches.
     index: HashTable<BlockId>,
     order: EvictionOrder,
-    /// Chooses victims in place of `order`, if the future is known.
-    pub(crate) foresight: Option<Foresight>,
+    ranking: Ranking,
+    /// The most blocks that were lately asked for at once.
+    peak_demand: f64,
     held: usize,
     /// Blocks that only transfers hold, and those of them that are spent.
     draining: usize,
@@ -123,9 +139,8 @@ pub(crate) struct BlockPool {
 }
 
 impl BlockPool {
-    pub(crate) fn new(blocks: u32, eviction: Eviction) -> Self {
+    pub(crate) fn new(blocks: u32) -> Self {
         Self {
-            eviction,
             end: blocks as usize,
             slots: Vec::new(),
             owners: Vec::new(),
@@ -134,7 +149,8 @@ impl BlockPool {
             freed: Vec::new(),
             index: HashTable::new(),
             order: EvictionOrder::new(),
-            foresight: None,
+            ranking: Ranking::default(),
+            peak_demand: 0.0,
             held: 0,
             draining: 0,
             leaving: 0,
@@ -193,6 +209,36 @@ impl BlockPool {
 
     pub(crate) fn is_held(&self, id: BlockId) -> bool {
         self.slots[id.index()].is_held()
+    }
+
+    pub(crate) fn is_cached(&self, id: BlockId) -> bool {
+        self.order.contains(id)
+    }
+
+    pub(crate) fn is_spent(&self, id: BlockId) -> bool {
+        self.slots[id.index()].spent
+    }
+
+    pub(crate) fn is_withdrawn(&self, id: BlockId) -> bool {
+        self.slots[id.index()].withdrawn
+    }
+
+    pub(crate) fn hash(&self, id: BlockId) -> Option<BlockHash> {
+        self.slots[id.index()].hash
+    }
+
+    pub(crate) fn segment(&self, id: BlockId) -> SegmentId {
+        self.slots[id.index()].segment
+    }
+
+    /// Chooses the queue that held blocks will be cached in.
+    pub(crate) fn set_segment(&mut self, blocks: &[BlockId], segment: SegmentId) {
+        blocks.iter().for_each(|id| self.slots[id.index()].segment = segment);
+    }
+
+    /// Says whether a device has these held blocks too.
+    pub(crate) fn set_duplicate(&mut self, blocks: &[BlockId], duplicate: bool) {
+        blocks.iter().for_each(|id| self.slots[id.index()].duplicate = duplicate);
     }
 
     /// Whether a block can be matched.
@@ -264,23 +310,15 @@ impl BlockPool {
         }
     }
 
-    /// Takes hold of one empty block, evicting if none is free. `None` means that all are held.
+    /// Takes hold of one empty block, if any is [expendable](Self::expendable).
     pub(crate) fn allocate(&mut self, holder: Holder) -> Option<BlockId> {
         if self.freed.is_empty() && !self.grow() {
-            let victim = self.order.oldest(Queue::Spent).or_else(|| self.victim())?;
-            self.forget(victim);
+            let spent = self.order.at(Queue::Spent, End::Oldest)?;
+            self.forget(spent);
         }
         let id = self.freed.pop().expect("a block was just freed");
         self.update(id, |slot| slot.holders[holder as usize] = 1);
         Some(id)
-    }
-
-    /// Has a transfer hold the next block to be evicted, which is spent once that lets go.
-    pub(crate) fn spend(&mut self) -> Option<(BlockHash, BlockId)> {
-        let id = self.victim()?;
-        self.hold(&[id], Holder::Copy);
-        self.update(id, |slot| slot.spent = true);
-        Some((self.slots[id.index()].hash.expect("a cached block has a hash"), id))
     }
 
     /// Lets go of a chain of blocks, whose tail will be evicted before its head.
@@ -298,16 +336,9 @@ impl BlockPool {
                     continue;
                 }
                 Slot { spent: true, .. } | Slot { spare: true, .. } => Queue::Spent,
-                Slot { reused: true, .. } if self.eviction == Eviction::Frequency => {
-                    Queue::Protected
-                }
-                _ => Queue::Ordinary,
+                Slot { duplicate: true, .. } => Queue::Duplicate,
+                _ => Queue::Segment(slot.segment),
             };
-            if let (Some(foresight), Some(hash), false) =
-                (&mut self.foresight, slot.hash, queue == Queue::Spent)
-            {
-                foresight.note(id, &hash);
-            }
             self.order.push(id, queue);
         }
     }
@@ -379,20 +410,19 @@ impl BlockPool {
     }
 
     /// Takes blocks out of use, with their contents.
-    pub(crate) fn withdraw(&mut self, ids: Range<u32>) {
-        while self.slots.len() < ids.end as usize && self.grow() {}
-        for id in ids.clone().map(BlockId) {
+    pub(crate) fn withdraw(&mut self, ids: impl IntoIterator<Item = BlockId>) {
+        for id in ids {
+            while self.slots.len() <= id.index() && self.grow() {}
             self.slots[id.index()].withdrawn = true;
             self.forget(id);
         }
-        self.freed.retain(|id| !ids.contains(&id.0));
+        self.freed.retain(|id| !self.slots[id.index()].withdrawn);
     }
 
-    /// Puts withdrawn blocks back, empty.
-    pub(crate) fn restore(&mut self, ids: Range<u32>) {
-        for id in ids.rev().map(BlockId) {
-            self.slots[id.index()].withdrawn = false;
-            if !self.is_held(id) {
+    /// Puts back those of these blocks that are withdrawn, empty.
+    pub(crate) fn restore(&mut self, ids: impl IntoIterator<Item = BlockId>) {
+        for id in ids {
+            if std::mem::take(&mut self.slots[id.index()].withdrawn) && !self.is_held(id) {
                 self.free(id);
             }
         }
@@ -454,12 +484,6 @@ impl BlockPool {
         // Routing asks every pool for hashes that it lacks, which is slow in a crowded table.
         self.index.reserve(self.index.len() / 2, hash);
         self.index.insert_unique(hash(&id), id, hash);
-    }
-
-    fn victim(&mut self) -> Option<BlockId> {
-        let cached = |id: BlockId| self.slots[id.index()].hash.filter(|_| self.order.contains(id));
-        let foreseen = self.foresight.as_mut().and_then(|foresight| foresight.victim(cached));
-        foreseen.or_else(|| self.order.victim(self.available()))
     }
 
     fn grow(&mut self) -> bool {

@@ -14,6 +14,7 @@ pub(crate) use answer::Answer;
 pub use probe::Served;
 pub use routes::Endpoint;
 use routes::Routes;
+use terrace_traces::write::{FINISH_REASON_HEADER, TOOL_CALLS};
 
 use self::answer::error_message;
 use crate::report::{Failure, FailureKind};
@@ -142,11 +143,14 @@ impl Client {
     /// be read later, which frees the connection for reuse.
     pub(crate) async fn generate(
         &self,
-        body: Vec<u8>,
+        (body, calls_tool): (Vec<u8>, bool),
         answer: &mut Answer,
         on_first_token: impl FnOnce(),
     ) -> Result<Response, Failure> {
-        let request = self.http.post(self.routes.generate.clone()).body(body);
+        let mut request = self.http.post(self.routes.generate.clone()).body(body);
+        if calls_tool {
+            request = request.header(FINISH_REASON_HEADER, TOOL_CALLS);
+        }
         let mut response = send(request).await.map_err(transport_failure)?;
         if !response.status().is_success() {
             return Err(refusal(response).await);

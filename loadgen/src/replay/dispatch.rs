@@ -224,7 +224,8 @@ impl Dispatcher {
         body: Vec<u8>,
         answer: &mut Answer,
     ) -> Result<Response, Failure> {
-        let mut stopped = self.stopped.subscribe();
+        let (mut stopped, calls_tool) =
+            (self.stopped.subscribe(), self.bodies.workload.request(request).calls_tool);
         let on_first_token = || {
             if self.clients.len() > 1 {
                 self.events.send(Event::FirstToken { server, request }).ok();
@@ -232,7 +233,7 @@ impl Dispatcher {
         };
         tokio::select! {
             biased;
-            result = self.clients[server].generate(body, answer, on_first_token) => result,
+            result = self.clients[server].generate((body, calls_tool), answer, on_first_token) => result,
             () = tokio::time::sleep(self.timeout) => {
                 let message = format!("no whole answer within {:?} (--timeout)", self.timeout);
                 Err(Failure::new(FailureKind::Timeout, &message))

@@ -115,8 +115,7 @@ impl Ladder {
             notes.push(format!("--workers was not given, so {workers} are guessed from the load"));
         }
 
-        let given =
-            |name| base.get(name).filter(|size| size.parse().is_ok_and(|s: Size| !s.is_zero()));
+        let given = |name| base.get(name).filter(|size| !size.parse().is_ok_and(Size::is_zero));
         let narrowest = pools.iter().map(|pool| pool.layout.devices()).min().unwrap_or(1);
         let blocks = |pool: &Pool| {
             u64::from(pool.blocks[Tier::Device] + pool.blocks[Tier::Remote]) * pool.layout.dp as u64
@@ -128,8 +127,7 @@ impl Ladder {
         let one = with_pools(base.clone(), [None, spread(whole)], [0, workers]);
         let device = one.without(&["kv-host", "kv-remote", "kv-disk", "prefetch"]);
         let host = or_given(with_host(device.clone(), &scenario.profile, narrowest), "kv-host");
-        let prefetch =
-            base.get("prefetch").filter(|&policy| policy != "none").unwrap_or("next-turn");
+        let prefetch = base.get("prefetch").filter(|&policy| policy != "none").unwrap_or("queue");
         let mut one_pool = vec![
             ("no reuse".into(), device.clone().on("no-enable-prefix-caching")),
             ("device only".into(), device),

@@ -304,13 +304,11 @@ pub(crate) fn with_pools(flags: Flags, spreads: [Option<Spread>; 2], counts: Cou
     if apart { flags.on("pools-apart") } else { flags }
 }
 
-/// `flags` with most of the host memory of a worker of `devices` as a tier. Unless told otherwise it
-/// is written back, because a copy of what the device holds anyway would add no room.
+/// `flags` with most of the host memory of a worker of `devices` as a tier.
 pub(crate) fn with_host(flags: Flags, profile: &Profile, devices: usize) -> Flags {
     let share = devices as f64 / (profile.host.chips.count() * profile.devices_per_chip()) as f64;
     let size = format!("{}GB", (HOST_SHARE * share * profile.host.memory_gb.value).ceil());
-    let write = flags.get("kv-write").unwrap_or("back").to_owned();
-    flags.with("kv-host", size).with("kv-write", write)
+    flags.with("kv-host", size)
 }
 
 /// `flags` with part of a device pool of `kv_tokens` lent to the other workers.

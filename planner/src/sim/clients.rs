@@ -33,6 +33,8 @@ struct Flight {
     /// When it reached the scheduler, began to be computed, and had its prompt computed.
     marks: [Option<Duration>; 3],
     last_token: Option<Duration>,
+    /// The hashes of its prompt, if its answer calls a tool.
+    tool_call: Option<Arc<Vec<BlockHash>>>,
 }
 
 /// The time of all measured requests in the front end, in a queue, computing their prompts and being
@@ -98,8 +100,8 @@ impl<'a> Clients<'a> {
         while let Some(outcome) = self.driver.next_request(now) {
             let at = now + cluster.front_end(outcome.trace_input_tokens as usize);
             self.entering.push(Reverse((at, outcome.request)));
-            let flight =
-                Flight { outcome, hits: PerTier::default(), marks: [None; 3], last_token: None };
+            let (hits, marks) = (PerTier::default(), [None; 3]);
+            let flight = Flight { outcome, hits, marks, last_token: None, tool_call: None };
             self.flights.insert(flight.outcome.request, flight);
         }
         while let Some(&Reverse((_, index))) = self.entering.peek().filter(|next| next.0.0 <= now) {
@@ -121,13 +123,13 @@ impl<'a> Clients<'a> {
         let repeats = step.map_or(1, |step| step.repeats);
         let each = step.map_or(Duration::ZERO, |step| step.duration / repeats);
         let first = now - each * (repeats - 1);
-        let mut repeated = 0;
+        let (mut repeated, mut tool_calls) = (0, Vec::new());
         for (RequestId(id), event) in core.events() {
             let (index, flight) = (id as usize, self.flight(id as usize));
             match event {
                 Event::Started { hit_tokens, .. } => {
                     (flight.marks[1], flight.hits) = (Some(now), hit_tokens);
-                    self.future.iter().for_each(|future| future.pass(index));
+                    self.future.iter().for_each(|it| it.update(|times| times.started(index, now)));
                 }
                 Event::Token(_) => match flight.last_token.replace(now) {
                     // The tokens of one step reach a client together.
@@ -149,10 +151,14 @@ impl<'a> Clients<'a> {
                     let cut = Failure::new(FailureKind::Disconnected, "its worker was lost");
                     self.end(index, Some(cut), now);
                 }
-                Event::Finished(_) => self.end(index, None, now),
+                Event::Finished(_) => {
+                    tool_calls.extend(flight.tool_call.take());
+                    self.end(index, None, now);
+                }
                 Event::PromptLogprobs(_) => {}
             }
         }
+        tool_calls.iter().for_each(|hashes| core.awaits_tool(hashes));
         if repeated > 0 {
             self.gap(each, repeated);
         }
@@ -165,13 +171,14 @@ impl<'a> Clients<'a> {
 
     fn enter(&mut self, index: usize, core: &mut Scheduler, now: Duration) {
         let added = self.check(index).and_then(|(prompt, output)| {
+            let hashes = self.block_hashes(index, self.caches_answers);
+            let content = Content::from_block_hashes(prompt, hashes);
+            let calls_tool = self.workload.request(index).calls_tool;
+            self.flight(index).tool_call = calls_tool.then(|| content.block_hashes().clone());
             core.add(Request {
                 id: RequestId(index as u64),
                 parent: None,
-                content: Content::from_block_hashes(
-                    prompt,
-                    self.block_hashes(index, self.caches_answers),
-                ),
+                content,
                 sampling: self.sampling.clone(),
                 stopping: Stopping::after(output),
             })
@@ -195,7 +202,6 @@ impl<'a> Clients<'a> {
         let Flight { mut outcome, hits, marks, .. } =
             self.flights.remove(&index).expect("a request ends once");
         outcome.end = now;
-        self.future.iter().for_each(|future| future.pass(index));
         if failure.is_some() {
             outcome.failure = failure;
         } else {
@@ -213,6 +219,12 @@ impl<'a> Clients<'a> {
         }
         self.observer.ended(&outcome);
         self.driver.end(&outcome);
+        if let Some(future) = &self.future {
+            future.update(|times| {
+                times.started(index, now);
+                self.driver.just_queued().iter().for_each(|&due| times.expect(due));
+            });
+        }
     }
 
     fn gap(&mut self, gap: Duration, count: u64) {

@@ -1,79 +1,72 @@
-//! Tells the cache which request of the run next needs a block.
+//! Tells the cache when a request of the run next needs a block.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use terrace_kvcache::{BlockHash, Oracle};
-use terrace_loadgen::workload::Workload;
+use terrace_kvcache::{BlockHash, NextUse, Oracle};
+use terrace_loadgen::timetable::Timetable;
+use terrace_traces::Trace;
 
 use super::block_hashes;
-use super::observer::Observer;
 
-/// The numbers of a run's requests, in the order in which they reached the scheduler.
-pub(super) struct Rehearsal<'a> {
-    pub(super) order: Vec<usize>,
-    /// That of the run itself, who may interrupt.
-    pub(super) observer: &'a dyn Observer,
+#[derive(Debug)]
+struct Known {
+    timetable: Timetable,
+    /// The next use of each group in each pass, for as long as the timetable stays the same.
+    uses: FxHashMap<(usize, u32), Option<Duration>>,
 }
 
-impl Observer for Rehearsal<'_> {
-    fn is_interrupted(&self) -> bool {
-        self.observer.is_interrupted()
-    }
-
-    fn entered(&mut self, request: usize) {
-        self.order.push(request);
-    }
-}
-
-/// Only one thread uses it. It is atomic because the cache and the clients both refer to it.
 #[derive(Debug)]
 pub(super) struct Future {
-    /// Each request's place in the order of the run.
-    places: FxHashMap<usize, u32>,
-    /// For each block of each pass: the places that have it, and how many of them have passed.
-    users: Vec<(Vec<u32>, AtomicUsize)>,
-    passed: Vec<AtomicBool>,
+    /// The group of each of the trace's blocks. Those of a group are in the same requests.
+    groups: Vec<u32>,
+    /// The positions of those requests in the trace.
+    users: Vec<Vec<u32>>,
+    /// The requests in a pass.
+    requests: usize,
+    /// Only one thread uses it. It has a lock because the cache and the clients both refer to it.
+    known: Mutex<Known>,
 }
 
 impl Future {
-    /// For a run that sends these requests in this order.
-    pub(super) fn new(workload: &Workload, order: &[usize]) -> Self {
-        let passes = order.iter().max().map_or(0, |&last| workload.pass(last) + 1);
-        let mut users: Vec<(Vec<u32>, _)> = Vec::new();
-        users.resize_with(passes * workload.trace().distinct_blocks(), Default::default);
-        for (place, &number) in (0..).zip(order) {
-            let first_id = block_hashes::first_id(workload, number);
-            for block in &workload.request(number).blocks {
-                users[first_id + block.index()].0.push(place);
+    pub(super) fn new(trace: &Trace, timetable: Timetable) -> Self {
+        let mut by_block = vec![Vec::new(); trace.distinct_blocks()];
+        for (position, request) in (0..).zip(trace.requests()) {
+            request.blocks.iter().for_each(|block| by_block[block.index()].push(position));
+        }
+        let (mut groups, mut users) = (Vec::new(), Vec::new());
+        for requests in by_block {
+            if users.last() != Some(&requests) {
+                users.push(requests);
             }
+            groups.push(users.len() as u32 - 1);
         }
-        Self {
-            places: order.iter().copied().zip(0..).collect(),
-            users,
-            passed: order.iter().map(|_| AtomicBool::new(false)).collect(),
-        }
+        let known = Mutex::new(Known { timetable, uses: FxHashMap::default() });
+        Self { groups, users, requests: trace.requests().len(), known }
     }
 
-    /// Notes that a request has taken what it will from the cache.
-    pub(super) fn pass(&self, request: usize) {
-        if let Some(&place) = self.places.get(&request) {
-            self.passed[place as usize].store(true, Relaxed);
-        }
+    /// Changes the timetable.
+    pub(super) fn update(&self, change: impl FnOnce(&mut Timetable)) {
+        let mut known = self.known();
+        change(&mut known.timetable);
+        known.uses.clear();
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().expect("a panic ends the simulation")
     }
 }
 
 impl Oracle for Future {
-    fn next_use(&self, hash: &BlockHash) -> u64 {
-        let Some((block, position)) = block_hashes::origin(hash) else { return u64::MAX };
-        let Some((users, skipped)) = self.users.get(block) else { return u64::MAX };
-        while let Some(&user) = users.get(skipped.load(Relaxed)) {
-            if !self.passed[user as usize].load(Relaxed) {
-                return u64::from(user) << 32 | u64::from(position);
-            }
-            skipped.fetch_add(1, Relaxed);
-        }
-        u64::MAX
+    fn next_use(&self, hash: &BlockHash) -> Option<NextUse> {
+        let (block, row) = block_hashes::origin(hash)?;
+        let (pass, group) = (block / self.groups.len(), self.groups[block % self.groups.len()]);
+        let Known { timetable, uses } = &mut *self.known();
+        let at = *uses.entry((pass, group)).or_insert_with(|| {
+            let numbers = self.users[group as usize].iter().map(|&it| it as usize);
+            numbers.filter_map(|position| timetable.time(pass * self.requests + position)).min()
+        });
+        Some(NextUse { at: at?, row: row as usize })
     }
 }

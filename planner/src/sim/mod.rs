@@ -24,7 +24,7 @@ use terrace_traces::MAX_REQUESTS;
 use clients::Clients;
 use failures::Outages;
 pub use failures::{Failures, Loss, Unit};
-use future::{Future, Rehearsal};
+use future::Future;
 use meter::Meter;
 pub use report::{Breakdown, Described, PoolReport, Simulation, TierReport};
 pub use trust::Trust;
@@ -64,10 +64,7 @@ pub fn simulate_what_if(
     clients.caches_answers = deployment.profile.measured.is_some() || keeps_checkpoints;
     let mut core = Scheduler::new(config);
     if what_if.oracle {
-        let future = Arc::new(Future::new(
-            workload,
-            &order(deployment, workload, settings, clients.observer)?,
-        ));
+        let future = Arc::new(Future::new(workload.trace(), clients.driver.timetable()));
         core.foresee(&(future.clone() as Arc<dyn Oracle>));
         clients.future = Some(future);
     }
@@ -117,20 +114,4 @@ pub fn simulate_what_if(
         meter.finish(&core, &cluster, Duration::from_secs_f64(report.duration_s));
     let end = report::End { report, phases, usage, reading, core: &core };
     Ok(Simulation::new(deployment, workload, end))
-}
-
-/// The order in which an oracle expects the requests. The passes of a looping trace overlap, so
-/// theirs is taken from a run without the oracle, which is longer because it gets less far.
-fn order(
-    deployment: &Deployment,
-    workload: &Workload,
-    settings: &Settings,
-    observer: &dyn Observer,
-) -> Result<Vec<usize>, PlannerError> {
-    if workload.duration().is_none() {
-        return Ok((0..workload.trace().requests().len()).collect());
-    }
-    let mut rehearsal = Rehearsal { order: Vec::new(), observer };
-    simulate(deployment, &workload.clone().lengthened(2), settings, &mut rehearsal)?;
-    Ok(rehearsal.order)
 }

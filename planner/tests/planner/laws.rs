@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use terrace_kvcache::{Size, WritePolicy};
+use terrace_kvcache::{Eviction, Size, WritePolicy};
 use terrace_loadgen::load::Load;
 use terrace_planner::sim::{FinishedStep, Observer};
 use terrace_scheduler::{Handoff, Prefetch};
@@ -119,7 +119,8 @@ fn one_worker_hits_as_an_lru_cache_does_on_the_mooncake_trace() {
     for tokens in [1_000_000, 3_000_000, 10_000_000, 50_000_000] {
         let rig = Rig::llama(one(1, 4));
         let rig = rig.with(|options| {
-            (options.kv_device, options.block_size) = (Some(Size::Tokens(tokens)), 512)
+            (options.kv_device, options.block_size) = (Some(Size::Tokens(tokens)), 512);
+            options.strategy.cache.eviction = Eviction::Lru;
         });
         let report = rig.run(&workload).report;
         let ratio = report.cached_tokens.unwrap() as f64 / report.input_tokens as f64;

@@ -3,6 +3,7 @@
 mod features;
 mod fitting;
 mod laws;
+mod memory;
 
 use std::path::{Path, PathBuf};
 

@@ -5,7 +5,9 @@
 //! nothing passes it. So only the requests that are running at that moment can delay it, and only
 //! until they end.
 
-use terrace_kvcache::{Admission, Cache, Landed, Origin, PerTier, Prefetching, Tier, share_rows};
+use terrace_kvcache::{
+    Admission, Cache, Landed, Need, Origin, PerTier, Prefetching, Tier, share_rows,
+};
 
 use super::{Notice, Rank, Shared};
 use crate::Event;
@@ -104,7 +106,8 @@ impl Rank {
             taken += shared.cache.hinted_count(self.id);
         }
         taken += self.kept_before(seq.arrival, shared);
-        taken + self.limits.blocks_to_start(seq.known()) > self.limits.device_blocks as usize
+        let pool = shared.cache.occupancy(self.id, Tier::Device).total();
+        taken + self.limits.blocks_to_start(seq.known()) > pool
     }
 
     /// Whether one look at the cache shows that a request cannot fit, as most of a long queue cannot.
@@ -118,7 +121,7 @@ impl Rank {
         self.limits.groups.full && hash.is_none_or(|hash| cache.prefix(self.id, hash).is_empty())
     }
 
-    /// Tries to get blocks for `waiting[index]`, from leases and hints if need be.
+    /// Tries to get blocks for `waiting[index]`, from its loan, leases and hints if need be.
     fn attempt(&mut self, index: usize, passes: bool, shared: &mut Shared) -> Attempt {
         let (block_size, running) = (self.limits.block_size, self.running.len());
         let seq = &mut self.waiting[index];
@@ -126,7 +129,8 @@ impl Rank {
         if matches!(seq.kv_transfer.origin(), Origin::Peer(_))
             && !std::mem::replace(&mut seq.prefetched, true)
         {
-            shared.cache.prefetch_queued(self.id, seq.reusable(&self.limits), running);
+            let (rows, need) = (seq.reusable(&self.limits), Need::Queued(seq.turn));
+            shared.cache.prefetch(self.id, rows, Some(running), need);
         }
         loop {
             let hybrid = self.limits.groups.is_hybrid().then(|| self.plan_resume(index, shared));
@@ -166,6 +170,9 @@ impl Rank {
                 return admission.map_or(Attempt::AwaitsCopies, |it| Attempt::Admitted(it, start));
             }
             seq.stalled = None;
+            if cache.take_back(self.id) {
+                continue;
+            }
             let draining = cache.draining(self.id);
             let is_alone = running == 0 && draining == 0 && !passes;
             let leases_suffice = lacking > draining
@@ -194,6 +201,7 @@ impl Rank {
             }
         };
         seq.start(blocks, &mut shared.pool(self.id, &self.limits));
+        shared.cache.turn_starts(seq.turn);
         (seq.hits, seq.loading) = (admission.hits, admission.job);
         match admission.job {
             Some(job) if seq.kv_transfer.origin() == Origin::Push => {
@@ -208,6 +216,7 @@ impl Rank {
         if admission.job.is_none() {
             self.begin(self.running.len() - 1, 0, shared);
         }
+        self.update_compute_time(&mut shared.cache, shared.now);
     }
 
     /// Lets the request that waited for a job run, unless it was cancelled.
@@ -219,8 +228,7 @@ impl Rank {
         let (groups, present) = (self.limits.groups, seq.hits.total());
         if !groups.is_hybrid() {
             seq.skip(landed.blocks * self.limits.block_size);
-        } else if present + landed.blocks < groups.resume_blocks(seq.blocks.resumed()).iter().sum()
-        {
+        } else if present + landed.blocks < groups.resume_len(seq.blocks.resumed()) {
             // Part of a resume set is of no use. What failed is not offered again, so the next
             // attempt finds an earlier one.
             seq.stop_awaiting_handoff(shared);
@@ -233,13 +241,17 @@ impl Rank {
     /// Sends for the blocks of waiting requests, as far as they leave room for those ahead.
     pub(crate) fn prefetch_queue(&mut self, cache: &mut Cache) {
         let (limits, mut spare) = (&self.limits, self.running.len());
+        if !cache.has_tiers(self.id) {
+            return;
+        }
         for seq in self.waiting.iter_mut().take(PREFETCH_DEPTH) {
             let device = cache.occupancy(self.id, Tier::Device);
             if device.free + device.cached <= spare {
                 return;
             }
             if !seq.prefetched && seq.kv_transfer.origin() == Origin::Tiers {
-                let outcome = cache.prefetch_queued(self.id, seq.reusable(limits), spare);
+                let need = Need::Queued(seq.turn);
+                let outcome = cache.prefetch(self.id, seq.reusable(limits), Some(spare), need);
                 seq.prefetched = outcome != Prefetching::Later;
             }
             spare += limits.blocks_to_start(seq.known());
@@ -266,7 +278,7 @@ impl Rank {
                 share_rows([device, host, remote, disk, handed_over], rows);
             (seq.hits, handed_over) = (PerTier([device, host, remote, disk]), handed);
             seq.skip(rows * block_size);
-            shared.cache.keep_resume_set(self.id, &seq.block_hashes()[..rows], &[]);
+            shared.cache.keep_resume_set((self.id, seq.turn), &seq.block_hashes()[..rows], &[]);
         }
         if !std::mem::replace(&mut seq.started, true) {
             let hit_tokens = PerTier::from_fn(|tier| seq.hits[tier] * block_size);

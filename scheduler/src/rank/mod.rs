@@ -5,6 +5,7 @@
 
 mod admission;
 mod budget;
+mod compute_time;
 mod drafts;
 mod fast_forward;
 mod handoff;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use terrace_kvcache::{BlockId, Cache, HoldId, JobId, Occupancy, RankId, Tier};
 
+use self::compute_time::PromptShare;
 use self::drafts::Drafted;
 use self::kept::Kept;
 pub(crate) use self::kept::LEASE_GRACE;
@@ -98,7 +100,7 @@ struct StepInFlight {
     scheduled: Duration,
     /// The request of each chunk, and its length without a draft.
     chunks: Vec<(RequestId, usize)>,
-    /// What it computes, on a rank that sizes its steps by time.
+    /// What it computes, unless it has drafts.
     work: Option<StepWork>,
     drafted: Drafted,
 }
@@ -111,6 +113,7 @@ pub(crate) struct Rank {
     /// As in [`Strategy`](crate::Strategy).
     max_step: Option<Duration>,
     speed: Speed,
+    prompt_share: PromptShare,
     drafter: Option<Box<Drafter>>,
     /// The requests that it has been given so far.
     arrivals: u64,
@@ -131,6 +134,8 @@ pub(crate) struct Rank {
     pub(crate) backlog: usize,
     /// The logical time at which it last got a request.
     pub(crate) last_chosen: u64,
+    /// A decaying sum of the prompts that it got.
+    pub(crate) recent_tokens: usize,
     /// Whether the driver has yet to hear that it may have work.
     pub(crate) woken: bool,
     /// Its devices are gone, and no others have taken their place yet.
@@ -146,6 +151,7 @@ impl Rank {
             limits: config.limits,
             max_step,
             speed: Speed::new(),
+            prompt_share: PromptShare::default(),
             drafter: speculation.map(|settings| Box::new(Drafter::new(settings, max_step))),
             arrivals: 0,
             waiting: VecDeque::new(),
@@ -159,6 +165,7 @@ impl Rank {
             context: 0,
             backlog: 0,
             last_chosen: 0,
+            recent_tokens: 0,
             woken: false,
             lost: false,
         }
@@ -186,7 +193,9 @@ impl Rank {
         sequences.flat_map(|seq| seq.blocks.holdings()).map(|blocks| (self.id, blocks))
     }
 
-    pub(crate) fn add(&mut self, mut seq: Sequence) {
+    pub(crate) fn add(&mut self, mut seq: Sequence, shared: &mut Shared) {
+        self.update_compute_time(&mut shared.cache, shared.now);
+        shared.cache.turn_waits(self.id, seq.turn, seq.reusable(&self.limits));
         self.arrivals += 1;
         seq.arrival = self.arrivals;
         self.full &= self.waiting.len() > admission::MAX_PASSED;
@@ -230,7 +239,7 @@ impl Rank {
         let mut chunks = std::mem::take(&mut self.spare_chunks);
         chunks.extend(batch.chunks.iter().map(|chunk| (chunk.request, chunk.len)));
         let drafted = self.add_drafts(&mut batch, shared);
-        let work = self.max_step.filter(|_| drafted.load.is_none()).map(|_| StepWork::of(&batch));
+        let work = drafted.load.is_none().then(|| StepWork::of(&batch));
         self.in_flight.push_back(StepInFlight { scheduled: shared.now, chunks, work, drafted });
         Some(batch)
     }
@@ -248,14 +257,15 @@ impl Rank {
     pub(crate) fn complete(&mut self, outputs: Vec<ChunkOutput>, shared: &mut Shared) {
         let mut step = self.in_flight.pop_front().expect("a step is in flight");
         assert_eq!(step.chunks.len(), outputs.len(), "each chunk has one output");
-        let block_size = self.limits.block_size;
         let tokens: usize = step.chunks.iter().map(|&(_, len)| len).sum();
         let took = shared.now.saturating_sub(step.scheduled.max(self.last_completed));
         if let Some(work) = step.work {
             self.speed.note(work, took);
         }
-        if tokens > step.chunks.len() && step.drafted.load.is_none() {
-            shared.cache.note_compute(self.id, took, tokens as f64 / block_size as f64);
+        let has_prompt = tokens > step.chunks.len() && step.work.is_some();
+        if has_prompt {
+            shared.cache.note_compute(self.id, took);
+            self.prompt_share.note(took, shared.now);
         }
         self.last_completed = shared.now;
 
@@ -276,6 +286,7 @@ impl Rank {
             if let Some(sampled) = output.sampled.filter(|_| !seq.ended) {
                 if seq.known() == seq.prompt_len() {
                     self.backlog -= std::mem::take(&mut seq.backlog);
+                    shared.cache.turn_ran(self.id, seq.turn);
                     seq.write_through(&mut shared.pool(self.id, &self.limits));
                 }
                 shared.push_token(seq, sampled);
@@ -287,14 +298,17 @@ impl Rank {
             drafter.note_step(step.drafted.load.as_ref(), [tokens, accepted], took);
         }
         self.spare_chunks = step.chunks;
+        if has_prompt {
+            self.update_compute_time(&mut shared.cache, shared.now);
+        }
         if any_ended {
             self.retire(shared);
         }
     }
 
     /// Finds blocks for up to `len` more positions of `running[index]`, and says how many. For the
-    /// first it takes them from leases that no one has collected, from the holds of hints, and then
-    /// by preempting younger requests.
+    /// first it takes them from what it has lent, from leases that no one has collected, from the
+    /// holds of hints, and then by preempting younger requests.
     ///
     /// It fails if blocks will come free anyway, the request is itself the youngest, or the victim
     /// is in flight. Scheduling then stops at this request, so that the victim will have landed by
@@ -312,7 +326,10 @@ impl Rank {
             {
                 return None;
             }
-            if self.reclaim_lease(shared) || shared.cache.revoke_hint(self.id) {
+            if shared.cache.take_back(self.id)
+                || self.reclaim_lease(shared)
+                || shared.cache.revoke_hint(self.id)
+            {
                 continue;
             }
             // The blocks of a request that is loading are pinned, so preempting it gains nothing.
@@ -336,6 +353,7 @@ impl Rank {
     fn requeue(&mut self, index: usize, shared: &mut Shared) {
         let mut seq = self.running.remove(index);
         seq.release(&mut shared.pool(self.id, &self.limits));
+        shared.cache.turn_waits(self.id, seq.turn, seq.reusable(&self.limits));
         seq.paused = false;
         self.waiting.push_front(seq);
         self.full = false;

@@ -9,6 +9,8 @@ use std::array::from_fn;
 use std::ops::Range;
 use std::time::Duration;
 
+use terrace_kvcache::ComputeTime;
+
 use crate::Batch;
 
 /// A cost in token times: the first guess, the variance of its logarithm, and its bounds.
@@ -76,6 +78,23 @@ impl Speed {
     /// The token times in `time`, or `None` if no step has been timed.
     pub(super) fn within(&self, time: Duration) -> Option<f64> {
         Some(time.as_secs_f64() / self.token_seconds?)
+    }
+
+    /// What rows of this many tokens take, behind a `backlog` in token times.
+    pub(super) fn compute_time(
+        &self,
+        size: usize,
+        weight: f64,
+        backlog: f64,
+    ) -> Option<ComputeTime> {
+        let (token, size) = (self.token_seconds?, size as f64);
+        let row = token * size;
+        Some(ComputeTime {
+            row,
+            context_row: row * size * self.costs[1],
+            backlog: token * backlog,
+            weight,
+        })
     }
 
     /// The token times of a step with nothing in it.

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use terrace_kvcache::{HoldId, RankId};
+use terrace_kvcache::{HoldId, RankId, TurnId};
 
 use super::{Placement, Scheduler, Timer};
 use crate::kv_transfer::{KvTransfer, RequestPart};
@@ -21,17 +21,20 @@ const MAX_EXTRA_WORK: usize = 8;
 impl Scheduler {
     /// Sends a new request to its first rank.
     pub(crate) fn dispatch(&mut self, request: Request, part: RequestPart) {
-        let decode = self.route(&request.content, false);
+        let hashes = request.content.block_hashes();
+        let rows = hashes.len().min(request.content.known() / self.limits.block_size);
+        let turn = self.shared.cache.turn_arrives(&hashes[..rows]);
+        let decode = self.route(&request.content, turn, false);
         let kv_transfer = match part {
             RequestPart::Prefill => KvTransfer::Lease,
             RequestPart::Decode { peer, lease } => KvTransfer::PullFrom(peer, lease),
-            RequestPart::Whole if !self.is_split(&request, decode.1) => KvTransfer::None,
+            RequestPart::Whole if !self.is_split(&request, turn, decode.1) => KvTransfer::None,
             RequestPart::Whole if self.strategy.handoff == Handoff::Pull => KvTransfer::Keep,
             RequestPart::Whole => KvTransfer::Await,
         };
         let other_part =
             matches!(kv_transfer, KvTransfer::Keep | KvTransfer::Await).then(|| request.clone());
-        self.placed.insert(request.id, Placement { ranks: Vec::new(), other_part });
+        self.placed.insert(request.id, Placement { ranks: Vec::new(), turn, other_part });
         match kv_transfer {
             KvTransfer::Keep => self.start_prefill(request, kv_transfer),
             KvTransfer::Await => self.start(Sequence::new(request, kv_transfer), (decode.0, 0)),
@@ -60,12 +63,13 @@ impl Scheduler {
                     Some(hold) => self.lease(seq.id, rank, hold),
                     None => {}
                 }
-                if seq.kv_transfer.answers() && !seq.cancelled {
-                    self.expect_next_turn(&seq);
-                }
                 if self.placement(seq.id).ranks.is_empty() {
                     self.placed.remove(&seq.id);
-                    self.conversations.dismiss(seq.id);
+                    let paused =
+                        self.shared.cache.turn_ends(seq.turn, seq.known() - seq.prompt_len());
+                    if let Some(paused) = paused.filter(|_| !seq.cancelled) {
+                        self.expect_next_turn(paused, seq.block_hashes());
+                    }
                 }
                 self.wake(rank);
             }
@@ -94,7 +98,7 @@ impl Scheduler {
     }
 
     /// Whether the prefill pool takes a request whose decode rank lacks this many of its tokens.
-    fn is_split(&self, request: &Request, lacking: usize) -> bool {
+    fn is_split(&self, request: &Request, turn: TurnId, lacking: usize) -> bool {
         let content = &request.content;
         let fits = |limits: Limits| limits.check(content.known(), 1).is_ok();
         self.prefill_limits.is_some_and(fits)
@@ -102,7 +106,7 @@ impl Scheduler {
             && self.limits.prompt_end(content.known()) > 0
             && !content.block_hashes().is_empty()
             && request.sampling.prompt_logprobs.is_none()
-            && self.pays_to_split(lacking, || self.route(content, true).1)
+            && self.pays_to_split(lacking, || self.route(content, turn, true).1)
     }
 
     /// The same, from just the tokens that the decode rank and the best prefill rank lack.
@@ -111,14 +115,16 @@ impl Scheduler {
     }
 
     fn start_prefill(&mut self, request: Request, kv_transfer: KvTransfer) {
-        let target = self.route(&request.content, true);
+        let turn = self.placement(request.id).turn;
+        let target = self.route(&request.content, turn, true);
         let part = Request { sampling: Arc::default(), stopping: Stopping::after(1), ..request };
         self.start(Sequence::new(part, kv_transfer), target);
     }
 
     fn start_decode(&mut self, id: RequestId, hold: HoldId) {
         let request = self.placement(id).other_part.take().expect("a request is prefilled once");
-        let (rank, _) = self.route(&request.content, false);
+        let turn = self.placement(id).turn;
+        let (rank, _) = self.route(&request.content, turn, false);
         let mut seq = Sequence::new(request, KvTransfer::Pull(hold));
         seq.started = true;
         self.start(seq, (rank, 0));
@@ -126,11 +132,11 @@ impl Scheduler {
 
     /// Queues a sequence on a rank that is expected to compute this many tokens of its prompt.
     fn start(&mut self, mut seq: Sequence, (rank, backlog): (RankId, usize)) {
-        seq.backlog = backlog;
+        (seq.backlog, seq.turn) = (backlog, self.placement(seq.id).turn);
         self.ask_peers(&mut seq, rank);
         self.placement(seq.id).ranks.push(rank);
-        self.ranks[rank.index()].last_chosen = self.tick();
-        self.ranks[rank.index()].add(seq);
+        self.note_routed(rank, seq.known());
+        self.ranks[rank.index()].add(seq, &mut self.shared);
         self.wake(rank);
     }
 }

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_kvcache::{BlockHash, Cache, Prefetching, RankId, Tier};
+use terrace_kvcache::{BlockHash, Cache, Need, Paused, Prefetching, RankId, Tier};
 
 use super::{Scheduler, Timer};
-use crate::conversations::TurnId;
 use crate::hint::{Hint, HintId, HintRefusal, MAX_HINTS};
-use crate::sequence::Sequence;
 use crate::{Command, Prefetch};
+
+/// A conversation is expected back after this share of its usual pause.
+const EARLY: f64 = 0.75;
+/// The hashes that are kept for the conversations that are expected, which take 32 bytes each.
+const MAX_EXPECTED_ROWS: usize = 1 << 22;
 
 /// A hint in progress.
 #[derive(Debug)]
@@ -17,6 +20,7 @@ pub(crate) struct Pending {
     /// `None` if it is the scheduler's own.
     id: Option<HintId>,
     hint: Hint,
+    need: Need,
     hashes: Arc<Vec<BlockHash>>,
     ranks: Vec<RankId>,
     /// Its transfers have been asked for.
@@ -39,7 +43,7 @@ impl Scheduler {
             return Err(HintRefusal::NoLowerTier);
         }
         let id = HintId(self.tick());
-        self.start_hint(Some(id), hint, hashes, ranks)?;
+        self.start_hint(Some(id), (hint, Need::Hinted), hashes, ranks)?;
         self.settle();
         Ok(id)
     }
@@ -52,43 +56,43 @@ impl Scheduler {
     }
 
     /// Plans to bring a finished turn back in time for the next.
-    pub(crate) fn expect_next_turn(&mut self, seq: &Sequence) {
-        if self.strategy.prefetch != Prefetch::NextTurn {
-            return;
-        }
+    pub(crate) fn expect_next_turn(&mut self, paused: Paused, hashes: &Arc<Vec<BlockHash>>) {
         let (cache, now) = (&self.shared.cache, self.shared.now);
-        let capacity = Tier::ALL.map(|tier| cache.total_occupancy(tier).total()).iter().sum();
-        if let Some((turn, pause)) =
-            self.conversations.finish(seq.id, seq.block_hashes(), now, capacity)
+        if self.strategy.prefetch == Prefetch::NextTurn
+            && self.expected_rows < MAX_EXPECTED_ROWS
+            && let Some(pause) = cache.short_pause(paused)
         {
-            let lead = 2 * cache.load_time(RankId(0), seq.block_hashes().len());
-            self.set_timer(now + pause.saturating_sub(lead), Timer::NextTurn(turn));
+            let lead = 2 * cache.load_time(RankId(0), hashes.len());
+            let at = now + pause.mul_f64(EARLY).saturating_sub(lead);
+            self.expected_rows += hashes.len();
+            self.set_timer(at, Timer::NextTurn(paused, hashes.clone()));
         }
     }
 
     /// The length of the next turn will decide which pool gets it, so both prepare.
-    pub(crate) fn prefetch_turn(&mut self, turn: TurnId) {
-        let Some(hashes) = self.conversations.awaited(turn) else { return };
-        for (rank, _) in
-            [true, false].map(|prefill| self.richest(&hashes, prefill)).into_iter().flatten()
-        {
+    pub(crate) fn prefetch_turn(&mut self, paused: Paused, hashes: &Arc<Vec<BlockHash>>) {
+        self.expected_rows -= hashes.len();
+        if !self.shared.cache.is_paused(paused) {
+            return;
+        }
+        let guess = (Hint::Prefetch(Duration::ZERO), Need::Expected(paused));
+        for (rank, _) in [true, false].map(|it| self.richest(hashes, it)).into_iter().flatten() {
             // A guess that finds no place is dropped.
-            let _ =
-                self.start_hint(None, Hint::Prefetch(Duration::ZERO), hashes.clone(), vec![rank]);
+            let _ = self.start_hint(None, guess, hashes.clone(), vec![rank]);
         }
     }
 
     fn start_hint(
         &mut self,
         id: Option<HintId>,
-        hint: Hint,
+        (hint, need): (Hint, Need),
         hashes: Arc<Vec<BlockHash>>,
         ranks: Vec<RankId>,
     ) -> Result<(), HintRefusal> {
         if self.hints.len() >= MAX_HINTS {
             return Err(HintRefusal::TooMany);
         }
-        let mut pending = Pending { id, hint, hashes, ranks, started: false, pinning: false };
+        let mut pending = Pending { id, hint, need, hashes, ranks, started: false, pinning: false };
         if !self.advance(&mut pending) {
             self.hints.push(pending);
         }
@@ -97,12 +101,12 @@ impl Scheduler {
 
     /// Says whether the hint is done.
     fn advance(&mut self, pending: &mut Pending) -> bool {
-        let Pending { hashes, ranks, started, pinning, .. } = pending;
+        let Pending { need, hashes, ranks, started, pinning, .. } = pending;
         let (cache, rank) = (&mut self.shared.cache, ranks[0]);
         let mut has_come = |cache: &mut Cache| {
             if !*started {
                 let spare = self.ranks[rank.index()].spare_blocks();
-                *started = cache.prefetch_ahead(rank, hashes, spare) != Prefetching::Later;
+                *started = cache.prefetch(rank, hashes, spare, *need) != Prefetching::Later;
             }
             *started && !cache.awaits_blocks(rank, hashes)
         };

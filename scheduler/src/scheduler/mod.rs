@@ -14,12 +14,12 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use terrace_kvcache::{
-    Cache, DiskChange, HoldId, Oracle, PeerId, RankId, Selection, Tier, TransferId,
+    BlockHash, Cache, DiskChange, HoldId, Oracle, Paused, PeerId, RankId, Selection, Tier,
+    TransferId, TurnId,
 };
 
 use self::hints::Pending;
 pub use self::peers::{HeldForPeer, PEER_ANSWER_TIME};
-use crate::conversations::{Conversations, TurnId};
 use crate::rank::{Rank, Shared};
 use crate::{
     Batch, ChunkOutput, Command, Config, DraftStats, Event, FinishReason, Handoff, Limits,
@@ -31,6 +31,7 @@ use crate::{
 pub(crate) struct Placement {
     /// The ranks that have a part of it.
     pub(crate) ranks: Vec<RankId>,
+    pub(crate) turn: TurnId,
     /// The request, for a part that has yet to start.
     pub(crate) other_part: Option<Request>,
 }
@@ -41,7 +42,7 @@ pub(crate) enum Timer {
     /// A lease on this rank may now be reclaimed.
     LeaseGrace(RankId),
     Hold(HoldId),
-    NextTurn(TurnId),
+    NextTurn(Paused, Arc<Vec<BlockHash>>),
     PeerAnswers(RequestId),
 }
 
@@ -57,13 +58,16 @@ pub struct Scheduler {
     pub(crate) placed: FxHashMap<RequestId, Placement>,
     pub(crate) leases: FxHashMap<RequestId, HoldId>,
     pub(crate) hints: Vec<Pending>,
-    pub(crate) conversations: Conversations,
+    /// The hashes in all of [`Timer::NextTurn`].
+    expected_rows: usize,
     /// The requests that have not ended, and the most that there may be.
     pub(crate) unfinished: usize,
     max_requests: usize,
     peers: usize,
     timers: BTreeMap<(Duration, u64), Timer>,
     ticks: u64,
+    /// The sequences that have been given to ranks.
+    routed: usize,
     ready: VecDeque<RankId>,
 }
 
@@ -95,12 +99,13 @@ impl Scheduler {
             placed: FxHashMap::default(),
             leases: FxHashMap::default(),
             hints: Vec::new(),
-            conversations: Conversations::default(),
+            expected_rows: 0,
             unfinished: 0,
             max_requests: config.max_requests(),
             peers: 0,
             timers: BTreeMap::new(),
             ticks: 0,
+            routed: 0,
             ready: VecDeque::new(),
         }
     }
@@ -117,7 +122,7 @@ impl Scheduler {
                     self.announce(rank);
                 }
                 Timer::Hold(hold) => self.let_go(hold),
-                Timer::NextTurn(turn) => self.prefetch_turn(turn),
+                Timer::NextTurn(paused, hashes) => self.prefetch_turn(paused, &hashes),
                 Timer::PeerAnswers(id) => self.hear_peers(id, |seq| seq.awaited_peers = 0),
             }
             self.settle();
@@ -144,11 +149,6 @@ impl Scheduler {
             return Err(Refusal::QueueFull { limit: self.limits.max_queued });
         }
         self.unfinished += 1;
-        if self.strategy.prefetch == Prefetch::NextTurn {
-            let hashes = request.content.block_hashes();
-            let cached = self.lookup(hashes).1.total();
-            self.conversations.arrive(request.id, hashes, cached, self.shared.now);
-        }
         self.dispatch(request, part);
         self.settle();
         Ok(())
@@ -180,6 +180,12 @@ impl Scheduler {
                 self.announce(rank);
             }
         }
+    }
+
+    /// Says that the answer to the prompt with these hashes has called a tool, so that its conversation
+    /// waits for no person.
+    pub fn awaits_tool(&mut self, hashes: &[BlockHash]) {
+        self.shared.cache.awaits_tool(hashes);
     }
 
     /// Takes one of the ranks that may have new work to [`schedule`](Self::schedule).

@@ -1,40 +1,55 @@
 //! Chooses the rank for a request.
 
-use terrace_kvcache::{BlockHash, PerTier, RankId, Tier};
+use terrace_kvcache::{BlockHash, PerTier, RankId, Tier, TurnId};
 
 use super::Scheduler;
 use crate::rank::Rank;
 use crate::routing::RankLoad;
 use crate::{Content, Role};
 
-/// A token that a rank must load weighs this many times less than one that it must compute.
+/// A token that a rank must load weighs at most this many times less than one that it must compute.
 const LOAD_DISCOUNT: usize = 8;
+/// A conversation that moves is computed again, which delays the requests after it too, and takes room
+/// on two ranks. So its tokens weigh this many times more than those that a rank has been given.
+const CONVERSATION_WEIGHT: usize = 3;
+/// A new conversation will stay, so it also avoids the ranks whose conversations are between turns.
+/// Those show in about this many of each rank's latest prompts, whose tokens weigh this many times less.
+const RECENT_PROMPTS: usize = 32;
+const RECENT_DISCOUNT: usize = 16;
 
 impl Scheduler {
     /// The best rank of the prefill pool or of the others, and the prompt tokens that it lacks.
-    pub(crate) fn route(&self, content: &Content, prefill: bool) -> (RankId, usize) {
+    pub(crate) fn route(&self, content: &Content, turn: TurnId, prefill: bool) -> (RankId, usize) {
         if self.ranks.len() == 1 {
             return (RankId(0), 0);
         }
         let (cache, hashes, size) =
             (&self.shared.cache, content.block_hashes(), self.limits.block_size);
         let remote = cache.lookup(RankId(0), &[Tier::Remote], hashes).total();
-        // The tokens that a rank would compute, and those that it would load.
+        // The tokens that a rank would compute, and as many as it could compute while it loads.
         let work = |rank: RankId| {
-            let own = cache.lookup(rank, &[Tier::Device, Tier::Host, Tier::Disk], hashes);
-            let cached = own.total().max(remote);
-            (content.known().saturating_sub(cached * size), (cached - own[Tier::Device]) * size)
+            let mut rows = cache.lookup(rank, &[Tier::Device, Tier::Host, Tier::Disk], hashes);
+            rows[Tier::Remote] = remote.saturating_sub(rows.total());
+            let loads = Tier::LOWER.into_iter().filter(|&tier| rows[tier] > 0).map(|tier| {
+                let share = cache.load_share(rank, tier).clamp(1.0 / LOAD_DISCOUNT as f64, 1.0);
+                (share * (rows[tier] * size) as f64) as usize
+            });
+            (content.known().saturating_sub(rows.total() * size), loads.sum::<usize>())
         };
         // A rank that is handed its blocks saves only a copy by having them.
         let handed = !prefill && self.prefill_limits.is_some();
+        let continues = cache.turn_continues(turn);
         let cost = |rank: &&Rank| {
             let Rank { backlog, context, .. } = **rank;
             self.strategy.routing.cost(
                 RankLoad { backlog, context, requests: rank.requests() },
                 || {
                     let (computed, loaded) = work(rank.id);
-                    (if handed { computed / LOAD_DISCOUNT } else { computed })
-                        + loaded / LOAD_DISCOUNT
+                    match (handed, continues) {
+                        (true, _) => computed / LOAD_DISCOUNT + loaded,
+                        (false, true) => CONVERSATION_WEIGHT * (computed + loaded),
+                        (false, false) => computed + loaded + rank.recent_tokens / RECENT_DISCOUNT,
+                    }
                 },
             )
         };
@@ -43,6 +58,18 @@ impl Scheduler {
         let best = pool.min_by_key(|rank| (rank.lost, cost(rank), rank.last_chosen));
         let best = best.expect("the pool has a rank").id;
         (best, work(best).0)
+    }
+
+    /// Notes that a rank was given a prompt of this many tokens.
+    pub(crate) fn note_routed(&mut self, rank: RankId, tokens: usize) {
+        self.ranks[rank.index()].last_chosen = self.tick();
+        self.ranks[rank.index()].recent_tokens += tokens;
+        self.routed += 1;
+        if self.routed.is_multiple_of(self.ranks.len()) {
+            self.ranks
+                .iter_mut()
+                .for_each(|it| it.recent_tokens -= it.recent_tokens / RECENT_PROMPTS);
+        }
     }
 
     /// The rank that would best compute what follows a chain, and its blocks in each tier there.

@@ -42,7 +42,7 @@ fn any_rig(rng: &mut StdRng, groups: CacheGroups) -> Rig {
     let ranks = ranks.collect();
     let strategy = Strategy {
         cache: Policy {
-            eviction: any(rng, &[Eviction::Lru, Eviction::Frequency]),
+            eviction: any(rng, &[Eviction::Lru, Eviction::Predictive]),
             write: any(rng, &[WritePolicy::Through, WritePolicy::Back, WritePolicy::Reuse]),
             load: any(rng, &[LoadPolicy::Cheaper, LoadPolicy::Always]),
             prefetch_budget: any(rng, &[0.2, 0.5, 1.0]),

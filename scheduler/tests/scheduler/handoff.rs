@@ -123,9 +123,9 @@ fn a_request_goes_to_its_prefix_unless_that_rank_is_much_busier() {
     let mut rig = Rig::with(vec![rank(Role::Both, [64, 0, 0]); 2], Strategy::default());
     [1, 2, 2, 2].into_iter().for_each(|token| _ = rig.serve(&[token; 101]));
     assert_eq!(rig.computed_tokens, [101, 103]);
-    (0..4).for_each(|id| rig.add(id, &[2; 101], 50));
+    (0..8).for_each(|id| rig.add(id, &[2; 101], 50));
     assert!(rig.scheduler.rank_stats(RankId(0)).waiting > 0);
-    assert!(rig.scheduler.rank_stats(RankId(1)).waiting > 1);
+    assert!(rig.scheduler.rank_stats(RankId(1)).waiting > 3);
 }
 
 #[test]

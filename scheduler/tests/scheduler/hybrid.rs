@@ -188,7 +188,7 @@ fn a_waiting_request_starts_once_a_prefill_has_left_its_window_blocks() {
 #[test]
 fn a_checkpoint_is_not_written_for_a_prompt_that_is_quicker_to_compute() {
     let groups = CacheGroups { state_blocks: 40, ..STATE };
-    let mut rig = single(groups, [200, 900, 0]);
+    let mut rig = single(groups, [600, 900, 0]);
     rig.copy_time = Duration::from_millis(1);
     let stored = [(0, 16), (1, 16), (2, 180)].map(|(id, len)| {
         rig.add(id, &text(id as u32, len), 1);

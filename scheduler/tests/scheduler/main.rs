@@ -1,5 +1,6 @@
 //! Drives the scheduler against a toy model whose output depends on what its blocks really hold.
 
+mod eviction;
 mod fast_forward;
 mod faults;
 mod handoff;

@@ -72,7 +72,7 @@ pub(crate) fn limits(block_size: usize, device_blocks: u32) -> Limits {
 /// A rank with blocks of 4 tokens, and this many of them on the device, the host and the disk.
 pub(crate) fn rank(role: Role, [device, host_blocks, disk_blocks]: [u32; 3]) -> RankConfig {
     let load_time = PerTier([0, 1, 2, 3].map(Duration::from_micros));
-    let tiers = RankTiers { host_blocks, disk_blocks, lent_blocks: 0, load_time };
+    let tiers = RankTiers { host_blocks, disk_blocks, lent_blocks: 0, takes_back: true, load_time };
     RankConfig { role, limits: limits(4, device), tiers }
 }
 
@@ -93,7 +93,7 @@ impl Rig {
             copying: Vec::new(),
             log: Vec::new(),
             copy_time: Duration::ZERO,
-            memories: Memories::new(config.limits().block_size, config.limits().groups),
+            memories: Memories::new(&config),
             wrong_guesses: |position| position % 9 == 0 || position % 13 == 0,
             devices: config.ranks.iter().map(|_| Device::default()).collect(),
             mirror: Mirror::default(),

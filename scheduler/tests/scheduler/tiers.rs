@@ -62,7 +62,9 @@ fn write_after_reuse_copies_only_what_a_second_request_used() {
 #[test]
 fn a_lower_tier_evicts_tails_first_though_they_were_written_later() {
     let mut rig = rig([8, 10, 0], WritePolicy::Through);
-    [&[1; 13][..], &[1; 25], &[2; 29]].into_iter().for_each(|prompt| _ = rig.serve(prompt));
+    [&[1; 13][..], &[1; 25], &[2; 29], &[3; 29]]
+        .into_iter()
+        .for_each(|prompt| _ = rig.serve(prompt));
     assert_eq!(rig.lookup(&[1; 24]), [0, 12, 0, 0]);
 }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use terrace_kvcache::{
     BlockCopy, BlockHash, BlockId, CacheGroups, Namespace, PeerId, Place, RankId, Transfer,
 };
-use terrace_scheduler::{Chunk, Content, Stopping, TokenId};
+use terrace_scheduler::{Chunk, Config, Content, Limits, Stopping, TokenId};
 
 pub(crate) const VOCAB: TokenId = 7;
 pub(crate) const LAYERS: usize = 3;
@@ -61,14 +61,28 @@ pub(crate) fn content(tokens: &[TokenId], block_size: usize) -> Content {
 pub(crate) struct Memories {
     block_size: usize,
     groups: CacheGroups,
+    /// By rank: the id in its device pool of the first block that it lends.
+    first_lent: Vec<u32>,
     pages: HashMap<(Place, BlockId, usize), Vec<u64>>,
     /// What a block of each hash must hold.
     truth: HashMap<BlockHash, Vec<u64>>,
 }
 
 impl Memories {
-    pub(crate) fn new(block_size: usize, groups: CacheGroups) -> Self {
-        Self { block_size, groups, pages: HashMap::new(), truth: HashMap::new() }
+    pub(crate) fn new(config: &Config) -> Self {
+        let Limits { block_size, groups, .. } = config.limits();
+        let first_lent = config.ranks.iter().map(|rank| rank.limits.device_blocks).collect();
+        Self { block_size, groups, first_lent, pages: HashMap::new(), truth: HashMap::new() }
+    }
+
+    /// What a rank lends is the end of its device memory.
+    fn page_of(&self, place: Place, id: BlockId, layer: usize) -> (Place, BlockId, usize) {
+        match place {
+            Place::Lent(rank) => {
+                (Place::Device(rank), BlockId(self.first_lent[rank.index()] + id.0), layer)
+            }
+            _ => (place, id, layer),
+        }
     }
 
     pub(crate) fn learn(&mut self, tokens: &[TokenId]) {
@@ -131,7 +145,8 @@ impl Memories {
         for (block, layer) in
             transfer.blocks.iter().flat_map(|b| layers(transfer).map(move |l| (b, l)))
         {
-            self.pages.insert((transfer.to, block.to, layer), vec![transfer.id.0; self.block_size]);
+            let page = self.page_of(transfer.to, block.to, layer);
+            self.pages.insert(page, vec![transfer.id.0; self.block_size]);
         }
     }
 
@@ -141,7 +156,8 @@ impl Memories {
         for (index, block) in transfer.blocks.iter().enumerate() {
             for layer in layers(transfer) {
                 // A lost peer's pages are gone, and what is written to them is lost too.
-                let Some(page) = self.pages.get_mut(&(transfer.to, block.to, layer)) else {
+                let page = self.page_of(transfer.to, block.to, layer);
+                let Some(page) = self.pages.get_mut(&page) else {
                     continue;
                 };
                 assert_eq!(*page, vec![transfer.id.0; self.block_size], "a target was reused");
@@ -159,7 +175,7 @@ impl Memories {
 
     /// Empties all memory of a rank but its disk.
     pub(crate) fn replace(&mut self, rank: RankId) {
-        let gone = [Place::Device(rank), Place::Host(rank), Place::Lent(rank)];
+        let gone = [Place::Device(rank), Place::Host(rank)];
         self.pages.retain(|(place, ..), _| !gone.contains(place));
     }
 
@@ -168,7 +184,7 @@ impl Memories {
     fn readable(&self, transfer: &Transfer) -> usize {
         let intact = |block: &&BlockCopy| {
             layers(transfer).all(|layer| {
-                match self.pages.get(&(transfer.from, block.from, layer)) {
+                match self.pages.get(&self.page_of(transfer.from, block.from, layer)) {
                     None => matches!(transfer.from, Place::Peer(_)),
                     Some(page) => {
                         assert_eq!(

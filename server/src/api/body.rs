@@ -7,6 +7,7 @@ use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use futures::StreamExt;
+use terrace_traces::write::{FINISH_REASON_HEADER, TOOL_CALLS};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
@@ -39,10 +40,12 @@ pub(super) async fn parse_and_hold<T: Send + 'static>(
     parse: impl FnOnce(&App, &mut Fields) -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<(T, Held)> {
     let tenant: Tenant = *request.extensions().get().expect("the gate has admitted it");
+    let calls_tool = request.headers().get(FINISH_REASON_HEADER).is_some_and(|it| it == TOOL_CALLS);
     let (bytes, held) = read(app, request).await?;
     let (lanes, app) = (&app.bodies.lanes, Arc::clone(app));
     let parsed = lanes.run(bytes.len(), move || {
         let mut fields = Fields::parse(&bytes, tenant)?;
+        fields.calls_tool = calls_tool;
         drop(bytes);
         match fields.take::<String>("model")?.filter(|model| !model.is_empty()) {
             Some(model) if !app.serves(&model) => Err(ApiError::unknown_model(&model, app.names())),

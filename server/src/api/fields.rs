@@ -32,6 +32,8 @@ pub(super) struct Fields {
     /// Who sent them.
     pub(super) tenant: Tenant,
     pub(super) body_bytes: usize,
+    /// Whether a header says that the answer stands for a tool call.
+    pub(super) calls_tool: bool,
     parsed: Map<String, Value>,
     raw: [Option<Box<RawValue>>; RAW_FIELDS.len()],
     values_left: usize,
@@ -40,8 +42,14 @@ pub(super) struct Fields {
 impl Fields {
     pub(super) fn parse(json: &[u8], tenant: Tenant) -> ApiResult<Self> {
         let (json, (parsed, raw)) = (&*surrogates::replace_lone(json), Default::default());
-        let mut fields =
-            Self { tenant, body_bytes: json.len(), parsed, raw, values_left: MAX_VALUES };
+        let mut fields = Self {
+            tenant,
+            body_bytes: json.len(),
+            calls_tool: false,
+            parsed,
+            raw,
+            values_left: MAX_VALUES,
+        };
         let (mut reader, mut refusal) = (serde_json::Deserializer::from_slice(json), None);
         let read = reader.deserialize_map(Body { fields: &mut fields, refusal: &mut refusal });
         read.and_then(|()| reader.end()).map(|()| fields).map_err(|error| {

@@ -44,6 +44,7 @@ pub(super) fn take(app: &App, fields: &mut Fields, stop_field: &str) -> ApiResul
         cache_salt: cache_salt(fields)?,
         tenant: fields.tenant.tag(),
         retention: retention::asked(app, fields).filter(|_| !transfer.is_prefill()),
+        calls_tool: fields.calls_tool,
         transfer,
         is_streamed,
     })

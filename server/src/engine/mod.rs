@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use terrace_kvcache::store::DiskStore;
-use terrace_kvcache::{Bytes, Namespace, PerTier, RankTiers, Size};
+use terrace_kvcache::{Bytes, HostSize, Namespace, PerTier, RankTiers, Size};
 use terrace_model::{BackendError, Model, Result};
 use terrace_scheduler::{
     Backend, CPU_MAX_STEP, Config, Limits, Proposer, RankConfig, Role, Speculation, TokenId,
@@ -114,14 +114,29 @@ impl Engine {
         let Loaded { models, gpu, memory_left } =
             models::load_models(folder, options, cluster, drafts.as_ref())?;
         let info = models[0].0.info().clone();
+        let none = HostSize::Fixed(Size::Tokens(0));
+        let host = cluster.kv_host.unwrap_or(if gpu.is_some() { HostSize::Auto } else { none });
+        let free = Bytes(memory_left.0 / models.len() as u64);
         let size = |((model, limits), &role): (&(Box<dyn Model>, _), _)| {
-            size_rank(&**model, *limits, role, cluster)
+            size_rank(&**model, *limits, (role, host, free), cluster)
         };
         let mut ranks: Vec<_> =
             models.iter().zip(&cluster.workers).map(size).collect::<Result<_>>()?;
+        let automatic = ranks.iter().filter(|_| host == HostSize::Auto);
+        let blocks: u64 = automatic.map(|rank| u64::from(rank.tiers.host_blocks)).sum();
+        let memory_left = Bytes(memory_left.0 - blocks * info.block_bytes.0);
         let (disks, mut stores) = (disk::open(&info, cluster, memory_left)?, Vec::new());
-        for ((model, _), rank) in models.iter().zip(&ranks) {
-            stores.push(open_tiers(&**model, rank, disks.get(stores.len()).cloned())?);
+        for ((model, _), rank) in models.iter().zip(&mut ranks) {
+            let disk = disks.get(stores.len());
+            let store = open_tiers(&**model, rank, disk.cloned()).or_else(|error| {
+                if cluster.kv_host.is_some() {
+                    return Err(error);
+                }
+                tracing::warn!("{error}; going on without one");
+                rank.tiers.host_blocks = 0;
+                open_tiers(&**model, rank, disk.cloned())
+            });
+            stores.push(store?);
         }
         summary::log(&info, options.kv_dtype, &ranks);
         // Several workers lend to each other; one alone lends to other processes.
@@ -178,10 +193,11 @@ impl Engine {
     }
 }
 
+/// `free` is the rank's share of the main memory that is left.
 fn size_rank(
     model: &dyn Model,
     mut limits: Limits,
-    role: Role,
+    (role, host, free): (Role, HostSize, Bytes),
     cluster: &ClusterOptions,
 ) -> Result<RankConfig> {
     let (block_size, block_bytes) = (limits.block_size, model.info().block_bytes);
@@ -193,10 +209,15 @@ fn size_rank(
         // Each size is also checked against the room that there is, which is less than this.
         blocks => Ok(blocks.min(MAX_BLOCKS) as u32),
     };
+    let automatic = HostSize::auto(free, Bytes(u64::from(limits.device_blocks) * block_bytes.0));
     let tiers = RankTiers {
-        host_blocks: blocks("--kv-host", cluster.kv_host)?,
+        host_blocks: match host {
+            HostSize::Auto => (automatic.0 / block_bytes.0).min(MAX_BLOCKS) as u32,
+            HostSize::Fixed(size) => blocks("--kv-host", size)?,
+        },
         disk_blocks: blocks("--kv-disk", cluster.kv_disk)?,
         lent_blocks: blocks("--kv-remote", cluster.kv_remote)?,
+        takes_back: true,
         load_time: PerTier(
             ASSUMED_SPEED.0.map(|speed| Duration::from_secs_f64(block_bytes.0 as f64 / speed)),
         ),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use terrace_cpu::{CpuBackend, CpuOptions};
 use terrace_cuda::{CudaBackend, Gpu};
-use terrace_kvcache::{Bytes, CacheGroups, Size};
+use terrace_kvcache::{Bytes, CacheGroups, HostSize, Size};
 use terrace_model::{BackendError, Capacity, Model, Result, Weights};
 use terrace_scheduler::{CPU_BATCHED_TOKENS, Limits};
 use terrace_spec::{CacheLayout, ModelSpec, Purpose};
@@ -87,7 +87,8 @@ pub(super) fn load_models(
                 size.map_or(DevicePool::Default { least_blocks }, DevicePool::Asked),
             ),
         };
-        let (workers, model, host) = (workers as u64, Bytes(model), cluster.kv_host);
+        let host = cluster.kv_host.and_then(HostSize::fixed).unwrap_or(Size::Tokens(0));
+        let (workers, model) = (workers as u64, Bytes(model));
         Demand { workers, model, block_size, block_bytes, groups, device, host }.fit(available)
     };
     // Estimates refuse what does not fit before the time of a load is spent on it, or the load itself

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use terrace_kvcache::Size;
+use terrace_kvcache::{HostSize, Size};
 use terrace_model::{KvDtype, LoadFormat, Quant};
 use terrace_scheduler::{Role, Strategy};
 
@@ -97,8 +97,8 @@ pub struct ClusterOptions {
     pub workers: Vec<Role>,
     /// The GPUs that they take in turn; all visible ones if this is empty.
     pub devices: Vec<usize>,
-    /// The host pool.
-    pub kv_host: Size,
+    /// The host pool. Without one, a GPU's is automatic and a CPU has none.
+    pub kv_host: Option<HostSize>,
     /// The part of the device pool that is lent to other workers.
     pub kv_remote: Size,
     /// The disk pool.
@@ -121,7 +121,7 @@ impl Default for ClusterOptions {
         Self {
             workers: vec![Role::Both],
             devices: Vec::new(),
-            kv_host: Size::Tokens(0),
+            kv_host: None,
             kv_remote: Size::Tokens(0),
             kv_disk: Size::Tokens(0),
             kv_disk_dir: PathBuf::new(),

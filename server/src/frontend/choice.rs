@@ -21,6 +21,7 @@ pub(crate) struct Choice {
     /// The tokens up to the last that gave any part of the answer.
     sorted_tokens: usize,
     pub(crate) finished: bool,
+    pub(crate) called_tool: bool,
     stream: TextStream,
     split: Option<Split>,
     echoed_chars: usize,

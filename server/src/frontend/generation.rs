@@ -43,8 +43,8 @@ pub(crate) struct Generation {
     /// A choice's index, and those of its deltas that have not been handed out.
     backlog: (usize, VecDeque<Delta>),
     ids: Vec<RequestId>,
-    /// The block hashes of each prompt, if it is to be kept.
-    to_retain: Vec<Arc<Vec<BlockHash>>>,
+    /// The block hashes of each prompt, if it is to be kept or its answer may call a tool.
+    prompt_hashes: Vec<Arc<Vec<BlockHash>>>,
     hit_tokens: PerTier<usize>,
     pulled_tokens: usize,
 }
@@ -66,8 +66,9 @@ impl Generation {
         let (requests, mut request) = (prepared.requests(&frontend), prepared.request);
         let (count, ids) = (requests.len(), requests.iter().map(|request| request.id).collect());
         let firsts = requests.iter().step_by(request.params.n);
-        let kept = firsts.filter(|_| request.params.retention.is_some());
-        let to_retain = kept.map(|choice| choice.content.block_hashes().clone()).collect();
+        let may_call = request.splitter.is_some() || request.params.calls_tool;
+        let kept = firsts.filter(|_| request.params.retention.is_some() || may_call);
+        let prompt_hashes = kept.map(|choice| choice.content.block_hashes().clone()).collect();
         let (part, streamed) =
             (|index| request.params.transfer.part(index), request.params.is_streamed);
         let outputs =
@@ -92,7 +93,7 @@ impl Generation {
             choices,
             unfinished,
             ids,
-            to_retain,
+            prompt_hashes,
             hit_tokens,
             pulled_tokens,
         })
@@ -126,6 +127,9 @@ impl Generation {
             if delta.finish.is_some() {
                 self.unfinished -= 1;
                 self.outputs.stop(index);
+                if delta.finish == Some(Finish::ToolCalls) || self.request.params.calls_tool {
+                    self.note_tool_call(index);
+                }
                 if self.unfinished == 0 {
                     self.retain_prompts();
                 }
@@ -143,11 +147,19 @@ impl Generation {
         Ok(None)
     }
 
+    /// Tells the cache that a conversation waits for a tool, and not for a person.
+    fn note_tool_call(&mut self, index: usize) {
+        self.choices[index].called_tool = true;
+        if let Some(hashes) = self.prompt_hashes.get(index / self.request.params.n).cloned() {
+            self.frontend.worker.core.tell(move |scheduler| scheduler.awaits_tool(&hashes));
+        }
+    }
+
     fn retain_prompts(&mut self) {
         if let (Some(retained), Some(asked)) =
             (&self.frontend.retained, self.request.params.retention)
         {
-            for hashes in self.to_retain.drain(..) {
+            for hashes in self.prompt_hashes.drain(..) {
                 tokio::spawn(retained.clone().retain(hashes, asked));
             }
         }
@@ -231,7 +243,7 @@ impl Drop for Generation {
         let Some(recording) = self.frontend.recording.get() else { return };
         let GenerationRequest { prompts, params, .. } = &self.request;
         for (prompt, choices) in prompts.iter().zip(self.choices.chunks(params.n)) {
-            let answers = choices.iter().map(|choice| choice.tokens);
+            let answers = choices.iter().map(|choice| (choice.tokens, choice.called_tool));
             recording.add(self.arrived, &prompt.tokens, params.cache_salt.as_deref(), answers);
         }
     }

@@ -22,6 +22,8 @@ pub(crate) struct Params {
     /// Marks its blocks as those of an API key.
     pub(crate) tenant: u32,
     pub(crate) retention: Option<Retention>,
+    /// Whether the cache is to take the answer for a tool call, whatever it is.
+    pub(crate) calls_tool: bool,
     pub(crate) transfer: Handover,
     /// Whether the client reads the answer as it is written.
     pub(crate) is_streamed: bool,

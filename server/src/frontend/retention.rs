@@ -38,14 +38,18 @@ impl RetainedPrompts {
         let (Some((&last, before)), end) = (hashes.split_last(), Instant::now() + asked.ttl) else {
             return;
         };
-        let lasts_longer = self.ends.get(&last).is_some_and(|other| *other > end);
-        if lasts_longer || self.pin(hashes.clone(), asked).await.is_none_or(|rows| rows == 0) {
+        if self.ends.get(&last).is_some_and(|other| *other > end) {
             return;
         }
         if self.ends.len() >= MAX_REMEMBERED {
             self.ends.clear();
         }
+        // It is noted first, as the next turn may end before this task hears of its pin.
         self.ends.insert(last, end);
+        if self.pin(hashes.clone(), asked).await.is_none_or(|rows| rows == 0) {
+            self.ends.remove(&last);
+            return;
+        }
         for (at, hash) in before.iter().enumerate() {
             if self.ends.remove_if(hash, |_, earlier| *earlier <= end).is_some() {
                 let ended = Retention { ttl: Duration::ZERO, ..asked };

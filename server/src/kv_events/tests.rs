@@ -77,7 +77,13 @@ impl Run {
             max_queued: 8,
         };
         let load_time = PerTier([0, 1, 2, 3].map(Duration::from_nanos));
-        let tiers = RankTiers { host_blocks: 24, disk_blocks: 48, lent_blocks: 4, load_time };
+        let tiers = RankTiers {
+            takes_back: true,
+            host_blocks: 24,
+            disk_blocks: 48,
+            lent_blocks: 4,
+            load_time,
+        };
         let roles =
             if seed.is_multiple_of(2) { [Role::Both; 2] } else { [Role::Prefill, Role::Decode] };
         let mut scheduler = Scheduler::new(Config {

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use terrace_kvcache::Tier;
-use terrace_scheduler::{
-    Content, Event, FinishReason, Request, RequestId, Scheduler, TokenId, TokenMask,
-};
+use terrace_scheduler::{Content, Event, FinishReason, RequestId, Scheduler, TokenId, TokenMask};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::mask_queue::{MaskJob, MaskQueue};
@@ -66,7 +64,7 @@ impl Clients {
         let (id, prompt_tokens) = (request.id, request.content.known() as u64);
         self.waiting += 1;
         let content = request.content.clone();
-        if let Err(refusal) = scheduler.add_part(Request { parent: Some(first), ..request }, part) {
+        if let Err(refusal) = scheduler.add_part(request, part) {
             tracing::error!("the scheduler refused a request that had been checked: {refusal}");
             return self.replace(first, scheduler);
         }

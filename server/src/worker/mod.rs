@@ -173,7 +173,7 @@ impl Worker {
         let (queued, matcher) =
             (Instant::now(), options.matcher.map(|matcher| (matcher, MaskQueue::default())));
         let submissions = requests.into_iter().enumerate().map(|(index, request)| Submission {
-            request,
+            request: Request { parent: (count > 1).then_some(ids[0]), ..request },
             part: (options.part)(index),
             first: ids[0],
             index,

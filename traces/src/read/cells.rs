@@ -11,7 +11,7 @@ use super::format::Format;
 use super::layout::{ColumnLayout, unit_in_name};
 use super::number::{self, Numbers};
 use super::options::{Role, TimeUnit};
-use super::scan::{Row, Scan, Turn};
+use super::scan::{Row, Scan, Turn, is_tool_call};
 use super::sessions::{History, Sessions, Written};
 use crate::MAX_SPAN;
 
@@ -77,6 +77,7 @@ impl RowReader {
             after: self.cell(cells, Role::After, name)?.filter(|&id| id != number::name("-1")),
             think: self.pause(cells, Role::Think)?,
             elapsed: self.pause(cells, Role::Elapsed)?,
+            calls_tool: cells.text(Role::Finish).is_some_and(|text| is_tool_call(&text)),
         };
         let (prefix, round, wait) = match self.layout.is_sessions {
             true => (

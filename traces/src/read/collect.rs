@@ -53,6 +53,7 @@ impl Collector {
             output_tokens: row.output,
             blocks: row.blocks,
             follows,
+            calls_tool: row.turn.calls_tool,
             text: row.text,
         });
         Trace::new(requests.collect(), origin.block_size, origin.timed)

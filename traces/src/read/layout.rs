@@ -230,6 +230,7 @@ impl ColumnLayout {
         layout.set(Role::Id, "id", false);
         layout.set(Role::After, "after", false);
         layout.set(Role::Think, "think_s", false);
+        layout.set(Role::Finish, "finish_reason", false);
         layout
     }
 

@@ -106,6 +106,7 @@ words! {
         Think = "think": "The pause between that answer and this request.",
         Wait = "wait": "The pause between its own answer and the next turn.",
         Elapsed = "elapsed": "How long its own answer took.",
+        Finish = "finish": "Its finish reason, which says whether it called a tool.",
     }
 }
 
@@ -122,7 +123,7 @@ impl TimeUnit {
 }
 
 impl Role {
-    pub(crate) const COUNT: usize = Self::Elapsed as usize + 1;
+    pub(crate) const COUNT: usize = Self::Finish as usize + 1;
 
     /// Whether a row means nothing without a value in this column, once there is one.
     pub(crate) fn is_essential(self) -> bool {

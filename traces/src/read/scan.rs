@@ -33,6 +33,14 @@ pub(crate) struct Turn {
     pub(crate) after: Option<u64>,
     pub(crate) think: Option<Duration>,
     pub(crate) elapsed: Option<Duration>,
+    pub(crate) calls_tool: bool,
+}
+
+/// Whether this is what OpenAI's or Anthropic's API gives as the end of an answer that calls a tool.
+pub(crate) fn is_tool_call(finish_reason: &str) -> bool {
+    ["tool_calls", "tool_use", "function_call"]
+        .iter()
+        .any(|it| finish_reason.eq_ignore_ascii_case(it))
 }
 
 /// What comes before a block: another block, or the start of a prompt within a scope of names.

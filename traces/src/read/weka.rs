@@ -7,7 +7,7 @@ use super::error::{Fault, Problem};
 use super::format::Format;
 use super::number::{self, Numbers, positive, tokens};
 use super::object::Object;
-use super::scan::{Row, Scan, Turn};
+use super::scan::{Row, Scan, Turn, is_tool_call};
 
 /// How deep sub-agents may nest.
 const MAX_DEPTH: usize = 16;
@@ -104,7 +104,8 @@ impl Agent {
         };
         let id = scan.rows();
         let after = self.awaited(arrival, think).map(|earlier| earlier.id);
-        let turn = Turn { session: None, id: Some(id), after, think, elapsed };
+        let calls_tool = entry.optional("stop", |text| Ok(is_tool_call(text)))?.unwrap_or(false);
+        let turn = Turn { session: None, id: Some(id), after, think, elapsed, calls_tool };
         let blocks = scan.chain(self.scope, names);
         let row =
             Row { micros: arrival.as_micros() as i64, input, output, blocks, turn, text: None };

@@ -18,7 +18,7 @@ fn record(path: &Path) -> Vec<u8> {
         recorder.arrive(at(30), &[3, 4], None),
     ];
     for (index, arrival) in arrivals.iter().enumerate().rev() {
-        recorder.finish(arrival, 1 + index as u32).unwrap();
+        recorder.finish(arrival, 1 + index as u32, false).unwrap();
     }
     std::fs::read(path).unwrap()
 }
@@ -56,8 +56,11 @@ fn a_file_with_content_or_with_a_recorder_is_refused_and_an_empty_one_is_taken()
 fn a_full_disk_is_reported_once() {
     let recorder = Recorder::create(Path::new("/dev/full"), 2.try_into().unwrap()).unwrap();
     let arrival = recorder.arrive(Instant::now(), &[1], None);
-    assert_eq!(recorder.finish(&arrival, 1).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
-    assert!(recorder.finish(&arrival, 1).is_ok());
+    assert_eq!(
+        recorder.finish(&arrival, 1, false).unwrap_err().kind(),
+        std::io::ErrorKind::StorageFull
+    );
+    assert!(recorder.finish(&arrival, 1, false).is_ok());
 }
 
 #[test]

@@ -41,6 +41,8 @@ pub struct Pool {
     pub max_num_batched_tokens: usize,
     /// The blocks that a rank has in each tier. Those of the remote tier are the ones it lends.
     pub blocks: PerTier<u32>,
+    /// Whether those are taken out of its device pool, as they are in all but a what-if.
+    pub lends_own: bool,
     /// The bytes of a block over the devices of a rank. What they replicate counts each time.
     pub block_bytes: Bytes,
     /// The cache groups, which are those of the pool that decodes.
@@ -242,6 +244,7 @@ impl<'a> Deployment<'a> {
             max_num_seqs,
             max_num_batched_tokens,
             blocks: PerTier([(room / block) as u32, 0, 0, 0]),
+            lends_own: false,
             block_bytes: Bytes((block * tp as f64) as u64),
             groups,
             factors: factors(&self.profile.software, &traits),

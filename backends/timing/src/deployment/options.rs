@@ -89,6 +89,8 @@ pub struct Options {
     pub kv_device: Option<Size>,
     /// The cache in the hosts' memory.
     pub kv_host: Option<Size>,
+    /// Whether that is sized from the machine's memory, as a server would size it.
+    pub auto_host: bool,
     /// The part of the cache on the devices that is lent to other workers.
     pub kv_remote: Option<Size>,
     /// The cache on the hosts' disks.
@@ -117,6 +119,7 @@ impl Default for Options {
             block_size: 16,
             kv_device: None,
             kv_host: None,
+            auto_host: false,
             kv_remote: None,
             kv_disk: None,
             memory_share: None,

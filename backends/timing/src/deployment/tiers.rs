@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use terrace_kvcache::{Bytes, PerTier, RankTiers, Tier};
+use terrace_kvcache::{Bytes, HostSize, PerTier, RankTiers, Size, Tier};
 use terrace_scheduler::{
     CPU_BATCHED_TOKENS, CPU_MAX_STEP, Config, Limits, Proposer, RankConfig, Speculation,
 };
@@ -49,12 +49,17 @@ impl Deployment<'_> {
             }));
         } else {
             pool.blocks[Tier::Device] -= lent;
+            pool.lends_own = true;
         }
 
         let host = &self.profile.host;
         let per_device =
             host.memory_gb.giga() / (host.chips.count() * self.profile.devices_per_chip()) as f64;
         let host_memory = Bytes((per_device * layout.devices() as f64) as u64);
+        if self.options.auto_host {
+            let size = Size::Bytes(HostSize::auto(host_memory, bytes(device)));
+            pool.blocks[Tier::Host] = pool.blocks_in(size, block_size);
+        }
         for (tier, real) in [(Tier::Device, bytes(room[Tier::Device])), (Tier::Host, host_memory)] {
             let (name, asked) = (tier.name(), bytes(blocks[tier]));
             let warning = format!(
@@ -84,6 +89,7 @@ impl Deployment<'_> {
                 host_blocks: pool.blocks[Tier::Host],
                 disk_blocks: pool.blocks[Tier::Disk],
                 lent_blocks: pool.blocks[Tier::Remote],
+                takes_back: pool.lends_own,
                 load_time: PerTier::from_fn(|tier| load_time(&mut topology, pool, tier)),
             };
             let rank = RankConfig { role: pool.role, limits, tiers };
