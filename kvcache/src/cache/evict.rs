@@ -109,6 +109,13 @@ impl Cache {
         judge.chance(victim.segment, &victim.first) * gain > share * delay.max(0.0)
     }
 
+    /// The same for any part of a victim. It is weighed as a whole, or the copy of its tail would make
+    /// its head seem not worth the wait.
+    fn is_worth_writing(&self, to: PoolId, victim: &Victim, urgency: Urgency) -> bool {
+        let blocks = self.judge(to.0).blocks_at_stake(victim.segment).max(victim.len);
+        self.write_pays(to, victim, blocks, urgency)
+    }
+
     /// Has the nearest of `tiers` that can take them keep a victim's blocks, and spends them.
     pub(super) fn pass_on(
         &mut self,
@@ -120,7 +127,7 @@ impl Cache {
         let chain = self.pool_mut(at).spend(blocks);
         let mut lacking = chain.clone();
         for (index, &to) in tiers.iter().enumerate() {
-            let pays = !lacking.is_empty() && self.write_pays(to, victim, victim.len, urgency);
+            let pays = !lacking.is_empty() && self.is_worth_writing(to, victim, urgency);
             let room = |cache: &mut Self, wanted| match pays {
                 true => cache.make_room(to, wanted, Displace::From(victim.key)),
                 false => 0,
@@ -168,7 +175,7 @@ impl Cache {
             let (judge, tiers) = (self.judge(at.0), self.next_tiers(at, &victim));
             let is_saved = tiers.iter().any(|&to| {
                 self.pool(to).claimant(&victim.first).is_some()
-                    || self.write_pays(to, &victim, victim.len, Urgency::Ahead)
+                    || self.is_worth_writing(to, &victim, Urgency::Ahead)
             });
             // Blocks that no tier will take stay for as long as they can.
             let stays = !is_saved && judge.chance(victim.segment, &victim.first) >= LEAST_CHANCE;
@@ -202,7 +209,7 @@ impl Cache {
     fn would_lose(&self, at: PoolId, victim: &Victim) -> bool {
         let tiers = self.next_tiers(at, victim);
         tiers.iter().all(|&to| self.pool(to).claimant(&victim.first).is_none())
-            && tiers.iter().any(|&to| self.write_pays(to, victim, victim.len, Urgency::Now))
+            && tiers.iter().any(|&to| self.is_worth_writing(to, victim, Urgency::Now))
     }
 
     /// Whether a victim of a lower tier is worth the copy that dropping a duplicate may cause.

@@ -56,10 +56,10 @@ impl Judge<'_> {
         match segment.and_then(|segment| segment.waiting.first()) {
             Some(&turn) => self.place_in_queue(turn),
             None if !self.has_evidence() => LEAST_RECENT,
-            None => {
+            None => self.with_latest_leaf(id).fold(f64::INFINITY, |key, (id, segment)| {
                 let cost = segment.map_or(1.0, |segment| self.cost_per_block(segment));
-                self.outlook(id, segment).seconds_per_hit / cost
-            }
+                key.min(self.outlook(id, segment).seconds_per_hit / cost)
+            }),
         }
     }
 
@@ -103,7 +103,8 @@ impl Judge<'_> {
             None if self.is_awaited(id) => 1.0,
             None => {
                 let guess = 0.5 * GUESS_PAUSES / (GUESS_PAUSES + self.tree.returns.begun() as f64);
-                let learnt = self.outlook(id, self.tree.get(id)).chance;
+                let chances = self.with_latest_leaf(id).map(|(id, it)| self.outlook(id, it).chance);
+                let learnt = chances.fold(0.0, f64::max);
                 if self.has_evidence() { learnt } else { learnt.max(guess) }
             }
         }
@@ -113,6 +114,23 @@ impl Judge<'_> {
     pub(crate) fn saving(&self, id: SegmentId) -> Option<f64> {
         let ComputeTime { row, weight, .. } = self.compute?;
         Some(row * weight * self.tree.get(id).map_or(1.0, |segment| self.cost_per_block(segment)))
+    }
+
+    /// The blocks that are of no use without a segment's own, or that it is of no use without.
+    pub(crate) fn blocks_at_stake(&self, id: SegmentId) -> usize {
+        let ends = self.with_latest_leaf(id).filter_map(|(_, segment)| Some(segment?.end()));
+        self.groups.resume_len(ends.max().unwrap_or(0))
+    }
+
+    /// A segment, and if it is shared a conversation that needs it, which may be in another pool.
+    fn with_latest_leaf(
+        &self,
+        id: SegmentId,
+    ) -> impl Iterator<Item = (SegmentId, Option<&Segment>)> {
+        let own = self.tree.get(id);
+        let leaf =
+            own.and_then(|it| it.latest_leaf).and_then(|it| Some((it, Some(self.tree.get(it)?))));
+        std::iter::once((id, own)).chain(leaf)
     }
 
     fn follows_tree(&self) -> bool {

@@ -36,6 +36,8 @@ impl SegmentId {
 pub(super) struct Segment {
     /// The segment that ends where this one starts.
     pub(super) parent: Option<SegmentId>,
+    /// Of the conversations that follow it, the one that ended a turn last.
+    pub(super) latest_leaf: Option<SegmentId>,
     /// Its first row.
     pub(super) start: usize,
     /// The [`fingerprint`] of the row before it, and of each of its rows.

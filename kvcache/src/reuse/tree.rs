@@ -179,7 +179,7 @@ impl PrefixTree {
             }
         }
         while let Some(segment) = next.and_then(|id| self.segments.get_mut(&id)) {
-            (segment.used, next) = (now, segment.parent);
+            (segment.used, segment.latest_leaf, next) = (now, Some(leaf), segment.parent);
         }
         let is_due = self.returns.unfitted() >= FIT_EVERY.max(self.segments.len() / FIT_EVERY);
         if is_due || self.new_rows > self.max_rows / 8 {
