@@ -128,6 +128,17 @@ async fn allows(format: CallFormat, more: Value, text: &str) -> bool {
 }
 
 #[tokio::test]
+async fn an_optional_property_that_refers_to_an_impossible_value_is_left_out() {
+    for never in [json!(false), json!({"type": "object", "oneOf": [{"type": "string"}]})] {
+        let properties = json!({"x": {"$ref": "#/$defs/never"}});
+        let schema = json!({"type": "object", "properties": properties, "$defs": {"never": never}});
+        for (text, is_valid) in [("{}", true), (r#"{"x":"a"}"#, false)] {
+            assert_eq!(allows(CallFormat::Hermes, format(schema.clone()), text).await, is_valid);
+        }
+    }
+}
+
+#[tokio::test]
 async fn reasoning_and_text_are_free_where_they_should_be_and_nowhere_else() {
     let call = |n| {
         format!(

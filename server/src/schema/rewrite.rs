@@ -28,7 +28,10 @@ pub(crate) fn rewrite(root: &mut Value, budget: &Budget) {
     let (original, mut tags) = (root.clone(), Vec::new());
     let document = Document::new(&original, budget);
     walk(root, &mut |schema, at| {
-        if schema["not"] == json!({}) || schema["not"] == true {
+        if schema["not"] == json!({})
+            || schema["not"] == true
+            || refers_to_nothing(&original, schema)
+        {
             return *schema = false.into();
         }
         let Value::Object(keywords) = schema else { return };
@@ -58,6 +61,12 @@ pub(crate) fn rewrite(root: &mut Value, budget: &Budget) {
         }
     }
     unroll(root, budget);
+}
+
+/// llguidance leaves out a property that can have no value, but not behind a reference.
+fn refers_to_nothing(root: &Value, schema: &Value) -> bool {
+    schema["$ref"].is_string()
+        && (resolve(root, schema).1 == false || Types::allowed(root, schema) == Types::NONE)
 }
 
 /// A format that no one can check, such as pydantic's `path`, is only a note.
