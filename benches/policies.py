@@ -7,12 +7,11 @@ hour. This runs the others, unless --tuning is given.
 
 import argparse
 import json
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
-
-from running import report
 
 MACHINE = "--model Llama-3.1-8B --quant fp8 --hardware gb300 --max-model-len 262144"
 AGENTS = (
@@ -47,9 +46,11 @@ def measure(terrace: str, runs: list[str], policy: str) -> tuple[float, float, f
     """The mean hits in percent, TTFT, and tokens written for each prompt token."""
 
     def run(flags: str) -> tuple[float, float, float]:
-        result = report(
-            terrace, "simulate", *f"{flags} {MACHINE} --block-size 512 {policy}".split()
-        )
+        words = f"{flags} {MACHINE} --block-size 512 {policy} --json".split()
+        done = subprocess.run([terrace, "simulate", *words], capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(done.stderr)
+        result = json.loads(done.stdout)
         prompts = result["input_tokens"]
         stored = sum(tier["stored_tokens"] for tier in result["tiers"].values())
         return 100 * result["cached_tokens"] / prompts, result["ttft_ms"]["mean"], stored / prompts
@@ -83,7 +84,7 @@ def main() -> None:
             for name, flags in POLICIES.items()
         }
     print("Each cell has the hits, the mean TTFT, and the tokens written for each prompt token.\n")
-    print("| Policy |", " | ".join(columns), "|\n|", " --- |" * (1 + len(columns)))
+    print("| Policy |", " | ".join(columns), "|\n|" + " --- |" * (1 + len(columns)))
     for name, cells in rows.items():
         texts = (f"{hits:.1f}%, {ttft:,.0f} ms, {stored:.2f}" for hits, ttft, stored in cells)
         print(f"| {name} |", " | ".join(texts), "|")
