@@ -101,6 +101,7 @@ def hit_ratios(terrace: Path, trace: Path, facts: Path) -> list[bool]:
     results = []
     for tokens in (tokens for tokens in lru if int(tokens) >= 1_000_000):
         flags = f"{MODEL} --hardware gb300 --tp 4 --block-size 64 --concurrency 1"
+        flags += " --kv-eviction lru"
         report = simulate(terrace, trace, f"{flags} --kv-device {tokens}tok").report
         ours, theirs = report["cached_tokens"] / report["input_tokens"], lru[tokens]["token_ratio"]
         text = f"hits with {int(tokens):,} tokens: {ours:.2%} against {theirs:.2%} (1.5 points)"
