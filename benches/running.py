@@ -21,8 +21,9 @@ def report(*command: object) -> Any:
 
 @contextmanager
 def serving(terrace: str, model: str, *flags: str) -> Iterator[str]:
-    """The address of a server that runs meanwhile."""
-    command = [terrace, "serve", model, "--port", "0", *flags]
+    """The address of a server that runs meanwhile. It has only the tiers that are asked for."""
+    host = [] if "--kv-host" in flags else ["--kv-host", "0"]
+    command = [terrace, "serve", model, "--port", "0", *host, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=QUIET, text=True) as process:
         try:
             assert process.stdout

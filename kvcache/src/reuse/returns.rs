@@ -21,6 +21,9 @@ const RATE_PRIOR: f64 = 2.0;
 const FIRST_RATE: f64 = 0.1;
 const RATE_DECAY: f64 = 0.7;
 const LEAST_RATE: f64 = 1e-4;
+/// The chance of a return unlike any that was seen, while a pause lasts as long again. It keeps the
+/// pauses of which nothing is expected in LRU order.
+const SURPRISE: f64 = 0.01;
 /// A feature's effect is drawn towards none, as if by this many returns.
 const FACTOR_PRIOR: f64 = 8.0;
 
@@ -239,8 +242,9 @@ impl Returns {
         let (outlooks, (at, share)) = (&self.outlooks[&class], place(age));
         let (from, to) = (outlooks[at], outlooks[(at + 1).min(AGES - 1)]);
         let between = |from: f64, to: f64| from + share * (to - from);
+        let learnt = between(1.0 / from.seconds_per_hit, 1.0 / to.seconds_per_hit);
         Outlook {
-            seconds_per_hit: 1.0 / between(1.0 / from.seconds_per_hit, 1.0 / to.seconds_per_hit),
+            seconds_per_hit: 1.0 / (learnt + SURPRISE / (1.0 + age.as_secs_f64())),
             chance: between(from.chance, to.chance),
         }
     }
@@ -342,6 +346,6 @@ mod tests {
             [1, 85, 400].map(|age| returns.outlook(class, seconds(age)).seconds_per_hit);
         // Four prefixes wait for about 120 s each, for one hit.
         assert!((400.0..560.0).contains(&early), "{early}");
-        assert!(due < early / 2.0 && late > 100.0 * early, "{due} {late}");
+        assert!(due < early / 2.0 && late > 50.0 * early, "{due} {late}");
     }
 }

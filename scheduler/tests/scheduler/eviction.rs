@@ -79,6 +79,16 @@ fn a_conversation_that_waits_for_a_tool_outlasts_newer_ones_that_have_ended() {
 }
 
 #[test]
+fn of_the_conversations_that_are_not_expected_back_the_oldest_goes_first() {
+    let mut rig = rig([9, 40, 0], Eviction::Predictive, Prefetch::None);
+    teach(&mut rig);
+    rig.serve(&prompt(0, 3));
+    rig.wait(30 * SECOND);
+    (1..7).for_each(|id| _ = rig.serve(&prompt(id, 3)));
+    assert_eq!(rig.lookup(&prompt(0, 3)), [0, 12, 0, 0]);
+}
+
+#[test]
 fn a_shared_prefix_lasts_as_long_as_the_best_conversation_after_it() {
     let mut rig = rig([12, 0, 0], Eviction::Predictive, Prefetch::None);
     teach(&mut rig);

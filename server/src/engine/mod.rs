@@ -255,6 +255,9 @@ fn open_tiers(
     let (info, device) = (model.info(), model.device());
     let block_bytes = info.block_bytes.0 as usize;
     let host_bytes = block_bytes.saturating_mul(tiers.host_blocks as usize);
+    if host_bytes >= 1 << 30 {
+        tracing::info!("setting up a host pool of {} (see --kv-host)", Bytes(host_bytes as u64));
+    }
     let host = device.host_memory(host_bytes).map_err(|error| {
         let size = Bytes(host_bytes as u64);
         BackendError(format!("no memory for a host pool (--kv-host) of {size}: {error}"))
