@@ -14,7 +14,7 @@ use terrace_scheduler::Prefetch;
 use terrace_timing::Deployment;
 use terrace_traces::synth::{Kind, Synth};
 
-use crate::{Rig, one};
+use crate::{Rig, one, split};
 
 const REQUESTS: usize = 2000;
 /// The requests before this one only fill the cache.
@@ -84,7 +84,8 @@ impl Case {
         let rate = load * workers as f64 * speed * REQUESTS as f64 / tokens;
         let workload = Load::default().workload(Synth { rate, ..shape }.generate().unwrap());
 
-        let mut rig = Rig::new(hardware, model, one(workers, tp));
+        let pools = if seed % 4 == 3 && workers == 1 { split(tp) } else { one(workers, tp) };
+        let mut rig = Rig::new(hardware, model, pools);
         (rig.options.block_size, rig.options.quant) = (BLOCK as usize, None);
         rig.options.max_model_len = Some(CONTEXT as usize + 1000);
         let device = rng.random_range(120_000..400_000);

@@ -28,7 +28,7 @@ impl Scheduler {
         let kv_transfer = match part {
             RequestPart::Prefill => KvTransfer::Lease,
             RequestPart::Decode { peer, lease } => KvTransfer::PullFrom(peer, lease),
-            RequestPart::Whole if !self.is_split(&request, turn, decode.1) => KvTransfer::None,
+            RequestPart::Whole if !self.is_split(&request, turn, decode) => KvTransfer::None,
             RequestPart::Whole if self.strategy.handoff == Handoff::Pull => KvTransfer::Keep,
             RequestPart::Whole => KvTransfer::Await,
         };
@@ -97,8 +97,8 @@ impl Scheduler {
         self.set_timer(self.shared.now + LEASE_GRACE, Timer::LeaseGrace(rank));
     }
 
-    /// Whether the prefill pool takes a request whose decode rank lacks this many of its tokens.
-    fn is_split(&self, request: &Request, turn: TurnId, lacking: usize) -> bool {
+    /// Whether the prefill pool takes a request whose `decode` rank lacks this many of its tokens.
+    fn is_split(&self, request: &Request, turn: TurnId, decode: (RankId, usize)) -> bool {
         let content = &request.content;
         let fits = |limits: Limits| limits.check(content.known(), 1).is_ok();
         self.prefill_limits.is_some_and(fits)
@@ -106,7 +106,9 @@ impl Scheduler {
             && self.limits.prompt_end(content.known()) > 0
             && !content.block_hashes().is_empty()
             && request.sampling.prompt_logprobs.is_none()
-            && self.pays_to_split(lacking, || self.route(content, turn, true).1)
+            && self.pays_to_split(self.work(content, decode), || {
+                self.work(content, self.route(content, turn, true))
+            })
     }
 
     /// The same, from just the tokens that the decode rank and the best prefill rank lack.

@@ -60,6 +60,15 @@ impl Scheduler {
         (best, work(best).0)
     }
 
+    /// The tokens of a prompt that a rank is `lacking`, and those that it could compute while it loads.
+    pub(crate) fn work(&self, content: &Content, (rank, lacking): (RankId, usize)) -> usize {
+        let cache = &self.shared.cache;
+        let rows = cache.lookup(rank, &Tier::ALL, content.block_hashes());
+        let loads =
+            Tier::LOWER.map(|tier| cache.load_share(rank, tier).min(1.0) * rows[tier] as f64);
+        lacking + loads.iter().sum::<f64>() as usize * self.limits.block_size
+    }
+
     /// Notes that a rank was given a prompt of this many tokens.
     pub(crate) fn note_routed(&mut self, rank: RankId, tokens: usize) {
         self.ranks[rank.index()].last_chosen = self.tick();
