@@ -81,13 +81,8 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
     let (listener, stop) = (listen().await?, signals::stop()?);
     announce(name, listener.local_addr()?, cluster.peers.api_key.is_some());
     server.serve(listener, stop).await?;
-    #[cfg(unix)]
-    if cluster.peers.connector == terrace_server::Connector::Nixl {
-        // SAFETY: it only ends the process. NIXL's exit handlers would unload UCX under its thread.
-        unsafe { libc::_exit(0) }
-    }
     // Returning would shut the runtime down under the threads that talk to peers.
-    std::process::exit(0)
+    signals::exit(0)
 }
 
 async fn real_engine(

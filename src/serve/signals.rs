@@ -2,6 +2,12 @@
 
 use std::io;
 
+/// Ends the process without the exit handlers of CUDA and NIXL, which would free what their threads use.
+pub(super) fn exit(status: i32) -> ! {
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(status) }
+}
+
 /// Ends at the first SIGTERM or Ctrl-C after this call. A second one ends the process at once.
 pub(super) fn stop() -> io::Result<impl Future<Output = ()>> {
     #[cfg(unix)]
@@ -25,7 +31,7 @@ pub(super) fn stop() -> io::Result<impl Future<Output = ()>> {
         stopping.send(()).ok();
         next().await;
         eprintln!("error: stopped by a second signal, with requests in progress");
-        std::process::exit(1);
+        exit(1);
     });
     Ok(async { stopped.await.unwrap_or_default() })
 }
