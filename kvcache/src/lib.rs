@@ -28,7 +28,7 @@ pub use groups::CacheGroups;
 pub use owner::{Owner, Selection};
 pub use policy::{Eviction, LoadPolicy, Policy, WritePolicy};
 pub use pool::{BlockId, Occupancy};
-pub use reuse::{NextUse, Oracle, TurnId};
+pub use reuse::{NextUse, Oracle, PrefixTree, SegmentId, TurnId};
 pub use size::{Bytes, HostSize, Size, SizeError};
 pub use stats::{CacheStats, TierStats, Traffic};
 pub use tier::{PerTier, Tier};

@@ -5,6 +5,7 @@
 //! [`replay`] runs them on the wall clock, with [`prompt`] and [`client`]. [`stages`] and [`sweep`]
 //! judge several runs.
 
+pub mod block_hashes;
 pub mod client;
 pub mod driver;
 pub mod expected;

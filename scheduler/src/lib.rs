@@ -37,7 +37,7 @@ pub use limits::{Limits, Refusal};
 pub use mask::TokenMask;
 pub use rank::Stats;
 pub use request::{Content, Request, RequestId, Stopping};
-pub use routing::{RankLoad, Routing};
+pub use routing::{PromptKind, RankLoad, Routing};
 pub use sampling::{MAX_TOP_LOGPROBS, Sampling};
 pub use scheduler::{HeldForPeer, PEER_ANSWER_TIME, Scheduler};
 pub use speculation::{DraftStats, MAX_DRAFT_TOKENS, MAX_NGRAM, Proposer, Speculation};

@@ -4,6 +4,13 @@
 const CONTEXT_DISCOUNT: usize = 16;
 /// A request weighs this many tokens of context, beside its prompt.
 const REQUEST_TOKENS: usize = 1024;
+/// A conversation that moves is computed again, which delays the requests after it too, and takes room
+/// on two ranks. So its tokens weigh this many times more than those that a rank has been given.
+const CONVERSATION_WEIGHT: usize = 3;
+/// A new conversation will stay, so it also avoids the ranks whose conversations are between turns.
+/// Those show in about this many of each rank's latest prompts, whose tokens weigh this many times less.
+const RECENT_PROMPTS: usize = 32;
+const RECENT_DISCOUNT: usize = 16;
 
 /// How to choose among the ranks of a pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,18 +34,50 @@ pub struct RankLoad {
     pub context: usize,
     /// Those requests.
     pub requests: usize,
+    /// A sum of the prompts that it got, which [ages](Self::age).
+    pub recent_tokens: usize,
+}
+
+impl RankLoad {
+    /// Ages the `recent_tokens` of all ranks, after this many requests have been routed in all.
+    pub fn age<'a>(routed: usize, recent_tokens: impl ExactSizeIterator<Item = &'a mut usize>) {
+        if routed.is_multiple_of(recent_tokens.len()) {
+            recent_tokens.for_each(|tokens| *tokens -= *tokens / RECENT_PROMPTS);
+        }
+    }
+}
+
+/// What a prompt is to the rank that gets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PromptKind {
+    /// The start of a conversation.
+    New,
+    /// A later turn.
+    Continued,
+    /// One that a prefill rank computes.
+    HandedOver,
+}
+
+impl PromptKind {
+    /// That of a prompt which the rank computes itself.
+    pub fn of(continues: bool) -> Self {
+        if continues { Self::Continued } else { Self::New }
+    }
 }
 
 impl Routing {
     /// What a request costs on a rank with `load`, where its prompt is `work` tokens to compute. The
     /// cheapest rank gets it, and of equals the one that has waited longest for a request.
-    pub fn cost(self, load: RankLoad, work: impl FnOnce() -> usize) -> usize {
+    pub fn cost(self, load: RankLoad, kind: PromptKind, work: impl FnOnce() -> usize) -> usize {
+        let recent = load.recent_tokens / RECENT_DISCOUNT;
         let load =
             load.backlog + (load.context + load.requests * REQUEST_TOKENS) / CONTEXT_DISCOUNT;
-        match self {
-            Self::CacheAware => work() + load,
-            Self::LeastLoaded => load,
-            Self::RoundRobin => 0,
+        match (self, kind) {
+            (Self::CacheAware, PromptKind::New) => work() + recent + load,
+            (Self::CacheAware, PromptKind::Continued) => CONVERSATION_WEIGHT * work() + load,
+            (Self::CacheAware, PromptKind::HandedOver) => work() + load,
+            (Self::LeastLoaded, _) => load,
+            (Self::RoundRobin, _) => 0,
         }
     }
 }

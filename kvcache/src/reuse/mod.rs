@@ -13,6 +13,5 @@ mod tree;
 
 pub(crate) use self::judge::Judge;
 pub use self::oracle::{NextUse, Oracle};
-pub(crate) use self::segment::SegmentId;
-pub use self::segment::TurnId;
-pub(crate) use self::tree::PrefixTree;
+pub use self::segment::{SegmentId, TurnId};
+pub use self::tree::PrefixTree;

@@ -11,7 +11,7 @@ pub struct TurnId(pub(super) u64);
 
 /// Identifies a segment. Every cached block has that of its last use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct SegmentId(u32);
+pub struct SegmentId(u32);
 
 impl SegmentId {
     /// Set in the ids that hold a time, in seconds, in place of a serial number.

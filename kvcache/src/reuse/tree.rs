@@ -35,8 +35,9 @@ struct Turn {
     has_run: bool,
 }
 
+/// Tells the turns of a conversation from new ones, and learns when they come.
 #[derive(Debug)]
-pub(crate) struct PrefixTree {
+pub struct PrefixTree {
     segments: FxHashMap<SegmentId, Segment>,
     by_entry: FxHashMap<[u32; 2], SegmentId>,
     turns: FxHashMap<TurnId, Turn>,
@@ -54,7 +55,7 @@ pub(crate) struct PrefixTree {
 
 impl PrefixTree {
     /// For a cache of this many blocks in all.
-    pub(crate) fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize) -> Self {
         let mut returns = Returns::new();
         returns.prepare(Class::default());
         Self {
@@ -76,7 +77,7 @@ impl PrefixTree {
     }
 
     /// Notes a request with these full rows in its prompt.
-    pub(crate) fn arrive(&mut self, rows: &[BlockHash], now: Duration) -> TurnId {
+    pub fn arrive(&mut self, rows: &[BlockHash], now: Duration) -> TurnId {
         let path: Vec<_> = self.path(rows).collect();
         let (mut parent, mut earlier, mut leaf) = (None, None, None);
         for (index, &(id, matched)) in path.iter().enumerate() {
@@ -121,7 +122,7 @@ impl PrefixTree {
     }
 
     /// Whether a request goes on with a conversation.
-    pub(crate) fn continues(&self, id: TurnId) -> bool {
+    pub fn continues(&self, id: TurnId) -> bool {
         self.turns.get(&id).is_some_and(|turn| turn.continues)
     }
 
@@ -158,7 +159,7 @@ impl PrefixTree {
     }
 
     /// Notes that a request has ended with an answer of this many tokens. Returns its leaf.
-    pub(crate) fn finish(&mut self, id: TurnId, answer: usize, now: Duration) -> Option<SegmentId> {
+    pub fn finish(&mut self, id: TurnId, answer: usize, now: Duration) -> Option<SegmentId> {
         self.set_waiting(id, false);
         let Turn { leaf, earlier, continues, .. } = self.turns.remove(&id)?;
         if let Some(earlier) = earlier.filter(|_| continues) {

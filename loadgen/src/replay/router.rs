@@ -6,8 +6,10 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use terrace_scheduler::{RankLoad, Routing};
+use terrace_kvcache::{PrefixTree, TurnId};
+use terrace_scheduler::{PromptKind, RankLoad, Routing};
 
+use crate::block_hashes;
 use crate::expected::{ExpectedHits, Frame};
 use crate::report::{FailureKind, Outcome, ServerReport};
 use crate::workload::Workload;
@@ -28,7 +30,7 @@ struct Server {
     load: RankLoad,
     sent: ExpectedHits,
     /// Its latest request, counting those of all servers from one.
-    last_chosen: u64,
+    last_chosen: usize,
     down_until: Duration,
     /// Whether the last of its requests to end failed.
     is_failing: bool,
@@ -42,7 +44,13 @@ pub(super) struct Router<'a> {
     servers: Vec<Server>,
     /// The uncached prompt tokens of each request that has no first token yet.
     backlogs: FxHashMap<usize, usize>,
-    routed: u64,
+    routed: usize,
+    block_size: NonZeroU32,
+    /// Tells new conversations from later turns, as a server does.
+    conversations: PrefixTree,
+    turns: FxHashMap<usize, TurnId>,
+    /// The latest time that it was told of.
+    now: Duration,
 }
 
 impl<'a> Router<'a> {
@@ -61,18 +69,41 @@ impl<'a> Router<'a> {
             report: ServerReport { url, ..ServerReport::default() },
         };
         let servers = if urls.len() > 1 { urls.into_iter().map(server).collect() } else { vec![] };
-        Self { workload, routing, servers, backlogs: FxHashMap::default(), routed: 0 }
+        Self {
+            workload,
+            routing,
+            servers,
+            backlogs: FxHashMap::default(),
+            routed: 0,
+            block_size,
+            conversations: PrefixTree::new(0),
+            turns: FxHashMap::default(),
+            now: Duration::ZERO,
+        }
     }
 
     /// The server for request `number`, which is sent `now`.
     pub(super) fn route(&mut self, number: usize, now: Duration) -> usize {
+        if self.servers.is_empty() {
+            return 0;
+        }
         let (pass, request) = (self.workload.pass(number), self.workload.request(number));
         let prompt = request.input_tokens as usize;
+        let rows =
+            block_hashes::of_request(self.workload, number, self.block_size.get() as usize, false);
+        self.now = self.now.max(now);
+        let turn = self.conversations.arrive(&rows, self.now);
+        self.turns.insert(number, turn);
+        let kind = PromptKind::of(self.conversations.continues(turn));
         let best = self.servers.iter_mut().enumerate().min_by_key(|(_, server)| {
             let uncached = || prompt - server.sent.lookup(pass, request) as usize;
-            (now < server.down_until, self.routing.cost(server.load, uncached), server.last_chosen)
+            (
+                now < server.down_until,
+                self.routing.cost(server.load, kind, uncached),
+                server.last_chosen,
+            )
         });
-        let Some((index, server)) = best else { return 0 };
+        let (index, server) = best.expect("there are servers");
         let backlog = prompt - server.sent.send(pass, request) as usize;
         self.routed += 1;
         self.backlogs.insert(number, backlog);
@@ -80,6 +111,8 @@ impl<'a> Router<'a> {
         server.load.backlog += backlog;
         server.load.context += prompt;
         server.load.requests += 1;
+        server.load.recent_tokens += prompt;
+        RankLoad::age(self.routed, self.servers.iter_mut().map(|it| &mut it.load.recent_tokens));
         index
     }
 
@@ -106,6 +139,9 @@ impl<'a> Router<'a> {
     /// Notes a request that has ended, and with it perhaps a pass.
     pub(super) fn end(&mut self, outcome: &Outcome, ended_pass: Option<usize>) {
         self.first_token(outcome.server, outcome.request);
+        if let Some(turn) = self.turns.remove(&outcome.request) {
+            self.conversations.finish(turn, outcome.output_tokens as usize, self.now);
+        }
         let Some(server) = self.servers.get_mut(outcome.server) else { return };
         server.load.context -= outcome.trace_input_tokens as usize;
         server.load.requests -= 1;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use terrace_kvcache::{BlockHash, PerTier};
+use terrace_loadgen::block_hashes;
 use terrace_loadgen::driver::Driver;
 use terrace_loadgen::expected::Frame;
 use terrace_loadgen::report::{Failure, FailureKind, HitTokens, Outcome, Report};
@@ -18,9 +19,9 @@ use terrace_scheduler::{
 };
 use terrace_timing::cluster::{Cluster, FinishedStep};
 
+use super::Future;
 use super::observer::Observer;
 use super::settings::Settings;
-use super::{Future, block_hashes};
 
 /// A router is taken to need this long to send a request again after its worker was lost.
 const RETRY: Duration = Duration::from_secs(1);

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use terrace_kvcache::{BlockHash, NextUse, Oracle};
+use terrace_loadgen::block_hashes;
 use terrace_loadgen::timetable::Timetable;
 use terrace_traces::Trace;
-
-use super::block_hashes;
 
 #[derive(Debug)]
 struct Known {

@@ -1,6 +1,5 @@
 //! Drives the server's own scheduler in virtual time, on a modelled cluster.
 
-mod block_hashes;
 mod clients;
 mod failures;
 mod future;

@@ -4,18 +4,11 @@ use terrace_kvcache::{BlockHash, PerTier, RankId, Tier, TurnId};
 
 use super::Scheduler;
 use crate::rank::Rank;
-use crate::routing::RankLoad;
+use crate::routing::{PromptKind, RankLoad};
 use crate::{Content, Role};
 
 /// A token that a rank must load weighs at most this many times less than one that it must compute.
 const LOAD_DISCOUNT: usize = 8;
-/// A conversation that moves is computed again, which delays the requests after it too, and takes room
-/// on two ranks. So its tokens weigh this many times more than those that a rank has been given.
-const CONVERSATION_WEIGHT: usize = 3;
-/// A new conversation will stay, so it also avoids the ranks whose conversations are between turns.
-/// Those show in about this many of each rank's latest prompts, whose tokens weigh this many times less.
-const RECENT_PROMPTS: usize = 32;
-const RECENT_DISCOUNT: usize = 16;
 
 impl Scheduler {
     /// The best rank of the prefill pool or of the others, and the prompt tokens that it lacks.
@@ -36,22 +29,18 @@ impl Scheduler {
             });
             (content.known().saturating_sub(rows.total() * size), loads.sum::<usize>())
         };
-        // A rank that is handed its blocks saves only a copy by having them.
-        let handed = !prefill && self.prefill_limits.is_some();
-        let continues = cache.turn_continues(turn);
+        let kind = match !prefill && self.prefill_limits.is_some() {
+            true => PromptKind::HandedOver,
+            false => PromptKind::of(cache.turn_continues(turn)),
+        };
         let cost = |rank: &&Rank| {
-            let Rank { backlog, context, .. } = **rank;
-            self.strategy.routing.cost(
-                RankLoad { backlog, context, requests: rank.requests() },
-                || {
-                    let (computed, loaded) = work(rank.id);
-                    match (handed, continues) {
-                        (true, _) => computed / LOAD_DISCOUNT + loaded,
-                        (false, true) => CONVERSATION_WEIGHT * (computed + loaded),
-                        (false, false) => computed + loaded + rank.recent_tokens / RECENT_DISCOUNT,
-                    }
-                },
-            )
+            let Rank { backlog, context, recent_tokens, .. } = **rank;
+            let load = RankLoad { backlog, context, requests: rank.requests(), recent_tokens };
+            self.strategy.routing.cost(load, kind, || match (kind, work(rank.id)) {
+                // A rank that is handed its blocks saves only a copy by having them.
+                (PromptKind::HandedOver, (computed, loaded)) => computed / LOAD_DISCOUNT + loaded,
+                (_, (computed, loaded)) => computed + loaded,
+            })
         };
         // Ties go to the rank that has waited longest for a request, which spreads the cache.
         let pool = self.ranks.iter().filter(|rank| (rank.role == Role::Prefill) == prefill);
@@ -74,11 +63,7 @@ impl Scheduler {
         self.ranks[rank.index()].last_chosen = self.tick();
         self.ranks[rank.index()].recent_tokens += tokens;
         self.routed += 1;
-        if self.routed.is_multiple_of(self.ranks.len()) {
-            self.ranks
-                .iter_mut()
-                .for_each(|it| it.recent_tokens -= it.recent_tokens / RECENT_PROMPTS);
-        }
+        RankLoad::age(self.routed, self.ranks.iter_mut().map(|it| &mut it.recent_tokens));
     }
 
     /// The rank that would best compute what follows a chain, and its blocks in each tier there.

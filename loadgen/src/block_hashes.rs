@@ -1,14 +1,15 @@
 //! Derives a prompt's block hashes from the ids of its trace, without making tokens.
 
 use terrace_kvcache::BlockHash;
-use terrace_loadgen::workload::Workload;
+
+use crate::workload::Workload;
 
 /// The hashes of the full blocks of the prompt of the request with the number `index`.
 ///
 /// A block's hash comes from the trace's block that holds its last token, whose id stands for all
 /// before it. Where the trace has no id, the block is the request's own. An answer has no ids in
 /// any trace, so its blocks are the request's own too, if `with_answer` gives them hashes at all.
-pub(super) fn of_request(
+pub fn of_request(
     workload: &Workload,
     index: usize,
     block_size: usize,
@@ -36,7 +37,7 @@ pub(super) fn of_request(
 }
 
 /// What is added to the trace's ids in the pass of request `index`, so that passes share no block.
-pub(super) fn first_id(workload: &Workload, index: usize) -> usize {
+fn first_id(workload: &Workload, index: usize) -> usize {
     workload.pass(index) * workload.trace().distinct_blocks()
 }
 
@@ -52,7 +53,7 @@ fn key(serial: u64) -> u64 {
 
 /// A block's id, counting on through the passes, and its position in its prompt, unless it is a
 /// request's own.
-pub(super) fn origin(hash: &BlockHash) -> Option<(usize, u32)> {
+pub fn origin(hash: &BlockHash) -> Option<(usize, u32)> {
     let bytes = hash.to_bytes();
     let word = |index: usize| u64::from_le_bytes(std::array::from_fn(|at| bytes[8 * index + at]));
     Some((i64::try_from(word(1)).ok()? as usize, word(2) as u32))
