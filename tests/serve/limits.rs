@@ -140,7 +140,7 @@ async fn each_cost_past_its_limit_is_refused_with_the_limit() {
     ] {
         assert_refused(&server, route, body, param, limit).await;
     }
-    let large = tools(17, json!({"description": " t299".repeat(13_000)}));
+    let large = tools(17, json!({"properties": {"a": {"const": " t299".repeat(13_000)}}}));
     let (roomy, _) = Setup::roomy().start("script", b"a").await;
     let body = ask(json!({"tools": large, "tool_choice": "required"}));
     assert_refused(&roomy, CHAT, body, "tools", "together is 1048576 bytes").await;

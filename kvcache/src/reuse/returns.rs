@@ -343,9 +343,9 @@ mod tests {
     fn a_prefix_is_worth_most_just_before_the_usual_return() {
         let (returns, class) = learnt();
         let [early, due, late] =
-            [1, 85, 400].map(|age| returns.outlook(class, seconds(age)).seconds_per_hit);
-        // Four prefixes wait for about 120 s each, for one hit.
-        assert!((400.0..560.0).contains(&early), "{early}");
+            [30, 85, 400].map(|age| returns.outlook(class, seconds(age)).seconds_per_hit);
+        // Four prefixes wait for about 90 s more each, for one hit.
+        assert!((270.0..450.0).contains(&early), "{early}");
         assert!(due < early / 2.0 && late > 50.0 * early, "{due} {late}");
     }
 }
