@@ -8,8 +8,8 @@ use std::sync::Arc;
 use terrace_kvcache::Bytes;
 use terrace_kvcache::store::{Device, MainMemory};
 use terrace_model::{
-    BackendError, Capacity, Decoder, Model, ModelInfo, Result, Weights, assemble, is_reported,
-    sampler, wanted,
+    BackendError, Capacity, Decoder, LastMlp, Model, ModelInfo, Result, Weights, assemble,
+    is_reported, sampler, wanted,
 };
 use terrace_scheduler::{Backend, Batch, ChunkOutput, Input, LayerReport, RequestId, TokenId};
 
@@ -120,10 +120,20 @@ impl CpuBackend {
         let attention =
             AttentionBatch::new(&self.info.spec, &batch.chunks, self.ops.round_like_cuda);
         let (step, layers) = (CpuBatch { tokens, attention }, self.info.spec.layers.len());
-        self.decoder.forward(&self.ops, &step, batch.tokens(), &mut self.cache, |written| {
-            self.report.iter().filter(|_| is_reported(written, layers)).for_each(|f| f(written));
-            Ok(())
-        })
+        self.decoder.forward(
+            &self.ops,
+            &step,
+            batch.tokens(),
+            &mut self.cache,
+            LastMlp::InPlace,
+            |written| {
+                self.report
+                    .iter()
+                    .filter(|_| is_reported(written, layers))
+                    .for_each(|f| f(written));
+                Ok(())
+            },
+        )
     }
 
     /// The logits of the first `rows` rows of the last forward pass.
@@ -138,7 +148,7 @@ impl CpuBackend {
 
     /// Calls `read` with the logits of at most [`LOGIT_ROWS`] rows of the last forward pass.
     fn with_logits(&self, rows: &[u32], read: impl FnOnce(&[f32])) -> Result<()> {
-        let logits = self.decoder.logits(&self.ops, rows, rows.len())?;
+        let logits = self.decoder.logits(&self.ops, rows, rows.len(), LastMlp::InPlace)?;
         update("read-logits", rows.len(), logits, |logits| read(logits)).map_err(BackendError::new)
     }
 }

@@ -17,6 +17,7 @@ struct Tile {
     int token;  // the chunk's first
     int first_row;
     int rows;
+    int staged;  // where the chunk's keys start, in `staged_keys.cu`
 
     DEVICE int token_of(int row) const { return token + (first_row + row) / GROUP; }
 

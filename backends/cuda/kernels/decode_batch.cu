@@ -182,6 +182,8 @@ KERNEL(32 * DECODE_WARPS) attend_decode_batch(const Attention a, const Segment* 
         uint2 queries[HEAD_DIM / 16];
         UNROLL for (int i = 0; i < HEAD_DIM / 16; i++) {
             queries[i] = KV_FP8 ? __ldcg((const uint2*)query + 4 * i + t) : make_uint2(__ldcg(query + 8 * i + t), __ldcg(query + 8 * i + 4 + t));
+            // Columns without a head multiply zeros, which takes less power.
+            if (first_row + g >= GROUP) queries[i] = {};
         }
         Columns columns;
         _Pragma("unroll 1") for (int key = segment.first; key < segment.end; key += 16) {
@@ -189,7 +191,7 @@ KERNEL(32 * DECODE_WARPS) attend_decode_batch(const Attention a, const Segment* 
             fetcher.fetch(a, stages);
             asm volatile("cp.async.wait_group %0;" ::"n"(DECODE_STAGES - 1) : "memory");
             __syncwarp();
-            columns.absorb(stages + stage * STAGE_PIECES, queries, position - key, a.window, scale);
+            columns.absorb(stages + stage * STAGE_PIECES, queries, position - key, first_row + 2 * t < GROUP ? a.window : 0, scale);
             if (++stage == DECODE_STAGES) stage = 0;
         }
         UNROLL for (int h = 0; h < 2; h++) columns.totals[h] = reduce_rows(columns.totals[h], Sum());

@@ -54,6 +54,12 @@ DEVICE int own_warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / 128, 0)
 template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// Starts copying consecutive bytes to shared memory by TMA.
+DEVICE void fetch_run(u32 target, const void* source, int bytes, Barrier& done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(target), "l"(source), "r"(bytes), "r"(done.address()) : "memory");
+}
+
 // A `CUtensorMap`, which tells TMA the shape of a tensor and of the boxes to copy.
 struct __align__(64) TensorMap {
     u64 opaque[16];

@@ -89,6 +89,20 @@ DEVICE void fetch_stages(const Attention& a, Job job, Place& place, Barrier* ful
     }
 }
 
+// The same from `staged_keys.cu`, by one thread.
+DEVICE void fetch_staged(const u8* staged, Job job, Place& place, Barrier* full, Barrier* empty) {
+    constexpr u64 STRIDE = (u64)KV_HEADS * 2 * HALF_STAGE;
+    const u8* keys = staged + job.tile.staged * STRIDE + job.head * 2 * HALF_STAGE;
+    _Pragma("unroll 1") for (int first = 0; first < job.keys.end + WARPGROUP_KEYS; first += WARPGROUP_KEYS, keys += STRIDE, place.advance()) {
+        const bool has_keys = first < job.keys.end, has_values = first > 0;
+        const u32 stage = shared_address(shared_pieces) + place.stage * 2 * HALF_STAGE;
+        place.wait_until_empty(empty);
+        full[place.stage].arrive_and_expect((has_keys + has_values) * HALF_STAGE);
+        if (has_keys) fetch_run(stage, keys, HALF_STAGE, full[place.stage]);
+        if (has_values) fetch_run(stage + HALF_STAGE, keys - STRIDE + HALF_STAGE, HALF_STAGE, full[place.stage]);
+    }
+}
+
 // The running softmax of a lane's part of rows g and g + 8.
 struct Softmax {
     // The keys that each row sees.
@@ -227,21 +241,22 @@ template <class FetchNext> DEVICE void attend_stages(const Attention& a, Job job
     }
 }
 
-// There are as many `jobs` as tiles times key heads. Grid: at most a block for each job, 1, splits.
-// If the keys are split, each job must have a block of its own.
-extern "C" __global__ void __launch_bounds__(384, 1) attend_prefill(const Attention a, const Tile* tiles, int jobs) {
+template <bool STAGED> DEVICE void attend_jobs(const Attention& a, const Tile* tiles, int jobs, const u8* staged) {
     __shared__ Barrier full[WARPGROUP_STAGES], empty[WARPGROUP_STAGES];
-    if (threadIdx.x < WARPGROUP_STAGES) full[threadIdx.x].init(128), empty[threadIdx.x].init(8);
+    if (threadIdx.x < WARPGROUP_STAGES) full[threadIdx.x].init(STAGED ? 1 : 128), empty[threadIdx.x].init(8);
     const Keys keys = Job(a, tiles, 0).keys;
     begin();
     if (keys.start >= keys.end) return;
     __syncthreads();
     // E4M3 keys and values pass through the fetchers' registers.
-    constexpr int FETCHER_REGISTERS = !KV_FP8 ? 56 : HEAD_DIM <= 128 ? 104 : 88;
+    constexpr int FETCHER_REGISTERS = STAGED ? 40 : !KV_FP8 ? 56 : HEAD_DIM <= 128 ? 104 : 88;
     Place place;
     if (const int group = own_warpgroup(); group == 2) {
         give_up_registers<FETCHER_REGISTERS>();
-        for (int round = 0; Job::index(round) < jobs; round++) fetch_stages(a, Job(a, tiles, round), place, full, empty);
+        for (int round = 0; Job::index(round) < jobs; round++) {
+            if (!STAGED) fetch_stages(a, Job(a, tiles, round), place, full, empty);
+            else if (threadIdx.x == 256) fetch_staged(staged, Job(a, tiles, round), place, full, empty);
+        }
         asm volatile("cp.async.wait_all;" ::: "memory");
     } else {
         take_registers<(504 - FETCHER_REGISTERS) / 2>();
@@ -252,5 +267,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_prefill(const Attent
             });
         }
     }
+}
+
+// There are as many `jobs` as tiles times key heads. Grid: at most a block for each job, 1, splits.
+// If the keys are split, each job must have a block of its own.
+extern "C" __global__ void __launch_bounds__(384, 1) attend_prefill(const Attention a, const Tile* tiles, int jobs) {
+    attend_jobs<false>(a, tiles, jobs, nullptr);
+}
+
+// The same after `stage_keys`, for a layer without a window, and without splits.
+extern "C" __global__ void __launch_bounds__(384, 1) attend_prefill_staged(const Attention a, const Tile* tiles, int jobs, const u8* staged) {
+    attend_jobs<true>(a, tiles, jobs, staged);
 }
 #endif

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use terrace_model::{AttentionParams, Result};
 use terrace_spec::{Attention, Heads, LayerCache};
 
-use crate::attention_shape::{AttentionShape, DecodeBatch};
+use crate::attention_shape::{AttentionShape, DecodeBatch, WarpgroupPrefill};
 use crate::device::Gpu;
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer, or_null};
@@ -15,10 +15,12 @@ use crate::modules::KernelConfig;
 use crate::packet::Section;
 use crate::pool::PoolLayout;
 use crate::step::DeviceBatch;
-use crate::tiles::{Decodes, Tiling};
+use crate::tiles::{Decodes, Staging, Tiling};
 
 /// The most thread blocks that share one sequence's keys.
 const MAX_SPLITS: usize = 32;
+/// There is room to stage at least this many keys for each token that a step may have.
+const STAGED_KEYS_PER_TOKEN: usize = 16;
 
 /// `Attention` in `cache.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -123,7 +125,7 @@ fn window_of(attention: Attention) -> usize {
 
 /// The kernels of one shape, and the buffers between them.
 pub(crate) struct PagedAttention {
-    kernels: Kernels,
+    pub(crate) kernels: Kernels,
     pub(crate) shape: AttentionShape,
     norm_eps: f32,
     prefill: Pass,
@@ -131,6 +133,7 @@ pub(crate) struct PagedAttention {
     decode_batch: Option<BatchPass>,
     /// Those of its layers, each once.
     windows: Vec<usize>,
+    staging: Option<Staging>,
     queries: Buffer,
     partials: Buffer,
 }
@@ -171,7 +174,13 @@ impl PagedAttention {
         let partials = (prefill.resident * prefill.rows).max(decode.resident * decode.rows);
         let layers = config.spec.attentions().filter(|&it| AttentionShape::of(it) == shape);
         let decode_batch = shape.decode_batch(gpu.target, config.pool.dtype);
+        let staging =
+            shape.warpgroup_prefill(gpu.target).map(|WarpgroupPrefill { keys, .. }| Staging {
+                keys,
+                tiles: (STAGED_KEYS_PER_TOKEN * max_tokens).div_ceil(keys),
+            });
         Ok(Self {
+            staging,
             kernels: Kernels::load(gpu, &config.attention(shape))?,
             shape,
             norm_eps: config.spec.norm_eps,
@@ -186,6 +195,12 @@ impl PagedAttention {
         })
     }
 
+    /// What [`run`](Self::run) needs of its `scratch`.
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        self.staging
+            .map_or(0, |it| self.shape.rows_bytes(2 * it.tiles * it.keys * self.shape.heads.kv))
+    }
+
     pub(crate) fn tiling(&self) -> Tiling<'_> {
         let batch = self.decode_batch.as_ref();
         Tiling {
@@ -194,6 +209,7 @@ impl PagedAttention {
             least_batch: batch.map_or(usize::MAX, |batch| batch.least),
             shares: batch.map_or(0, |batch| batch.shares),
             windows: &self.windows,
+            staging: self.staging,
         }
     }
 
@@ -204,8 +220,7 @@ impl PagedAttention {
         DeviceBatch { layout, base }: &DeviceBatch,
         (cache, pool): (&Buffer, &PoolLayout),
         (layer, params): (usize, &DeviceAttention),
-        qkv: &Buffer,
-        out: &Buffer,
+        [qkv, scratch, out]: [&Buffer; 3],
     ) -> Result<()> {
         let (kernels, heads, spec, base) = (&self.kernels, self.shape.heads, params.spec, *base);
         let (row, tiles) = (spec.row(), &layout.tiles[params.shape]);
@@ -270,7 +285,24 @@ impl PagedAttention {
             // SAFETY: as above.
             unsafe { kernels.launch("rope_store", grid, arguments![argument])? };
         }
-        if tiles.prefills.len > 0 {
+        let jobs = tiles.prefills.len * heads.kv;
+        let Pass { threads, shared_bytes, resident, .. } = self.prefill;
+        // Fewer jobs split their keys.
+        if tiles.staged.len > 0 && spec.window.is_none() && 2 * jobs > resident {
+            let copy =
+                Grid { blocks: [tiles.staged.len, heads.kv, 2], threads: 256, shared_bytes: 0 };
+            let grid = Grid { shared_bytes, ..Grid::new(jobs.min(resident), 1, threads) };
+            let [keys, rows] = [tiles.staged, tiles.prefills].map(|it| it.address(base));
+            // SAFETY: as above, and the tiling stages no more than `scratch` has room for.
+            unsafe {
+                kernels.launch("stage_keys", copy, arguments![argument, keys, scratch.address])?;
+                kernels.launch(
+                    "attend_prefill_staged",
+                    grid,
+                    arguments![argument, rows, jobs as i32, scratch.address],
+                )?;
+            }
+        } else if tiles.prefills.len > 0 {
             attend(&self.prefill, tiles.prefills)?;
         }
         match &tiles.decodes {

@@ -8,8 +8,8 @@ use cudarc::driver::CudaEvent;
 use terrace_kvcache::Bytes;
 use terrace_kvcache::store::Device;
 use terrace_model::{
-    BackendError, Capacity, Decoder, Format, Model, ModelInfo, Result, Want, Wanted, Weights,
-    assemble, is_reported, wanted,
+    BackendError, Capacity, Decoder, Format, LastMlp, Model, ModelInfo, Result, Want, Wanted,
+    Weights, assemble, is_reported, wanted,
 };
 use terrace_scheduler::{
     Backend, Batch, BlockTables, Chunk, ChunkOutput, Input, LayerReport, RequestId, TokenMask,
@@ -60,10 +60,12 @@ pub struct CudaBackend {
     capacity: Capacity,
     /// The layers of a step that only decodes, by its padded size.
     graphs: HashMap<usize, Graph>,
-    ops: CudaOps,
+    pub(crate) ops: CudaOps,
     decoder: Decoder<CudaOps>,
     pub(crate) cache: Arc<Buffer>,
     packet: Buffer,
+    /// That of the latest step.
+    last_mlp: LastMlp,
     logit_rows: usize,
     sampler: Sampler,
     /// What the latest step has yet to sample, while it awaits masks.
@@ -155,6 +157,7 @@ impl CudaBackend {
             ops,
             decoder,
             packet,
+            last_mlp: LastMlp::InPlace,
             logit_rows,
             sampler,
             unsampled: None,
@@ -205,6 +208,8 @@ impl CudaBackend {
         slot.packet.upload(&self.ops.kernels, &packet.words, &self.packet)?;
 
         let (rows, only_decodes) = (layout.tokens.len, layout.only_decodes);
+        // Every row of such a step has logits, and its graph saves launches.
+        self.last_mlp = if only_decodes { LastMlp::InPlace } else { LastMlp::Deferred };
         let step = DeviceBatch { layout, base: self.packet.address };
         let (marked, layers) =
             (self.report.is_some() && !only_decodes, self.info.spec.layers.len());
@@ -215,7 +220,8 @@ impl CudaBackend {
             }
             Ok(())
         };
-        let launch = || self.decoder.forward(&self.ops, &step, rows, &mut self.cache, mark);
+        let launch =
+            || self.decoder.forward(&self.ops, &step, rows, &mut self.cache, self.last_mlp, mark);
         if !only_decodes {
             return launch();
         }
@@ -236,7 +242,7 @@ impl CudaBackend {
         for first in (0..total).step_by(self.logit_rows) {
             let range = first..total.min(first + self.logit_rows);
             let rows = (packet.rows.address(base).at::<u32>(first), range.len());
-            let logits = self.decoder.logits(ops, rows, range.len())?;
+            let logits = self.decoder.logits(ops, rows, range.len(), self.last_mlp)?;
             // SAFETY: the batch was checked, and has at most one result for each row.
             unsafe { self.sampler.sample(&ops.kernels, packet, range, logits, &ops.results)? };
         }
@@ -326,7 +332,7 @@ impl Model for CudaBackend {
                 LOGIT_ROWS.min(rows.len - first),
                 rows.address(self.packet.address).at::<u32>(first),
             );
-            let logits = self.decoder.logits(&self.ops, (start, count), count)?;
+            let logits = self.decoder.logits(&self.ops, (start, count), count, self.last_mlp)?;
             all.extend(logits.read::<f32>(count * self.info.spec.vocab)?);
         }
         Ok(all)

@@ -85,6 +85,11 @@ impl Kernels {
         .during(name)
     }
 
+    #[cfg(test)]
+    pub(crate) fn has_launched(&self, name: &str) -> bool {
+        self.functions.borrow().contains_key(name)
+    }
+
     fn function(&self, name: &str, shared_bytes: usize) -> Result<sys::CUfunction> {
         if let Some((function, allowed)) = self.functions.borrow().get(name)
             && *allowed >= shared_bytes

@@ -180,6 +180,7 @@ impl KernelConfig<'_> {
                 "tile_products.cu",
                 "attention.cu",
                 "prefill_hopper.cu",
+                "staged_keys.cu",
                 "decode_batch.cu"
             ),
             &[

@@ -1,7 +1,7 @@
 //! Cuts a step's attention into the work of thread blocks and warps.
 
 use bytemuck::{Pod, Zeroable};
-use terrace_scheduler::Batch;
+use terrace_scheduler::{Batch, Chunk};
 
 use crate::packet::{Packet, Section};
 
@@ -10,6 +10,9 @@ const UNIT: usize = 16;
 /// The fewest of those in a share. With fewer, joining the results would take longer than reading.
 const LEAST_UNITS: usize = 8;
 
+/// Staging the keys of a step's prefills pays once each is read by this many rows of queries, on average.
+const LEAST_STAGED_READS: usize = 1536;
+
 /// `Tile` in `attention.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -17,6 +20,36 @@ struct Tile {
     token: i32,
     first_row: i32,
     rows: i32,
+    staged: i32,
+}
+
+/// `StagedTile` in `staged_keys.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct StagedTile {
+    token: i32,
+    first: i32,
+    end: i32,
+}
+
+/// The room for `staged_keys.cu`.
+#[derive(Clone, Copy)]
+pub(crate) struct Staging {
+    /// In a tile.
+    pub(crate) keys: usize,
+    pub(crate) tiles: usize,
+}
+
+impl Staging {
+    /// Whether the keys of these prefills fit, and are read often enough.
+    fn pays<'a>(self, prefills: impl Iterator<Item = &'a Chunk>, group: usize) -> bool {
+        let (mut tiles, mut reads) = (0, 0);
+        for chunk in prefills {
+            tiles += (chunk.start + chunk.len).div_ceil(self.keys);
+            reads += chunk.len * group * (chunk.start + chunk.len / 2);
+        }
+        tiles <= self.tiles && reads >= LEAST_STAGED_READS * tiles * self.keys
+    }
 }
 
 /// `Segment` in `decode_batch.cu`.
@@ -43,6 +76,7 @@ pub(crate) struct Tiling<'a> {
     pub(crate) shares: usize,
     /// Those of the shape's layers, each once.
     pub(crate) windows: &'a [usize],
+    pub(crate) staging: Option<Staging>,
 }
 
 /// The shares for layers with one window.
@@ -67,6 +101,8 @@ pub(crate) enum Decodes {
 pub(crate) struct TileSections {
     pub(crate) decodes: Decodes,
     pub(crate) prefills: Section,
+    /// Empty if their keys are read from the cache.
+    pub(crate) staged: Section,
 }
 
 impl Tiling<'_> {
@@ -78,11 +114,21 @@ impl Tiling<'_> {
         padded_decodes: usize,
     ) -> TileSections {
         let (mut decodes, mut prefills, mut token) = (Vec::new(), Vec::new(), 0);
+        let longer = batch.chunks.iter().filter(|chunk| chunk.len > 1);
+        let (staging, mut staged) =
+            (self.staging.filter(|it| it.pays(longer, self.group)), Vec::new());
         for chunk in &batch.chunks {
-            let rows = chunk.len * self.group;
+            let (rows, first_staged) = (chunk.len * self.group, staged.len() as i32);
+            if let Some(Staging { keys, .. }) = staging.filter(|_| chunk.len > 1) {
+                let end = (chunk.start + chunk.len) as i32;
+                staged.extend((0..end).step_by(keys).map(|first| StagedTile { token, first, end }));
+            }
             let tile = |first: usize| {
                 let (first_row, rows) = (first as i32, self.rows.min(rows - first) as i32);
-                (chunk.start + first / self.group, Tile { token, first_row, rows })
+                (
+                    chunk.start + first / self.group,
+                    Tile { token, first_row, rows, staged: first_staged },
+                )
             };
             if chunk.len == 1 { &mut decodes } else { &mut prefills }
                 .extend((0..rows).step_by(self.rows).map(tile));
@@ -102,7 +148,11 @@ impl Tiling<'_> {
             };
             Decodes::Many(self.windows.iter().map(push).collect())
         };
-        TileSections { decodes, prefills: packet.push(&tiles(&prefills)) }
+        TileSections {
+            decodes,
+            prefills: packet.push(&tiles(&prefills)),
+            staged: packet.push(&staged),
+        }
     }
 }
 
@@ -138,6 +188,20 @@ mod tests {
     use rand::{Rng, SeedableRng};
 
     use super::*;
+
+    #[test]
+    fn keys_are_staged_if_they_fit_and_many_queries_read_them() {
+        let pays = |chunks: &[(usize, usize)]| {
+            let chunk = |&(start, len)| Chunk::of_tokens(start, vec![0; len], Default::default());
+            let chunks: Vec<_> = chunks.iter().map(chunk).collect();
+            Staging { keys: 128, tiles: 100 }.pays(chunks.iter(), 4)
+        };
+        assert!(pays(&[(0, 2048)]));
+        assert!(pays(&[(12_288, 512)]));
+        assert!(!pays(&[(12_288, 513)]), "one key too many");
+        assert!(!pays(&[(0, 128); 16]), "short prompts");
+        assert!(!pays(&[(10_000, 8)]), "a returning conversation");
+    }
 
     #[test]
     fn shares_are_equal_and_cover_each_key_once() {

@@ -10,13 +10,24 @@
 use crate::layer::{DecoderLayer, MixerParams};
 use crate::loader::Loader;
 use crate::{
-    KvDtype, MlpBuffers, Norm, Ops, PerLayerEmbedding, Projection, Result, WeightStats, Weights,
+    KvDtype, MlpBuffers, MlpWeights, Norm, Ops, PerLayerEmbedding, Projection, Result, WeightStats,
+    Weights,
 };
 
 /// Whether a backend reports that it has written this many of all `layers`. A handoff sends them in
 /// at most eight groups, as small copies waste the link.
 pub fn is_reported(written: usize, layers: usize) -> bool {
     written < layers && written.is_multiple_of(layers.div_ceil(8))
+}
+
+/// When the last layer's MLP runs. No later token reads its result, so only rows with logits need it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LastMlp {
+    /// With the rest of its layer, for every token.
+    InPlace,
+    /// With the head, for the rows that are selected. Only a dense MLP that adds straight to the
+    /// stream waits for that.
+    Deferred,
 }
 
 /// A model's weights in a backend, and the buffers of a step.
@@ -99,16 +110,27 @@ impl<O: Ops> Decoder<O> {
         batch: &O::Batch<'_>,
         rows: usize,
         cache: &mut O::Cache,
+        last_mlp: LastMlp,
         mut written: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         self.embed(ops, batch)?;
         for index in 0..self.layers.len() {
-            self.run_layer(ops, batch, rows, cache, index, |projection, _| match projection {
+            self.run_mixer(ops, batch, rows, cache, index, |projection, _| match projection {
                 Projection::Output => written(index + 1),
                 _ => Ok(()),
             })?;
+            if index + 1 < self.layers.len() || self.deferred(last_mlp).is_none() {
+                self.run_mlp(ops, batch, rows, index, |_, _| Ok(()))?;
+            }
         }
         Ok(())
+    }
+
+    /// The last MLP and its norm, if they are left to [`logits`](Self::logits).
+    fn deferred(&self, last_mlp: LastMlp) -> Option<(&Norm<O>, &MlpWeights<O>)> {
+        let last = self.layers.last().filter(|_| last_mlp == LastMlp::Deferred)?;
+        let is_plain = last.moe.is_none() && last.per_layer.is_none() && self.branch.is_none();
+        last.mlp.as_ref().filter(|_| is_plain).map(|mlp| (&last.mlp_norm, mlp))
     }
 
     /// Starts the [`residual`](Self::residual) stream from the tokens of a step.
@@ -131,13 +153,22 @@ impl<O: Ops> Decoder<O> {
         index: usize,
         mut observe: impl FnMut(Projection, &O::LinearInput) -> Result<()>,
     ) -> Result<()> {
+        self.run_mixer(ops, batch, rows, cache, index, &mut observe)?;
+        self.run_mlp(ops, batch, rows, index, observe)
+    }
+
+    /// The first half of a layer.
+    fn run_mixer(
+        &self,
+        ops: &O,
+        batch: &O::Batch<'_>,
+        rows: usize,
+        cache: &mut O::Cache,
+        index: usize,
+        mut observe: impl FnMut(Projection, &O::LinearInput) -> Result<()>,
+    ) -> Result<()> {
         let (Self { residual, projected, mixed, buffers, .. }, layer) = (self, &self.layers[index]);
         let branch = self.branch.as_ref().unwrap_or(residual);
-        let inner_branch = self.inner_branch.as_ref().unwrap_or(branch);
-        let join = |from, norm: &Option<Norm<O>>, scale, to| {
-            norm.iter().try_for_each(|norm| ops.add_normed(rows, from, norm, scale, to))
-        };
-
         ops.norm_linear(
             rows,
             residual,
@@ -155,7 +186,27 @@ impl<O: Ops> Decoder<O> {
         }
         observe(Projection::Output, mixed)?;
         ops.linear_add(rows, mixed, &layer.output, layer.output_bias.as_ref(), branch)?;
-        join(branch, &layer.post_mixer_norm, 1.0, residual)?;
+        layer
+            .post_mixer_norm
+            .iter()
+            .try_for_each(|it| ops.add_normed(rows, branch, it, 1.0, residual))
+    }
+
+    /// The second half.
+    fn run_mlp(
+        &self,
+        ops: &O,
+        batch: &O::Batch<'_>,
+        rows: usize,
+        index: usize,
+        mut observe: impl FnMut(Projection, &O::LinearInput) -> Result<()>,
+    ) -> Result<()> {
+        let (Self { residual, buffers, .. }, layer) = (self, &self.layers[index]);
+        let branch = self.branch.as_ref().unwrap_or(residual);
+        let inner_branch = self.inner_branch.as_ref().unwrap_or(branch);
+        let join = |from, norm: &Option<Norm<O>>, scale, to| {
+            norm.iter().try_for_each(|norm| ops.add_normed(rows, from, norm, scale, to))
+        };
 
         if let Some(moe) = &layer.moe {
             let norm = layer.experts_norm.as_ref().unwrap_or(&layer.mlp_norm);
@@ -204,10 +255,20 @@ impl<O: Ops> Decoder<O> {
         std::mem::swap(own.expect("the layer has the projection"), other);
     }
 
-    /// The logits of `count` selected rows of the last [`forward`](Self::forward).
-    pub fn logits(&self, ops: &O, rows: O::Rows<'_>, count: usize) -> Result<&O::Activations> {
+    /// The logits of `count` selected rows of the last [`forward`](Self::forward), which was given
+    /// `last_mlp`.
+    pub fn logits(
+        &self,
+        ops: &O,
+        rows: O::Rows<'_>,
+        count: usize,
+        last_mlp: LastMlp,
+    ) -> Result<&O::Activations> {
         let Self { selected, final_norm, buffers, logits, .. } = self;
         ops.select(rows, &self.residual, selected)?;
+        if let Some((norm, mlp)) = self.deferred(last_mlp) {
+            ops.mlp(count, selected, norm, mlp, buffers, selected)?;
+        }
         let head = self.head.as_ref().unwrap_or(&self.embedding);
         ops.norm_linear(count, selected, final_norm, &buffers.normed, head, logits)?;
         self.logit_cap.iter().try_for_each(|&cap| ops.cap_logits(count, cap, logits))?;

@@ -28,7 +28,7 @@ mod weight_stats;
 mod weights;
 
 pub use calibrate::{CALIBRATION_WINDOW, Calibration, Probe, Stream};
-pub use decoder::{Decoder, is_reported};
+pub use decoder::{Decoder, LastMlp, is_reported};
 pub use eval::{Quality, evaluate};
 pub use exp::exp;
 pub use export::{Entry, Record, Rounded, Source, Staging};

@@ -44,7 +44,8 @@ pub(crate) struct CudaOps {
     /// Whether `single.cu` takes a step of one row.
     fits_single: bool,
     multiplier: Multiplier,
-    gates_and_ups: Buffer,
+    /// For the gates and ups of an MLP, and for attention.
+    scratch: Buffer,
     fp8: Option<Fp8Linear>,
     fp4: Option<Fp4Linear>,
     dense: Format,
@@ -83,6 +84,14 @@ impl CudaOps {
         let kernels = Kernels::load(gpu, &config.main())?;
         let multiplier = Multiplier::new(gpu, dense, unpacked, packed.transpose()?)?;
         let fp4 = Fp4Linear::for_model((&kernels, &multiplier.blas), &config, max_rows, widest)?;
+        let attention: Vec<_> = AttentionShape::all(spec)
+            .into_iter()
+            .map(|shape| PagedAttention::new(gpu, &config, shape, max_rows))
+            .collect::<Result<_>>()?;
+        let scratch = attention
+            .iter()
+            .map(PagedAttention::scratch_bytes)
+            .fold(4 * max_rows * 2 * gated, usize::max);
         Ok(Self {
             kernels,
             results: Buffer::zeroed(gpu, max_rows * size_of::<SamplerOutput>())?,
@@ -91,10 +100,7 @@ impl CudaOps {
             fits_single: fits_single(spec),
             dense,
             multiplier,
-            attention: AttentionShape::all(spec)
-                .into_iter()
-                .map(|shape| PagedAttention::new(gpu, &config, shape, max_rows))
-                .collect::<Result<_>>()?,
+            attention,
             delta_net: spec
                 .linear()
                 .map(|net| DeltaNet::new(gpu, &config, net, (max_rows, max_decodes)))
@@ -105,7 +111,7 @@ impl CudaOps {
                 .transpose()?,
             fp4,
             fp8: Fp8Linear::new(gpu, &config, max_rows, widest.max(spec.hidden))?,
-            gates_and_ups: Buffer::zeroed(gpu, 4 * max_rows * 2 * gated)?,
+            scratch: Buffer::zeroed(gpu, scratch)?,
             pool,
         })
     }
@@ -113,6 +119,12 @@ impl CudaOps {
     /// That of each shape of attention.
     pub(crate) fn tilings(&self) -> impl Iterator<Item = Tiling<'_>> {
         self.attention.iter().map(PagedAttention::tiling)
+    }
+
+    /// Whether this kernel of attention has run.
+    #[cfg(test)]
+    pub(crate) fn has_launched(&self, name: &str) -> bool {
+        self.attention.iter().any(|it| it.kernels.has_launched(name))
     }
 
     fn is_single(&self, rows: usize) -> bool {
@@ -311,7 +323,7 @@ impl Ops for CudaOps {
         MlpBuffers { normed, gated }: &MlpBuffers<Self>,
         out: &Buffer,
     ) -> Result<()> {
-        let (width, gates) = (self.spec.per_layer_input, &self.gates_and_ups);
+        let (width, gates) = (self.spec.per_layer_input, &self.scratch);
         self.stream_linear(rows, x, normed, gate, gates)?;
         let ups = (inputs.address.at::<f32>(layer * width), self.spec.layers.len() * width);
         self.gate(rows, Gating::apart(gates, width, ups, gated))?;
@@ -341,8 +353,8 @@ impl Ops for CudaOps {
             || !self.multiply_in_fp8(rows, (x, Some(norm)), gate_up, Finish::Gate, gated)?
         {
             self.norm(rows, x, norm, normed)?;
-            self.linear(rows, normed, gate_up, &self.gates_and_ups)?;
-            let gating = Gating::side_by_side(&self.gates_and_ups, down[0].cols, gated);
+            self.linear(rows, normed, gate_up, &self.scratch)?;
+            let gating = Gating::side_by_side(&self.scratch, down[0].cols, gated);
             self.gate(rows, gating.with(bias, output_gate, normed))?;
         }
         self.add_product(rows, gated, (down, down_bias.as_ref()), is_plain, out)
@@ -406,7 +418,9 @@ impl Ops for CudaOps {
     ) -> Result<()> {
         let attention = &self.attention[params.shape];
         // SAFETY: see the top of this file.
-        unsafe { attention.run(batch, (cache, &self.pool), (layer, params), qkv, out) }
+        unsafe {
+            attention.run(batch, (cache, &self.pool), (layer, params), [qkv, &self.scratch, out])
+        }
     }
 
     fn delta_net(

@@ -122,6 +122,16 @@ pub(super) fn mean_difference(
     swap: bool,
 ) -> f32 {
     let mut cuda = CudaBackend::load(gpu.clone(), weights, &capacity).unwrap();
+    mean_difference_of(&mut cuda, weights, capacity, lengths, swap)
+}
+
+pub(super) fn mean_difference_of(
+    cuda: &mut CudaBackend,
+    weights: &Weights,
+    capacity: Capacity,
+    lengths: &[usize],
+    swap: bool,
+) -> f32 {
     let (info, prompts) = (cuda.info().clone(), prompts(lengths));
     let sampling = |index: usize| Sampling {
         temperature: 1.0,
@@ -130,8 +140,8 @@ pub(super) fn mean_difference(
         ..Sampling::default()
     };
     let found = match swap {
-        true => run(&mut SwapBlocks(&mut cuda), (&info, capacity), &prompts, sampling, OUTPUT),
-        false => run(&mut cuda, (&info, capacity), &prompts, sampling, OUTPUT),
+        true => run(&mut SwapBlocks(cuda), (&info, capacity), &prompts, sampling, OUTPUT),
+        false => run(cuda, (&info, capacity), &prompts, sampling, OUTPUT),
     };
 
     let whole = |(index, sampled_tokens): (usize, &Vec<SampledToken>)| {
@@ -162,11 +172,13 @@ pub(super) fn mean_difference(
 
 fn assert_agreement(spec: &ModelSpec, block_size: usize, lengths: &[usize]) {
     let Some(gpu) = gpu() else { return };
+    // At a near tie in a router, the two backends pick different experts.
+    let tolerance = if spec.moe().is_some() { 1.5 * TOLERANCE } else { TOLERANCE };
     for quant in [Quant::Bf16, Quant::Fp8, Quant::Nvfp4, Quant::Mxfp4] {
         let weights = Weights::dummy(spec.clone(), Some(quant)).unwrap();
         let difference = mean_difference(&gpu, &weights, capacity(block_size), lengths, false);
         println!("{quant:?}: mean logprob difference {difference:.4}");
-        assert!(difference <= TOLERANCE, "{quant:?}: {difference}");
+        assert!(difference <= tolerance, "{quant:?}: {difference}");
     }
 }
 

@@ -10,6 +10,7 @@ mod hybrids;
 mod linear;
 mod resume;
 mod sampling;
+mod staged_keys;
 
 use std::io::Write;
 
