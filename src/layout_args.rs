@@ -158,7 +158,7 @@ pub(crate) async fn architecture(model: &str, flags: &ModelArgs) -> Result<Model
         return Ok(known);
     }
     ensure!(
-        is_folder || model.contains('/'),
+        Path::new(model).exists() || model.contains('/'),
         "model `{model}` is not a folder, a hub id, or one of {}",
         ModelSpec::built_in_names().join(", ")
     );

@@ -12,6 +12,9 @@ pub enum HubError {
     /// The name is no folder, and cannot be a hub id.
     #[error("model `{0}` is not a folder, and not a hub id of the form owner/name")]
     NoSuchFolder(String),
+    /// The name is that of a file, such as a model's `config.json`.
+    #[error("model `{0}` is a file; give the folder that has `config.json` in it")]
+    NotAFolder(String),
     /// A revision was given for what is not a hub id.
     #[error("--revision needs a hub id of the form owner/name, which `{0}` is not")]
     NoRevisions(String),

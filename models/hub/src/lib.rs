@@ -59,6 +59,9 @@ pub fn local_files(model: &str) -> Vec<PathBuf> {
 }
 
 fn hub_name(model: &str) -> Result<(RepoId, Revision), HubError> {
+    if Path::new(model).is_file() {
+        return Err(HubError::NotAFolder(model.into()));
+    }
     let (id, revision) = model.split_once('@').unwrap_or((model, "main"));
     let id = RepoId::parse(id).filter(|_| !Path::new(model).exists());
     let id = id.ok_or_else(|| HubError::NoSuchFolder(model.into()))?;
@@ -78,5 +81,7 @@ mod tests {
         for path in paths.into_iter().chain(["a--b/c", "a/b@", "a/b@../c", "a/b@/c"]) {
             assert_eq!(name(path), None, "{path}");
         }
+        let error = hub_name("src/lib.rs").err().unwrap().to_string();
+        assert!(error.contains("is a file; give the folder"), "{error}");
     }
 }
