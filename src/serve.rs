@@ -12,6 +12,7 @@ mod timing;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
+use terrace_planner::scenario::Need;
 use terrace_scheduler::Role;
 use terrace_server::{
     ApiOptions, BackendKind, ClusterOptions, Engine, Recording, Server, Tokenizer,
@@ -99,6 +100,8 @@ async fn real_engine(
         args.layout == LayoutArgs::default(),
         "--hardware, --tp and their like describe a modelled machine, and need --backend timing"
     );
+    let needs = Need::of_strategy(cluster.strategy, args.cluster.prefill_workers.is_some());
+    Need::warnings(needs).iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut options = args.engine.options()?;
     options.gpu_memory_utilization = gpu_share;
     options.max_queued = args.max_queued_requests;

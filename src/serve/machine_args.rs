@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::Url;
-use terrace_planner::scenario::Need;
 use terrace_scheduler::{Handoff, Role, Strategy};
 use terrace_server::{ClusterOptions, Connector};
 
@@ -100,8 +99,6 @@ impl MachineArgs {
                 "a router sends the decode request after the prefill request, so --role works only with --kv-transfer pull"
             );
         }
-        let needs = Need::of_strategy(options.strategy, cluster.prefill_workers.is_some());
-        Need::warnings(needs).iter().for_each(|warning| tracing::warn!("{warning}"));
         if self.role == Role::Decode && self.kv_peer.is_empty() {
             tracing::warn!(
                 "no --kv-peer names a prefill worker, so every prompt will be computed here"

@@ -43,6 +43,16 @@ async fn a_launch_command_of_vllm_works() {
 }
 
 #[tokio::test]
+async fn a_flag_without_effect_is_named_once() {
+    let flag = "--kv-transfer layerwise";
+    let timed = format!("Llama-3.1-8B --backend timing --hardware h100 {flag}");
+    for server in [Served::dummy(flag), Served::new(&timed)] {
+        let log = server.log();
+        assert_eq!(log.matches("--kv-transfer has no effect").count(), 1, "{log}");
+    }
+}
+
+#[tokio::test]
 async fn the_model_may_follow_its_name_or_be_a_flag() {
     for (flags, workers) in [
         (format!("--served-model-name a {TINY}"), 1),
