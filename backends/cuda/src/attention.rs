@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{Pod, Zeroable};
-use terrace_model::{AttentionParams, Result};
+use terrace_model::{AttentionParams, KvDtype, Result};
 use terrace_spec::{Attention, Heads, LayerCache};
 
 use crate::attention_shape::{AttentionShape, DecodeBatch, WarpgroupPrefill};
@@ -14,8 +14,11 @@ use crate::memory::{Address, Buffer, or_null};
 use crate::modules::KernelConfig;
 use crate::packet::Section;
 use crate::pool::PoolLayout;
+use crate::shares::Sharing;
+use crate::splits::Splitting;
+use crate::staged_keys::Staging;
 use crate::step::DeviceBatch;
-use crate::tiles::{Decodes, Staging, Tiling};
+use crate::tiles::{Decodes, Tile, Tiling};
 
 /// The most thread blocks that share one sequence's keys.
 const MAX_SPLITS: usize = 32;
@@ -95,8 +98,6 @@ struct Pass {
 struct BatchPass {
     grid: Grid,
     shares: usize,
-    /// The fewest sequences that it takes.
-    least: usize,
     partials: Buffer,
     arrivals: Buffer,
 }
@@ -110,8 +111,6 @@ impl BatchPass {
         Ok(Self {
             grid: Grid { shared_bytes, ..grid },
             shares,
-            // With fewer, a sequence has many segments, which one warp is slow to join.
-            least: shares.div_ceil(8).max(2),
             partials: Buffer::zeroed(gpu, 2 * warps * (heads.dim / 16 + 1) * 32 * 16)?,
             arrivals: Buffer::zeroed(gpu, 2 * warps * 4)?,
         })
@@ -127,6 +126,7 @@ fn window_of(attention: Attention) -> usize {
 pub(crate) struct PagedAttention {
     pub(crate) kernels: Kernels,
     pub(crate) shape: AttentionShape,
+    dtype: KvDtype,
     norm_eps: f32,
     prefill: Pass,
     decode: Pass,
@@ -183,6 +183,7 @@ impl PagedAttention {
             staging,
             kernels: Kernels::load(gpu, &config.attention(shape))?,
             shape,
+            dtype: config.pool.dtype,
             norm_eps: config.spec.norm_eps,
             prefill,
             decode,
@@ -201,13 +202,21 @@ impl PagedAttention {
             .map_or(0, |it| self.shape.rows_bytes(2 * it.tiles * it.keys * self.shape.heads.kv))
     }
 
+    fn splitting(&self, pass: &Pass) -> Splitting {
+        Splitting { resident: pass.resident, kv_heads: self.shape.heads.kv, most: MAX_SPLITS }
+    }
+
     pub(crate) fn tiling(&self) -> Tiling<'_> {
-        let batch = self.decode_batch.as_ref();
         Tiling {
             group: self.shape.heads.group(),
             rows: self.prefill.rows,
-            least_batch: batch.map_or(usize::MAX, |batch| batch.least),
-            shares: batch.map_or(0, |batch| batch.shares),
+            splitting: self.splitting(&self.prefill),
+            sharing: self.decode_batch.as_ref().map(|batch| Sharing {
+                shares: batch.shares,
+                head_dim: self.shape.heads.dim,
+                dtype: self.dtype,
+                tiles: self.splitting(&self.decode),
+            }),
             windows: &self.windows,
             staging: self.staging,
         }
@@ -252,11 +261,11 @@ impl PagedAttention {
         // Going through a second tile of keys takes less time than a merge.
         let most_splits = match (argument.window as usize).div_ceil(self.shape.key_tile()) {
             ..=2 => 1,
-            tiles => tiles.min(MAX_SPLITS),
+            tiles => tiles,
         };
         let attend = |pass: &Pass, tiles: Section| {
+            let splits = self.splitting(pass).splits(tiles.len).min(most_splits);
             let (blocks, tiles) = (tiles.len * heads.kv, tiles.address(base));
-            let splits = (pass.resident / blocks).clamp(1, most_splits);
             let shared_bytes = pass.shared_bytes;
             let launched = if pass.persistent { blocks.min(pass.resident) } else { blocks };
             let grid = Grid { blocks: [launched, 1, splits], threads: pass.threads, shared_bytes };
@@ -285,22 +294,32 @@ impl PagedAttention {
             // SAFETY: as above.
             unsafe { kernels.launch("rope_store", grid, arguments![argument])? };
         }
-        let jobs = tiles.prefills.len * heads.kv;
-        let Pass { threads, shared_bytes, resident, .. } = self.prefill;
-        // Fewer jobs split their keys.
-        if tiles.staged.len > 0 && spec.window.is_none() && 2 * jobs > resident {
-            let copy =
-                Grid { blocks: [tiles.staged.len, heads.kv, 2], threads: 256, shared_bytes: 0 };
+        let attend_staged = |rows: Section| {
+            let Pass { threads, shared_bytes, resident, .. } = self.prefill;
+            let (jobs, blocks) = (rows.len * heads.kv, [tiles.staged.len, heads.kv, 2]);
+            let copy = Grid { blocks, threads: 256, shared_bytes: 0 };
             let grid = Grid { shared_bytes, ..Grid::new(jobs.min(resident), 1, threads) };
-            let [keys, rows] = [tiles.staged, tiles.prefills].map(|it| it.address(base));
+            let ([keys, rows], room) =
+                ([tiles.staged, rows].map(|it| it.address(base)), scratch.address);
             // SAFETY: as above, and the tiling stages no more than `scratch` has room for.
             unsafe {
-                kernels.launch("stage_keys", copy, arguments![argument, keys, scratch.address])?;
+                kernels.launch("stage_keys", copy, arguments![argument, keys, room])?;
                 kernels.launch(
                     "attend_prefill_staged",
                     grid,
-                    arguments![argument, rows, jobs as i32, scratch.address],
-                )?;
+                    arguments![argument, rows, jobs as i32, room],
+                )
+            }
+        };
+        if spec.window.is_none() {
+            let mut first = 0;
+            for &len in &tiles.launches {
+                let rows = tiles.prefills.part::<Tile>(first, len);
+                match tiles.staged.len > 0 && self.splitting(&self.prefill).splits(len) == 1 {
+                    true => attend_staged(rows)?,
+                    false => attend(&self.prefill, rows)?,
+                }
+                first += len;
             }
         } else if tiles.prefills.len > 0 {
             attend(&self.prefill, tiles.prefills)?;

@@ -25,7 +25,7 @@ use crate::ops::CudaOps;
 use crate::packet::Packet;
 use crate::sampler::{Sampler, SamplerOutput};
 use crate::sampler_packet::SamplerPacket;
-use crate::step::{BatchSections, DeviceBatch};
+use crate::step::{BatchSections, DeviceBatch, GraphKey};
 use crate::transfer::CudaDevice;
 
 /// Logits are held in slabs, and the head's weights are read once for each. A slab has this many
@@ -58,8 +58,8 @@ pub struct CudaBackend {
     gpu: Gpu,
     info: ModelInfo,
     capacity: Capacity,
-    /// The layers of a step that only decodes, by its padded size.
-    graphs: HashMap<usize, Graph>,
+    /// The layers of a step that only decodes.
+    graphs: HashMap<GraphKey, Graph>,
     pub(crate) ops: CudaOps,
     decoder: Decoder<CudaOps>,
     pub(crate) cache: Arc<Buffer>,
@@ -225,11 +225,11 @@ impl CudaBackend {
         if !only_decodes {
             return launch();
         }
-        let graph = match self.graphs.entry(rows) {
+        let graph = match self.graphs.entry(step.layout.graph_key()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Graph::record(&self.gpu, launch)?),
         };
-        // SAFETY: the buffers have not moved since it was recorded, and a packet of this many rows
+        // SAFETY: the buffers have not moved since it was recorded, and a packet with this key
         // has its sections at the same places.
         unsafe { graph.replay() }
     }

@@ -26,6 +26,11 @@ impl Packet {
 }
 
 impl Section {
+    /// Its items from `first` on, which are of type `T`, and `len` of them.
+    pub(crate) fn part<T: Pod>(self, first: usize, len: usize) -> Self {
+        Self { offset: self.offset + first * size_of::<T>() / size_of::<u32>(), len }
+    }
+
     /// Where it lies once its packet is at `base`.
     pub(crate) fn address(self, base: Address) -> Address {
         base.at::<u32>(self.offset)

@@ -10,7 +10,7 @@ use terrace_scheduler::{Batch, Chunk, Input, RequestId};
 use crate::memory::Address;
 use crate::packet::{Packet, Section};
 use crate::state_step::{StateChunks, StateSections};
-use crate::tiles::{TileSections, Tiling};
+use crate::tiles::{Decodes, TileSections, Tiling};
 
 /// `Token` in `common.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -49,7 +49,20 @@ pub(crate) struct DeviceBatch {
     pub(crate) base: Address,
 }
 
+/// What the launches of a step that only decodes depend on, and the places of its sections.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct GraphKey {
+    rows: usize,
+    /// For each shape of attention, whether its keys are cut into shares.
+    has_shares: Vec<bool>,
+}
+
 impl BatchSections {
+    pub(crate) fn graph_key(&self) -> GraphKey {
+        let has_shares = self.tiles.iter().map(|it| matches!(it.decodes, Decodes::Many(_)));
+        GraphKey { rows: self.tokens.len, has_shares: has_shares.collect() }
+    }
+
     /// `sampled` finds a request among the results of the step before.
     pub(crate) fn pack<'a>(
         packet: &mut Packet,

@@ -8,9 +8,9 @@ mod fp4_linear;
 mod fp8_linear;
 mod hybrids;
 mod linear;
+mod long_contexts;
 mod resume;
 mod sampling;
-mod staged_keys;
 
 use std::io::Write;
 
