@@ -52,7 +52,8 @@ fn a_long_context_among_short_ones_agrees_with_the_cpu() {
         &[(1, 501, 1), (3, 9, 1), (2, 31, 1)],
         &[(3, 10, 1), (1, 502, 1), (0, 4021, 1)],
     ];
-    for kv_dtype in [KvDtype::Fp8, KvDtype::Auto] {
+    // A slightly different key may round to another E4M3 value. That alone gives 0.055 on the CPU.
+    for (kv_dtype, tolerance) in [(KvDtype::Fp8, 2.0 * TOLERANCE), (KvDtype::Auto, TOLERANCE)] {
         let capacity = Capacity { kv_dtype, max_tokens: 2000, ..capacity(16) };
         let mut cuda = CudaBackend::load(gpu.clone(), &weights, &capacity).unwrap();
         let mut cpu = CpuBackend::load(&weights, &capacity, CpuOptions::default()).unwrap();
@@ -74,7 +75,7 @@ fn a_long_context_among_short_ones_agrees_with_the_cpu() {
                 let count = chunk.2 * weights.spec().vocab;
                 let error = errors.by_ref().take(count).sum::<f32>() / count as f32;
                 println!("{kv_dtype:?}, {chunk:?}: mean logit difference {error:.4}");
-                assert!(error <= TOLERANCE, "{kv_dtype:?}, {chunk:?}: {error}");
+                assert!(error <= tolerance, "{kv_dtype:?}, {chunk:?}: {error}");
             }
         }
         if gpu.target.hopper {
