@@ -82,9 +82,13 @@ fn assert_same_answer(found: &Value, expected: &Value, case: &Value) {
 /// Sends all of `requests` at once to `server`, and compares each answer with that of `plain`.
 async fn assert_as_if_plain(server: &Client, plain: &Client, requests: &[Value]) -> Vec<Value> {
     let replies = join_all(requests.iter().map(|body| server.complete(body.clone()))).await;
+    let mut parted = 0;
     for (body, found) in requests.iter().zip(&replies) {
-        assert_same_answer(found, &plain.complete(body.clone()).await, body);
+        let expected = plain.complete(body.clone()).await;
+        assert_same_answer(found, &expected, body);
+        parted += usize::from(found["choices"][0]["text"] != expected["choices"][0]["text"]);
     }
+    assert!(parted <= requests.len().div_ceil(2), "near ties do not part {parted} answers");
     replies
 }
 

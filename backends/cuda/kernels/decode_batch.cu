@@ -185,13 +185,15 @@ KERNEL(32 * DECODE_WARPS) attend_decode_batch(const Attention a, const Segment* 
             // Columns without a head multiply zeros, which takes less power.
             if (first_row + g >= GROUP) queries[i] = {};
         }
+        // They also see no keys, so their weights are zeros too.
+        const int window = first_row + 2 * t < GROUP ? a.window : 0;
         Columns columns;
         _Pragma("unroll 1") for (int key = segment.first; key < segment.end; key += 16) {
             __syncwarp();
             fetcher.fetch(a, stages);
             asm volatile("cp.async.wait_group %0;" ::"n"(DECODE_STAGES - 1) : "memory");
             __syncwarp();
-            columns.absorb(stages + stage * STAGE_PIECES, queries, position - key, first_row + 2 * t < GROUP ? a.window : 0, scale);
+            columns.absorb(stages + stage * STAGE_PIECES, queries, position - key, window, scale);
             if (++stage == DECODE_STAGES) stage = 0;
         }
         UNROLL for (int h = 0; h < 2; h++) columns.totals[h] = reduce_rows(columns.totals[h], Sum());

@@ -172,13 +172,16 @@ impl PagedAttention {
             persistent: false,
         };
         let partials = (prefill.resident * prefill.rows).max(decode.resident * decode.rows);
-        let layers = config.spec.attentions().filter(|&it| AttentionShape::of(it) == shape);
+        let layers =
+            Vec::from_iter(config.spec.attentions().filter(|&it| AttentionShape::of(it) == shape));
         let decode_batch = shape.decode_batch(gpu.target, config.pool.dtype);
-        let staging =
-            shape.warpgroup_prefill(gpu.target).map(|WarpgroupPrefill { keys, .. }| Staging {
+        let has_full_layer = layers.iter().any(|layer| layer.window.is_none());
+        let staging = shape.warpgroup_prefill(gpu.target).filter(|_| has_full_layer).map(
+            |WarpgroupPrefill { keys, .. }| Staging {
                 keys,
                 tiles: (STAGED_KEYS_PER_TOKEN * max_tokens).div_ceil(keys),
-            });
+            },
+        );
         Ok(Self {
             staging,
             kernels: Kernels::load(gpu, &config.attention(shape))?,
@@ -190,7 +193,7 @@ impl PagedAttention {
             decode_batch: decode_batch
                 .map(|sizes| BatchPass::new(gpu, heads, sizes))
                 .transpose()?,
-            windows: Vec::from_iter(BTreeSet::from_iter(layers.map(window_of))),
+            windows: Vec::from_iter(BTreeSet::from_iter(layers.into_iter().map(window_of))),
             queries: Buffer::zeroed(gpu, 2 * max_tokens * heads.q_width())?,
             partials: Buffer::zeroed(gpu, partials * partial_bytes)?,
         })
@@ -315,7 +318,7 @@ impl PagedAttention {
             let mut first = 0;
             for &len in &tiles.launches {
                 let rows = tiles.prefills.part::<Tile>(first, len);
-                match tiles.staged.len > 0 && self.splitting(&self.prefill).splits(len) == 1 {
+                match tiles.staged.len > 0 && first + len == tiles.prefills.len {
                     true => attend_staged(rows)?,
                     false => attend(&self.prefill, rows)?,
                 }

@@ -208,7 +208,7 @@ impl CudaBackend {
         slot.packet.upload(&self.ops.kernels, &packet.words, &self.packet)?;
 
         let (rows, only_decodes) = (layout.tokens.len, layout.only_decodes);
-        // Every row of such a step has logits, and its graph saves launches.
+        // Where all rows have logits, the last MLP is better left in the graph.
         self.last_mlp = if only_decodes { LastMlp::InPlace } else { LastMlp::Deferred };
         let step = DeviceBatch { layout, base: self.packet.address };
         let (marked, layers) =

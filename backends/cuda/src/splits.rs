@@ -22,7 +22,7 @@ impl Splitting {
         (self.resident / (tiles * self.kv_heads)).clamp(1, self.most)
     }
 
-    /// How many tiles each launch takes. `keys` are those of each tile, about in falling order.
+    /// How many tiles each launch takes. `keys` are those of each tile, in falling order.
     pub(crate) fn launches(self, keys: &[usize]) -> Vec<usize> {
         // Only the last launch may have too many to split, and only the longest are worth a look.
         let most_split = self.resident / (2 * self.kv_heads);

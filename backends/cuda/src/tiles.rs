@@ -1,12 +1,15 @@
 //! Cuts a step's attention into the work of thread blocks and warps.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
 use bytemuck::{Pod, Zeroable};
-use terrace_scheduler::Batch;
+use terrace_scheduler::{Batch, Chunk};
 
 use crate::packet::{Packet, Section};
 use crate::shares::{Decode, ShareSections, Sharing};
 use crate::splits::Splitting;
-use crate::staged_keys::Staging;
+use crate::staged_keys::{StagedTile, Staging};
 
 /// `Tile` in `attention.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -49,7 +52,7 @@ pub(crate) struct TileSections {
     pub(crate) prefills: Section,
     /// How many of those each launch takes, in a layer without a window.
     pub(crate) launches: Vec<usize>,
-    /// Empty if their keys are read from the cache.
+    /// The keys of the last launch, unless it reads them from the cache.
     pub(crate) staged: Section,
 }
 
@@ -62,49 +65,93 @@ impl Tiling<'_> {
         padded_decodes: usize,
     ) -> TileSections {
         let (mut decodes, mut prefills, mut token) = (Vec::new(), Vec::new(), 0);
-        let longer = batch.chunks.iter().filter(|chunk| chunk.len > 1);
-        let (staging, mut staged) =
-            (self.staging.filter(|it| it.pays(longer, self.group)), Vec::new());
         for chunk in &batch.chunks {
-            let (rows, first_staged) = (chunk.len * self.group, staged.len() as i32);
-            if let Some(staging) = staging.filter(|_| chunk.len > 1) {
-                staged.extend(staging.tiles_of(chunk, token));
+            match chunk.len {
+                1 => decodes.push(Decode { position: chunk.start, token }),
+                _ => prefills.push((chunk, token)),
             }
-            let tile = |first: usize| {
-                let (first_row, rows) = (first as i32, self.rows.min(rows - first) as i32);
-                (
-                    chunk.start + first / self.group,
-                    Tile { token, first_row, rows, staged: first_staged },
-                )
-            };
-            if chunk.len == 1 { &mut decodes } else { &mut prefills }
-                .extend((0..rows).step_by(self.rows).map(tile));
             token += chunk.len as i32;
         }
-        // Later positions see more keys. They go first, so that the short tiles fill the gaps.
-        prefills.sort_by_key(|&(position, _)| std::cmp::Reverse(position));
-        let tiles = |tiles: &[(usize, Tile)]| Vec::from_iter(tiles.iter().map(|&(_, tile)| tile));
-        let decode = |&(position, Tile { token, .. }): &(usize, Tile)| Decode { position, token };
-        let sequences = Vec::from_iter(decodes.iter().map(decode));
-        let widest = self.windows.iter().copied().max().unwrap_or(0);
-        let decodes = match self.sharing.filter(|it| it.pays(&sequences, padded_decodes, widest)) {
-            None => {
-                decodes.resize(padded_decodes, (0, Tile::zeroed()));
-                Decodes::Few(packet.push(&tiles(&decodes)))
-            }
-            Some(sharing) => {
-                let push = |&window| sharing.pack(packet, &sequences, padded_decodes, window);
-                Decodes::Many(self.windows.iter().map(push).collect())
-            }
-        };
-        let keys = |&(position, tile): &(usize, Tile)| {
-            position + (tile.rows as usize).div_ceil(self.group)
-        };
+        let decodes = self.pack_decodes(packet, &decodes, padded_decodes);
+        let (tiles, launches, staged) = self.cut_prefills(&prefills);
         TileSections {
             decodes,
-            prefills: packet.push(&tiles(&prefills)),
-            launches: self.splitting.launches(&Vec::from_iter(prefills.iter().map(keys))),
+            prefills: packet.push(&tiles),
+            launches,
             staged: packet.push(&staged),
         }
+    }
+
+    fn pack_decodes(self, packet: &mut Packet, decodes: &[Decode], padded: usize) -> Decodes {
+        let widest = self.windows.iter().copied().max().unwrap_or(0);
+        if let Some(sharing) = self.sharing.filter(|it| it.pays(decodes, padded, widest)) {
+            let push = |&window| sharing.pack(packet, decodes, padded, window);
+            return Decodes::Many(self.windows.iter().map(push).collect());
+        }
+        let mut tiles = Vec::from_iter(decodes.iter().flat_map(|it| self.tiles_of(it.token, 1)));
+        tiles.resize(padded, Tile::zeroed());
+        Decodes::Few(packet.push(&tiles))
+    }
+
+    /// The tiles of chunks that start at these tokens, their launches, and the keys to stage for the last.
+    fn cut_prefills(self, chunks: &[(&Chunk, i32)]) -> (Vec<Tile>, Vec<usize>, Vec<StagedTile>) {
+        // Each with the keys that it sees, and the index of its chunk.
+        let mut tiles = Vec::new();
+        for (index, &(chunk, token)) in chunks.iter().enumerate() {
+            let keys = |tile: Tile| {
+                chunk.start + ((tile.first_row + tile.rows) as usize).div_ceil(self.group)
+            };
+            tiles.extend(self.tiles_of(token, chunk.len).map(|tile| (keys(tile), index, tile)));
+        }
+        // The longest go first, so that the short ones fill the gaps.
+        tiles.sort_by_key(|&(keys, ..)| Reverse(keys));
+        let launches =
+            self.splitting.launches(&Vec::from_iter(tiles.iter().map(|&(keys, ..)| keys)));
+
+        let unsplit = launches.last().copied().filter(|&len| self.splitting.splits(len) == 1);
+        let first = tiles.len() - unsplit.unwrap_or(0);
+        let readers = BTreeSet::from_iter(tiles[first..].iter().map(|&(_, index, _)| index));
+        let pays = |it: &Staging| it.pays(readers.iter().map(|&index| chunks[index].0), self.group);
+        let (mut staged, mut starts) = (Vec::new(), vec![0; chunks.len()]);
+        if let Some(staging) = self.staging.filter(pays) {
+            for &index in &readers {
+                starts[index] = staged.len() as i32;
+                staged.extend(staging.tiles_of(chunks[index].0, chunks[index].1));
+            }
+        }
+        let tiles = tiles.iter().map(|&(_, index, tile)| Tile { staged: starts[index], ..tile });
+        (tiles.collect(), launches, staged)
+    }
+
+    /// Those of a chunk of `len` tokens, from this `token` of its step on.
+    fn tiles_of(self, token: i32, len: usize) -> impl Iterator<Item = Tile> {
+        let (all, most) = ((len * self.group) as i32, self.rows as i32);
+        let tile =
+            move |first_row| Tile { token, first_row, rows: most.min(all - first_row), staged: 0 };
+        (0..all).step_by(self.rows).map(tile)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_returning_conversation_does_not_keep_a_new_prompt_from_being_staged() {
+        let tiling = Tiling {
+            group: 4,
+            rows: 128,
+            splitting: Splitting { resident: 132, kv_heads: 8, most: 32 },
+            sharing: None,
+            windows: &[],
+            staging: Some(Staging { keys: 128, tiles: 100 }),
+        };
+        let chunk = |start, len| Chunk::of_tokens(start, vec![0; len], Default::default());
+        let chunks = [chunk(100_000, 8), chunk(0, 2000), chunk(128, 1000)];
+        let (tiles, launches, staged) =
+            tiling.cut_prefills(&[(&chunks[0], 0), (&chunks[1], 8), (&chunks[2], 2008)]);
+        assert_eq!((launches, staged.len()), (vec![1, 63 + 32], 16 + 9));
+        let starts = BTreeSet::from_iter(tiles[1..].iter().map(|tile| (tile.token, tile.staged)));
+        assert_eq!(Vec::from_iter(starts), [(8, 0), (2008, 16)]);
     }
 }

@@ -82,7 +82,8 @@ impl FromStr for SpeculativeConfig {
                 ));
             }
             (_, Some(model)) => keys.draft_model(model)?,
-            (_, None) => return Err(r#"give "method":"ngram", or a draft `model`"#.into()),
+            (Some(_), None) => return Err("the method draft_model needs a `model`".into()),
+            (None, None) => return Err(r#"give "method":"ngram", or a draft `model`"#.into()),
         };
         let num_speculative_tokens = keys
             .num_speculative_tokens
@@ -162,7 +163,7 @@ mod tests {
         for (keys, cause) in [
             (r#""method":"mtp""#, "`mtp` is not served"),
             (r#""method":"eagle3","model":"a/b""#, "`eagle3` is not served"),
-            (r#""method":"draft_model""#, "a draft `model`"),
+            (r#""method":"draft_model""#, "draft_model needs a `model`"),
             (r#""fixed_length":true"#, "a draft `model`"),
             (r#""method":"ngram","model":"a/b""#, "takes no `model`"),
             (r#""method":"ngram","num_speculative_tokens":0"#, "from 1 to 32"),

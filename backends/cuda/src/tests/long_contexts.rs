@@ -35,8 +35,9 @@ fn staged_keys_agree_with_the_cpu() {
     }
 }
 
-/// Its last chunk is launched apart from the others. Though they are few, they then decode in shares,
-/// and without it in tiles, which is another graph of the same size.
+/// Its third chunk takes a split launch and a staged one, and its last is launched apart from the
+/// short prompts. Though they are few, they then decode in shares, and without it in tiles, which is
+/// another graph of the same size.
 #[test]
 fn a_long_context_among_short_ones_agrees_with_the_cpu() {
     let Some(gpu) = gpu() else { return };
@@ -44,9 +45,10 @@ fn a_long_context_among_short_ones_agrees_with_the_cpu() {
     let weights = Weights::dummy(spec_with(spec), None).unwrap();
     let texts = prompts(&[4030, 510, 40, 40]);
     // A step's chunks, each as its text, its start and its length.
-    let steps: [&[(usize, usize, usize)]; 6] = [
+    let steps: [&[(usize, usize, usize)]; 7] = [
         &[(0, 0, 2000)],
-        &[(0, 2000, 2000)],
+        &[(0, 2000, 936)],
+        &[(0, 2936, 1064)],
         &[(1, 0, 500), (0, 4000, 20), (2, 0, 30), (3, 0, 9)],
         &[(1, 500, 1), (0, 4020, 1), (2, 30, 1)],
         &[(1, 501, 1), (3, 9, 1), (2, 31, 1)],
@@ -60,6 +62,7 @@ fn a_long_context_among_short_ones_agrees_with_the_cpu() {
         let (groups, mut ids) = (cuda.info().groups, 0..);
         let tables =
             [252, 32, 3, 3].map(|blocks| Arc::new(BlockTables::take(groups, blocks, &mut ids)));
+        // For each step: its launches, whether it stages keys, and whether it has shares.
         let mut layouts = Vec::new();
         for step in steps {
             let chunk = |&(text, start, len): &(usize, usize, usize)| {
@@ -67,7 +70,11 @@ fn a_long_context_among_short_ones_agrees_with_the_cpu() {
             };
             let batch = Batch { chunks: step.iter().map(chunk).collect() };
             let tiles = cuda.ops.tilings().next().unwrap().pack(&mut Packet::default(), &batch, 4);
-            layouts.push((tiles.launches.len(), matches!(tiles.decodes, Decodes::Many(_))));
+            layouts.push((
+                tiles.launches.len(),
+                tiles.staged.len > 0,
+                matches!(tiles.decodes, Decodes::Many(_)),
+            ));
 
             let [found, expected] = [cuda.logits(&batch).unwrap(), cpu.logits(&batch).unwrap()];
             let mut errors = found.iter().zip(expected).map(|(a, b)| (a - b).abs());
@@ -79,7 +86,16 @@ fn a_long_context_among_short_ones_agrees_with_the_cpu() {
             }
         }
         if gpu.target.hopper {
-            assert_eq!(layouts[2..], [(2, false), (0, true), (0, false), (0, true)]);
+            assert_eq!(
+                layouts[2..],
+                [
+                    (2, true, false),
+                    (2, false, false),
+                    (0, false, true),
+                    (0, false, false),
+                    (0, false, true)
+                ]
+            );
         }
     }
 }
