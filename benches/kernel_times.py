@@ -26,7 +26,9 @@ def record(command: list[str], cuda: Path, cupti: Path) -> list[tuple[int, int, 
         source = Path(__file__).with_suffix(".cpp")
         shared = next(cupti.glob("lib*/libcupti.so*"), None)
         if shared is None:
-            raise SystemExit(f"{cupti} has no libcupti; give --cupti, such as a wheel's nvidia/cu13")
+            raise SystemExit(
+                f"{cupti} has no libcupti; give --cupti, such as a wheel's nvidia/cu13"
+            )
         includes = [f"-I{cupti / 'include'}", f"-I{cuda / 'include'}"]
         link = [str(shared), f"-Wl,-rpath,{shared.parent}", "-o", str(library)]
         subprocess.run(["g++", "-shared", "-fPIC", *includes, str(source), *link], check=True)
