@@ -120,20 +120,12 @@ impl CpuBackend {
         let attention =
             AttentionBatch::new(&self.info.spec, &batch.chunks, self.ops.round_like_cuda);
         let (step, layers) = (CpuBatch { tokens, attention }, self.info.spec.layers.len());
-        self.decoder.forward(
-            &self.ops,
-            &step,
-            batch.tokens(),
-            &mut self.cache,
-            LastMlp::InPlace,
-            |written| {
-                self.report
-                    .iter()
-                    .filter(|_| is_reported(written, layers))
-                    .for_each(|f| f(written));
-                Ok(())
-            },
-        )
+        let report = |written| {
+            self.report.iter().filter(|_| is_reported(written, layers)).for_each(|f| f(written));
+            Ok(())
+        };
+        let rows = batch.tokens();
+        self.decoder.forward(&self.ops, &step, rows, &mut self.cache, LastMlp::InPlace, report)
     }
 
     /// The logits of the first `rows` rows of the last forward pass.

@@ -20,8 +20,6 @@ use crate::staged_keys::Staging;
 use crate::step::DeviceBatch;
 use crate::tiles::{Decodes, Tile, Tiling};
 
-/// The most thread blocks that share one sequence's keys.
-const MAX_SPLITS: usize = 32;
 /// There is room to stage at least this many keys for each token that a step may have.
 const STAGED_KEYS_PER_TOKEN: usize = 16;
 
@@ -206,7 +204,7 @@ impl PagedAttention {
     }
 
     fn splitting(&self, pass: &Pass) -> Splitting {
-        Splitting { resident: pass.resident, kv_heads: self.shape.heads.kv, most: MAX_SPLITS }
+        Splitting { resident: pass.resident, kv_heads: self.shape.heads.kv }
     }
 
     pub(crate) fn tiling(&self) -> Tiling<'_> {
@@ -291,7 +289,7 @@ impl PagedAttention {
             }
         };
         // `attend_decode` rotates and stores for itself.
-        if tiles.prefills.len > 0 || matches!(tiles.decodes, Decodes::Many(_)) {
+        if tiles.prefills.len > 0 || matches!(tiles.decodes, Decodes::Shares(_)) {
             let groups = (heads.query + 2 * heads.kv).div_ceil(16);
             let grid = Grid::new(layout.tokens.len, groups, 128);
             // SAFETY: as above.
@@ -328,9 +326,9 @@ impl PagedAttention {
             attend(&self.prefill, tiles.prefills)?;
         }
         match &tiles.decodes {
-            Decodes::Few(tiles) if tiles.len == 0 => Ok(()),
-            Decodes::Few(tiles) => attend(&self.decode, *tiles),
-            Decodes::Many(of_windows) => {
+            Decodes::Tiles(tiles) if tiles.len == 0 => Ok(()),
+            Decodes::Tiles(tiles) => attend(&self.decode, *tiles),
+            Decodes::Shares(of_windows) => {
                 let pass = self.decode_batch.as_ref().expect("the tiling has shares");
                 let own = of_windows[self.windows.partition_point(|&it| it < window_of(spec))];
                 let [segments, starts] = [own.segments, own.starts].map(|it| it.address(base));

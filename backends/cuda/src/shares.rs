@@ -66,8 +66,10 @@ pub(crate) struct Sharing {
 impl Sharing {
     /// Whether shares are faster than the tiles of `padded` sequences, which all split their keys alike.
     pub(crate) fn pays(self, decodes: &[Decode], padded: usize, window: usize) -> bool {
-        if decodes.is_empty() || padded >= self.shares.div_ceil(8).clamp(2, MANY_SEQUENCES) {
-            return !decodes.is_empty();
+        if decodes.is_empty() {
+            return false;
+        } else if padded >= self.shares.div_ceil(8).clamp(2, MANY_SEQUENCES) {
+            return true;
         }
         let (all, longest) = total_and_longest(decodes, window);
         let in_tiles =
@@ -143,7 +145,7 @@ mod tests {
 
     /// Llama-3.1-8B on Hopper.
     fn llama(dtype: KvDtype) -> Sharing {
-        let tiles = Splitting { resident: 264, kv_heads: 8, most: 32 };
+        let tiles = Splitting { resident: 264, kv_heads: 8 };
         Sharing { shares: 132 / dtype.bytes(), head_dim: 128, dtype, tiles }
     }
 
@@ -200,11 +202,15 @@ mod tests {
             assert!(slots as usize <= 2 * shares);
 
             let units = |it: &Segment| (it.end - it.first).div_ceil(UNIT as u32) as usize;
+            let all: usize = segments.iter().map(units).sum();
+            // With heads of 128, joining a segment takes as long as reading 0.4 units.
+            let own_units = |own: &[Segment]| own.iter().map(units).sum::<usize>();
+            let most = segments.chunk_by(|a, b| a.token == b.token).map(own_units).max().unwrap();
+            let balanced = (2 * most / 5).isqrt();
             assert_eq!((starts[0], starts[shares] as usize), (0, segments.len()));
             for bounds in starts.windows(2) {
-                let own: usize =
-                    segments[bounds[0] as usize..bounds[1] as usize].iter().map(units).sum();
-                assert!(own <= sharing.quota(&decodes, window));
+                let own = own_units(&segments[bounds[0] as usize..bounds[1] as usize]);
+                assert!(own <= all.div_ceil(shares).max(LEAST_UNITS).max(balanced));
             }
         }
     }

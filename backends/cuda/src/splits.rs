@@ -3,6 +3,8 @@
 //! The tiles of a launch all split alike. So those with far more keys than the rest, such as a
 //! returning conversation's beside new prompts, get launches of their own.
 
+/// The most thread blocks that share one sequence's keys.
+const MAX_SPLITS: usize = 32;
 /// What a further launch and its merge cost, in the keys that a thread block reads meanwhile.
 const LAUNCH_KEYS: usize = 1500;
 
@@ -12,14 +14,12 @@ pub(crate) struct Splitting {
     /// The blocks that fill the GPU.
     pub(crate) resident: usize,
     pub(crate) kv_heads: usize,
-    /// The most blocks that share the same keys.
-    pub(crate) most: usize,
 }
 
 impl Splitting {
     /// The blocks that share the keys of each, in a launch of this many tiles.
     pub(crate) fn splits(self, tiles: usize) -> usize {
-        (self.resident / (tiles * self.kv_heads)).clamp(1, self.most)
+        (self.resident / (tiles * self.kv_heads)).clamp(1, MAX_SPLITS)
     }
 
     /// How many tiles each launch takes. `keys` are those of each tile, in falling order.
@@ -65,7 +65,7 @@ mod tests {
             |&(start, tiles): &(usize, usize)| (1..=tiles).map(move |tile| start + 32 * tile);
         let mut keys: Vec<_> = chunks.iter().flat_map(of_chunk).collect();
         keys.sort_by(|a, b| b.cmp(a));
-        Splitting { resident: 132, kv_heads: 8, most: 32 }.launches(&keys)
+        Splitting { resident: 132, kv_heads: 8 }.launches(&keys)
     }
 
     #[test]

@@ -59,7 +59,7 @@ pub(crate) struct GraphKey {
 
 impl BatchSections {
     pub(crate) fn graph_key(&self) -> GraphKey {
-        let has_shares = self.tiles.iter().map(|it| matches!(it.decodes, Decodes::Many(_)));
+        let has_shares = self.tiles.iter().map(|it| matches!(it.decodes, Decodes::Shares(_)));
         GraphKey { rows: self.tokens.len, has_shares: has_shares.collect() }
     }
 

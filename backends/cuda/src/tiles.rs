@@ -39,9 +39,9 @@ pub(crate) struct Tiling<'a> {
 #[derive(Clone, Debug)]
 pub(crate) enum Decodes {
     /// A tile for each.
-    Few(Section),
+    Tiles(Section),
     /// For each of [`Tiling::windows`].
-    Many(Vec<ShareSections>),
+    Shares(Vec<ShareSections>),
 }
 
 /// The work of one [`Tiling`].
@@ -86,11 +86,11 @@ impl Tiling<'_> {
         let widest = self.windows.iter().copied().max().unwrap_or(0);
         if let Some(sharing) = self.sharing.filter(|it| it.pays(decodes, padded, widest)) {
             let push = |&window| sharing.pack(packet, decodes, padded, window);
-            return Decodes::Many(self.windows.iter().map(push).collect());
+            return Decodes::Shares(self.windows.iter().map(push).collect());
         }
         let mut tiles = Vec::from_iter(decodes.iter().flat_map(|it| self.tiles_of(it.token, 1)));
         tiles.resize(padded, Tile::zeroed());
-        Decodes::Few(packet.push(&tiles))
+        Decodes::Tiles(packet.push(&tiles))
     }
 
     /// The tiles of chunks that start at these tokens, their launches, and the keys to stage for the last.
@@ -141,7 +141,7 @@ mod tests {
         let tiling = Tiling {
             group: 4,
             rows: 128,
-            splitting: Splitting { resident: 132, kv_heads: 8, most: 32 },
+            splitting: Splitting { resident: 132, kv_heads: 8 },
             sharing: None,
             windows: &[],
             staging: Some(Staging { keys: 128, tiles: 100 }),

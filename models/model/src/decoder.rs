@@ -20,6 +20,19 @@ pub fn is_reported(written: usize, layers: usize) -> bool {
     written < layers && written.is_multiple_of(layers.div_ceil(8))
 }
 
+/// Empties `rows` of a branch into a stream, through the norm between them. Without one, the branch is
+/// that stream already.
+fn join<O: Ops>(
+    ops: &O,
+    rows: usize,
+    from: &O::Activations,
+    norm: &Option<Norm<O>>,
+    scale: f32,
+    to: &O::Activations,
+) -> Result<()> {
+    norm.iter().try_for_each(|norm| ops.add_normed(rows, from, norm, scale, to))
+}
+
 /// When the last layer's MLP runs. No later token reads its result, so only rows with logits need it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LastMlp {
@@ -186,10 +199,7 @@ impl<O: Ops> Decoder<O> {
         }
         observe(Projection::Output, mixed)?;
         ops.linear_add(rows, mixed, &layer.output, layer.output_bias.as_ref(), branch)?;
-        layer
-            .post_mixer_norm
-            .iter()
-            .try_for_each(|it| ops.add_normed(rows, branch, it, 1.0, residual))
+        join(ops, rows, branch, &layer.post_mixer_norm, 1.0, residual)
     }
 
     /// The second half.
@@ -204,9 +214,6 @@ impl<O: Ops> Decoder<O> {
         let (Self { residual, buffers, .. }, layer) = (self, &self.layers[index]);
         let branch = self.branch.as_ref().unwrap_or(residual);
         let inner_branch = self.inner_branch.as_ref().unwrap_or(branch);
-        let join = |from, norm: &Option<Norm<O>>, scale, to| {
-            norm.iter().try_for_each(|norm| ops.add_normed(rows, from, norm, scale, to))
-        };
 
         if let Some(moe) = &layer.moe {
             let norm = layer.experts_norm.as_ref().unwrap_or(&layer.mlp_norm);
@@ -217,20 +224,20 @@ impl<O: Ops> Decoder<O> {
             ops.mlp(rows, residual, &layer.mlp_norm, mlp, buffers, inner_branch)?;
             observe(Projection::GateUp, &buffers.normed)?;
             observe(Projection::Down, &buffers.gated)?;
-            join(inner_branch, &layer.post_shared_norm, 1.0, branch)?;
+            join(ops, rows, inner_branch, &layer.post_shared_norm, 1.0, branch)?;
         }
         if layer.moe.is_some() {
             ops.add_experts(rows, inner_branch)?;
-            join(inner_branch, &layer.post_experts_norm, 1.0, branch)?;
+            join(ops, rows, inner_branch, &layer.post_experts_norm, 1.0, branch)?;
         }
 
         let Some((weights, (_, inputs))) = layer.per_layer.as_ref().zip(self.per_layer.as_ref())
         else {
-            return join(branch, &layer.post_mlp_norm, layer.scalar, residual);
+            return join(ops, rows, branch, &layer.post_mlp_norm, layer.scalar, residual);
         };
-        join(branch, &layer.post_mlp_norm, 1.0, residual)?;
+        join(ops, rows, branch, &layer.post_mlp_norm, 1.0, residual)?;
         ops.add_per_layer_input(rows, residual, (inputs, index), weights, buffers, branch)?;
-        join(branch, &layer.post_per_layer_norm, layer.scalar, residual)
+        join(ops, rows, branch, &layer.post_per_layer_norm, layer.scalar, residual)
     }
 
     /// The stream between layers, a row for each token.

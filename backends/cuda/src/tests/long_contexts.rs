@@ -73,7 +73,7 @@ fn a_long_context_among_short_ones_agrees_with_the_cpu() {
             layouts.push((
                 tiles.launches.len(),
                 tiles.staged.len > 0,
-                matches!(tiles.decodes, Decodes::Many(_)),
+                matches!(tiles.decodes, Decodes::Shares(_)),
             ));
 
             let [found, expected] = [cuda.logits(&batch).unwrap(), cpu.logits(&batch).unwrap()];
