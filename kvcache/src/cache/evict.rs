@@ -41,6 +41,24 @@ pub(super) enum Displace {
 }
 
 impl Cache {
+    /// Starts the copies after which up to `wanted` device blocks can be allocated at once.
+    pub fn prepare_device_room(&mut self, rank: RankId, wanted: usize) {
+        if self.has_tiers(rank) {
+            self.make_device_room(rank, wanted);
+        }
+    }
+
+    /// About the device blocks that can be allocated with no wait. Those that a queued request needs
+    /// are not passed on ahead of need.
+    pub fn device_room_now(&mut self, rank: RankId) -> usize {
+        let at = (rank, Tier::Device);
+        let victim = self.has_tiers(rank).then(|| self.victim(at)).flatten();
+        match victim.is_some_and(|victim| self.judge(rank).is_awaited(victim.segment)) {
+            true => self.pool(at).expendable(),
+            false => self.pool(at).available(),
+        }
+    }
+
     /// Whether `wanted` device blocks can be allocated now. If not, copies may be about to free them.
     pub(super) fn make_device_room(&mut self, rank: RankId, wanted: usize) -> bool {
         let at = (rank, Tier::Device);

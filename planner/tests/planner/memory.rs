@@ -14,7 +14,7 @@ use terrace_scheduler::Prefetch;
 use terrace_timing::Deployment;
 use terrace_traces::synth::{Kind, Synth};
 
-use crate::{Rig, one, split};
+use crate::{Rig, closed, one, split};
 
 const REQUESTS: usize = 2000;
 /// The requests before this one only fill the cache.
@@ -136,6 +136,24 @@ fn adding_or_growing_a_tier_never_hurts() {
         }
         faults
     });
+}
+
+/// The answers outgrow the device, so requests are preempted and their blocks offloaded.
+#[test]
+fn a_host_tier_does_not_slow_a_load_that_preempts() {
+    for (requests, isl, osl) in [(300, 1000, 1000), (20, 20_000, 2000)] {
+        let [without, with] = [0, 200_000].map(|host| {
+            let rig = Rig::new("h100", "Llama-3.1-8B", one(1, 1)).with(|options| {
+                [options.kv_device, options.kv_host] =
+                    [250_000, host].map(|tokens| Some(Size::Tokens(tokens)));
+                options.block_size = 16;
+            });
+            let simulation = rig.run(&closed(requests, requests, isl, osl));
+            assert!(simulation.preemptions > 0);
+            simulation.report.duration_s
+        });
+        assert!(with < 1.01 * without, "{isl}/{osl}: {with:.1} s against {without:.1} s");
+    }
 }
 
 #[test]

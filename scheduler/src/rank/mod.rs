@@ -1,4 +1,4 @@
-//! The steps of one rank: starting and ending them, and preemption.
+//! The steps of one rank: starting and ending them.
 //!
 //! Requests run in the order in which they were admitted. When blocks run out the youngest gives
 //! its own up, so the oldest always advances and every request ends.
@@ -13,6 +13,7 @@ mod kept;
 mod late_masks;
 mod pace;
 mod resume;
+mod room;
 mod siblings;
 mod speed;
 
@@ -27,6 +28,7 @@ use self::kept::Kept;
 pub(crate) use self::kept::LEASE_GRACE;
 use self::late_masks::LateMasks;
 pub use self::late_masks::MAX_MASK_WAIT;
+use self::room::Shortage;
 use self::speed::{Speed, StepWork};
 use crate::kv_transfer::KvTransfer;
 use crate::request_blocks::DevicePool;
@@ -246,10 +248,12 @@ impl Rank {
             return None;
         }
         self.trim_siblings(shared);
+        let mut shortage = Shortage::default();
         let mut batch = match self.max_step {
-            Some(max_step) => self.fill_by_time(max_step, admits, shared),
-            None => self.fill_by_tokens(admits, shared),
+            Some(max_step) => self.fill_by_time(max_step, admits, &mut shortage, shared),
+            None => self.fill_by_tokens(admits, &mut shortage, shared),
         };
+        self.relieve(&shortage, shared);
         if batch.chunks.is_empty() {
             return None;
         }
@@ -323,49 +327,6 @@ impl Rank {
         }
         if any_ended {
             self.retire(shared);
-        }
-    }
-
-    /// Finds blocks for up to `len` more positions of `running[index]`, and says how many. For the
-    /// first it takes them from what it has lent, from leases that no one has collected, from the
-    /// holds of hints, and then by preempting younger requests.
-    ///
-    /// It fails if blocks will come free anyway, the request is itself the youngest, or the victim
-    /// is in flight. Scheduling then stops at this request, so that the victim will have landed by
-    /// the next step.
-    fn make_room(&mut self, index: usize, len: usize, shared: &mut Shared) -> Option<usize> {
-        loop {
-            let seq = &mut self.running[index];
-            let granted = seq.reserve(len, &mut shared.pool(self.id, &self.limits));
-            if granted > 0 || len == 0 {
-                return Some(granted);
-            }
-            // A hybrid model's own step may be about to free a window's rows or a checkpoint.
-            if shared.cache.is_draining(self.id)
-                || self.limits.groups.is_hybrid() && seq.in_flight()
-            {
-                return None;
-            }
-            if shared.cache.take_back(self.id)
-                || self.reclaim_lease(shared)
-                || shared.cache.revoke_hint(self.id)
-            {
-                continue;
-            }
-            // The blocks of a request that is loading are pinned, so preempting it gains nothing.
-            match (index + 1..self.running.len()).rfind(|&at| self.running[at].loading.is_none()) {
-                Some(victim) if !self.running[victim].in_flight() => {
-                    if matches!(self.running[victim].kv_transfer, KvTransfer::Feed(_)) {
-                        // What it has sent stays pinned while it lasts, so its decode request takes over.
-                        let seq = self.running.remove(victim);
-                        self.dismiss(seq, shared);
-                    } else {
-                        self.requeue(victim, shared);
-                    }
-                    self.preemptions += 1;
-                }
-                _ => return None,
-            }
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use terrace_kvcache::{Cache, Tier};
 
 use super::admission::Scan;
+use super::room::Shortage;
 use super::speed::{Speed, StepWork};
 use super::{Rank, Shared};
 use crate::Batch;
@@ -43,26 +44,26 @@ impl Rank {
         &mut self,
         max_step: Duration,
         admits: bool,
+        shortage: &mut Shortage,
         shared: &mut Shared,
     ) -> Batch {
-        let (mut budget, preemptions) = (self.limits.max_num_batched_tokens, self.preemptions);
+        let mut budget = self.limits.max_num_batched_tokens;
         // Each gets room for a token. The rest of a prompt takes only what is free.
         let (mut lens, mut decodes) = (Vec::new(), 0.0);
-        while let Some(seq) = self.running.get(lens.len()) {
-            let (start, len) = (seq.scheduled(), usize::from(seq.remaining() == 1).min(budget));
-            if self.make_room(lens.len(), seq.remaining().min(budget).min(1), shared).is_none() {
-                break;
-            }
+        while let Some(seq) =
+            self.running.get(lens.len()).filter(|_| !shortage.sits_out(lens.len()))
+        {
+            let (start, remaining) = (seq.scheduled(), seq.remaining());
+            let room = self.make_room(lens.len(), remaining.min(budget).min(1), shortage, shared);
+            let len = if remaining == 1 { room } else { 0 };
             decodes += self.speed.cost(StepWork::chunk(start, len));
             budget -= len;
             lens.push(len);
         }
         let mut prompts: Vec<_> = (0..lens.len()).filter_map(|index| self.prompt(index)).collect();
 
-        // Right after a preemption, a newcomer would only be the next victim.
-        let may_admit = admits && self.preemptions == preemptions && budget > 0;
         let mut scan = Scan::default();
-        while may_admit && lens.len() == self.running.len() {
+        while admits && budget > 0 && !shortage.bars_admission() {
             let allowance = self.allowance(max_step, decodes, &prompts);
             let (id, limits, speed) = (self.id, self.limits, self.speed);
             let is_due = |seq: &Sequence, cache: &Cache| {
@@ -71,7 +72,7 @@ impl Rank {
                 let cost = speed.cost(StepWork::chunk(start, seq.known() - start));
                 is_due(seq.arrival, cost, &prompts, allowance)
             };
-            if budget == 0 || !self.admit(&mut scan, shared, is_due) {
+            if !self.admit(&mut scan, shared, is_due) {
                 break;
             }
             let seq = &self.running[lens.len()];

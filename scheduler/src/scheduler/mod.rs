@@ -207,8 +207,8 @@ impl Scheduler {
     /// How many more tokens each request of a rank's only step in flight could sample after it,
     /// with no end and no preemption before the last. It is 0 unless all of them can
     /// [fast-forward](Self::fast_forward).
-    pub fn steady_tokens(&self, rank: RankId) -> usize {
-        self.ranks[rank.index()].steady_tokens(&self.shared.cache)
+    pub fn steady_tokens(&mut self, rank: RankId) -> usize {
+        self.ranks[rank.index()].steady_tokens(&mut self.shared.cache)
     }
 
     /// Has a rank's only step in flight yield up to `tokens` more for each request that decodes and

@@ -13,6 +13,7 @@ mod payoff;
 mod prefetch;
 mod properties;
 mod rig;
+mod room;
 mod scenarios;
 mod speculation;
 mod structured_output;

@@ -265,7 +265,7 @@ impl Worker {
     /// How often a step that only decodes runs at least, and how often it could with no change.
     fn repeats(
         &mut self,
-        core: &Scheduler,
+        core: &mut Scheduler,
         batches: &[(RankId, Batch)],
         rules: &Rules,
     ) -> (u32, u32) {
