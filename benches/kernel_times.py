@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 
 # These run several times in a layer, and are told apart by their turn.
-MATMULS = ("fp8_matmul", "packed_matmul", "single_", "stream_", "batched_", "grouped_", "nvjet")
+MATMULS = ("fp8_matmul", "packed_matmul", "single_", "chain_", "batched_", "grouped_", "nvjet")
 ATTENTION = ("attend_", "delta_")
 PAUSE_NS = 150_000_000
 
@@ -41,13 +41,15 @@ def record(command: list[str], cuda: Path, cupti: Path) -> list[tuple[int, int, 
 def print_shares(kernels: list[tuple[int, int, str]]) -> None:
     nanoseconds: Counter[str] = Counter()
     launches: Counter[str] = Counter()
-    before, turn = kernels[0][1], 0
+    before, turn, since = kernels[0][1], 0, "the start"
     for end, start, name in kernels:
         if name.startswith(ATTENTION):
-            turn = 0
+            turn, since = 0, "attention"
+        elif name.startswith(("select_rows", "embed_")):
+            turn, since = 0, name.split("_")[0]
         elif name.startswith(MATMULS):
             turn += 1
-            name = f"{name[:30]}, matmul {min(turn, 5)} after attention"
+            name = f"{name[:30]}, matmul {min(turn, 5)} after {since}"
         nanoseconds["idle"] += max(start - before, 0)
         nanoseconds[name] += end - max(start, before)
         launches[name] += 1
