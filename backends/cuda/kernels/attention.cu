@@ -211,6 +211,8 @@ DEVICE void put_merged(const Attention& a, Tile tile, int head, int row, int d, 
 // One token has too few rows to share out, so the warps share out the keys. This also rotates the
 // token's queries and stores its key and value. The grid is as for `attend_prefill`.
 KERNEL(128) attend_decode(Attention a, const Tile* tiles) {
+    // The blocks of a chain cannot crowd, and should start to read their weights early.
+    if (CHAINS && gridDim.x == KV_HEADS) let_next_start();
     const Tile tile = tiles[blockIdx.x / KV_HEADS];
     if (tile.rows == 0) return begin();
     const Token token = a.tokens[tile.token];

@@ -86,19 +86,6 @@ template <class Format, int TOKENS> DEVICE void matmul_batched(const Linear& p, 
     }
 }
 
-// Grid: groups of 256 rows, tokens.
-KERNEL(256) sum_parts(Linear p, const float* parts, int count) {
-    begin();
-    const int row = blockIdx.x * 256 + threadIdx.x;
-    if (row >= p.weights.rows) return;
-    float* out = p.out + (u64)blockIdx.y * p.out_stride + row;
-    float sum = p.add ? *out : 0.0f;
-    _Pragma("unroll 8") for (int part = 0; part < count; part++) {
-        sum += parts[((u64)part * p.tokens + blockIdx.y) * p.weights.rows + row];
-    }
-    *out = sum;
-}
-
 // The host instantiates these for each quantized format that the model has.
 #define BATCHED(name, Format, tokens) KERNEL(128) batched_##name##_##tokens(Linear p) { matmul_batched<Format, tokens>(p, blockIdx.x, blockIdx.y, nullptr); }
 #define BATCHED_KERNELS(name, Format) BATCHED(name, Format, 32) BATCHED(name, Format, 64)

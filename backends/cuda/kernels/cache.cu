@@ -120,11 +120,6 @@ struct Head {
         });
     }
 
-    DEVICE void read(const Attention& a, int token, int head) {
-        add(a, a.qkv + (u64)token * a.width, head);
-        if (a.bias) add(a, a.bias, head);
-    }
-
     // `weights` may be null.
     DEVICE void normalize(const float* weights, float eps) {
         float squares = 0.0f;
@@ -168,15 +163,19 @@ struct Head {
     }
 };
 
-// Grid: tokens, groups of 16 heads.
-KERNEL(128) rope_store(Attention a) {
-    begin_between_products();
+// The rows are the sum of `qkv`, which may be one matrix. Grid: tokens, groups of 16 heads.
+KERNEL(128) rope_store(Attention a, Parts qkv) {
     const Token token = a.tokens[blockIdx.x];
-    if (token.position < 0) return;
+    if (token.position < 0) return begin_between_products();
     const int first = 16 * blockIdx.y + threadIdx.x / 32 * 4, end = a.stores() ? ALL_HEADS : HEADS;
-    Head heads[4];
-    UNROLL for (int i = 0; i < 4 && first + i < end; i++) heads[i].read(a, blockIdx.x, first + i);
     const Angles angles(a, token.position);
+    Head heads[4];
+    auto add = [&](const float* row) {
+        UNROLL for (int i = 0; i < 4; i++) heads[i].add(a, row, min(first + i, end - 1));
+    };
+    if (a.bias) add(a.bias);
+    begin_between_products();
+    _Pragma("unroll 2") for (u32 part = 0; part < qkv.count; part++) add(qkv.first + part * qkv.size + (u64)blockIdx.x * a.width);
     UNROLL for (int i = 0; i < 4 && first + i < end; i++) {
         heads[i].store(a, token, first + i, angles, a.queries + ((u64)blockIdx.x * HEADS + first + i) * HEAD_DIM);
     }

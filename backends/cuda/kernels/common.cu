@@ -61,8 +61,8 @@ DEVICE void begin() {
 }
 
 // Keeps the next kernel from starting while the one before this still runs, for its blocks would then
-// crowd onto the few multiprocessors that come free first. The kernel that directly follows may read the
-// step's packet at once. So may those in a graph, which starts after the packet has been copied.
+// crowd onto the few multiprocessors that come free first. A step's embedding begins like this, so the
+// kernels after it may read the step's packet, and what earlier steps have cached, at once.
 DEVICE void begin_between_products() {
     wait_for_previous();
     let_next_start();
@@ -71,6 +71,13 @@ DEVICE void begin_between_products() {
 // What becomes of a matmul's sums. For GATE the weights are all gates and then all ups, and the result
 // is the input of another matmul.
 enum Finish { STORE, ADD, GATE };
+
+// The matrices of sums that the splits of a matmul's columns have left, one after the other. The kernel
+// that next needs the result adds them up.
+struct Parts {
+    const float* first;
+    u32 count, size;
+};
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

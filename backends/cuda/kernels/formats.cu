@@ -47,6 +47,13 @@ DEVICE u32 mul_bf16(u32 a, u32 b) {
     return product;
 }
 
+// One half of a pair, twice. A multiplication does this for free.
+DEVICE u32 repeat_half(u32 pair, int half) {
+    u32 twice[2];
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }" : "=r"(twice[0]), "=r"(twice[1]) : "r"(pair));
+    return twice[half];
+}
+
 // Two E4M3 bytes, which `selector` sign-extends to 16 bits each. Moving their fields into those of
 // bf16 leaves them 2^120 too small.
 DEVICE u32 bare_e4m3_pair(u32 word, u32 selector) { return (permute(word, 0, selector) << 4) & 0x87f087f0u; }
@@ -167,7 +174,8 @@ struct Nvfp4 : E2m1 {
 
     DEVICE static void unpack(const Span& span, int octet, u32 (&pairs)[4]) {
         const u32 two_to_118 = 0x7a807a80u;
-        unpack_e2m1(span.word(octet), mul_bf16(e4m3_pair(span.block_scales, octet < 2 ? 0x8080 : 0x9191), two_to_118), pairs);
+        const u32 scales = mul_bf16(e4m3_pair(span.block_scales, 0x9180), two_to_118);
+        unpack_e2m1(span.word(octet), repeat_half(scales, octet / 2), pairs);
     }
 };
 

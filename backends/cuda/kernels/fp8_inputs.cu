@@ -20,10 +20,10 @@ template <int COUNT, class Value> DEVICE void put_fp8_row(Value value, int width
 }
 
 // The matmul after this one may start to read its weights at once. Grid: tokens.
-KERNEL(NORM_THREADS) rms_norm_fp8(const float4* x, const float4* weights, float eps, uint2* out, float* scales) {
+KERNEL(NORM_THREADS) rms_norm_fp8(float4* x, Parts parts, const float4* weights, float eps, uint2* out, float* scales) {
     let_next_start();
     float values[NORM_RUNS][8];
-    normalize(x, weights, eps, values);
+    normalize(x, parts, weights, eps, values);
     put_fp8_row<NORM_RUNS>([&](int i) { return values[i / 8][i % 8]; }, HIDDEN, out, scales);
 }
 

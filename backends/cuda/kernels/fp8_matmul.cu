@@ -8,9 +8,7 @@
 struct Fp8Matmul {
     const float* row_scales;
     const float* token_scales;
-    void* out;
-    uint4* partials;  // [tile][split][chunk][thread]
-    int* arrivals;    // the splits of each tile that are done; zeros between launches
+    void* out;  // with several splits, a matrix for each
     int rows;
     int tokens;
     int steps;   // of 128 columns
@@ -28,7 +26,7 @@ DEFINE_WGMMA(multiply_e4m3, TILE_TOKENS, "k32.f32.e4m3.e4m3", "1, 1")
 
 // A block's part of the work: some steps of one tile.
 struct Job {
-    int row_tile, first_token, tile, split, first_step, end_step;
+    int row_tile, first_token, split, first_step, end_step;
 
     DEVICE static int row_pairs(const Fp8Matmul& p) { return (p.rows + 255) / 256; }
     DEVICE static int token_tiles(const Fp8Matmul& p) { return (p.tokens + TILE_TOKENS - 1) / TILE_TOKENS; }
@@ -40,32 +38,32 @@ struct Job {
         const u32 first_of_group = pair / group_size * TOKEN_GROUP, width = min(TOKEN_GROUP, token_tiles(p) - (int)first_of_group);
         row_tile = pair % group_size / width * 2 + blockIdx.x % 2;
         first_token = (first_of_group + pair % group_size % width) * TILE_TOKENS;
-        tile = 2 * pair + blockIdx.x % 2, split = index % p.splits;
+        split = index % p.splits;
         first_step = (u32)(split * p.steps) / p.splits, end_step = (u32)((split + 1) * p.steps) / p.splits;
     }
+
+    DEVICE int first_lap() const { return min(MATMUL_STAGES, end_step - first_step); }
 };
 
 struct Barriers {
-    Barrier full[MATMUL_STAGES], empty[MATMUL_STAGES];
+    Barrier full[MATMUL_STAGES], empty[MATMUL_STAGES], landed[MATMUL_STAGES];
     // Of the room for handing over.
     Barrier handed, written;
 };
 
-// Fills the stages. `weights` has the dimensions column, row of eight, first or second eight, and
-// group. The second eight are the next rows, or for GATE the ups of the first.
+// `weights` has the dimensions column, row of eight, first or second eight, and group. The second
+// eight are the next rows, or for GATE the ups of the first.
+DEVICE void fetch_weights(const Fp8Matmul& p, const TensorMap& weights, int row_tile, int step, u32 stage, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %3, %4}], [%5], %6;"
+                 ::"r"(shared_address(shared_pieces) + stage * STAGE_BYTES), "l"(&weights), "r"(128 * step), "r"(0), "r"(8 * row_tile),
+                 "r"(done.address()), "l"(cache_policy(p.tokens <= TILE_TOKENS)) : "memory");
+}
+
+// Fills the stages, but for the first weights.
 DEVICE void fetch_stages(const Fp8Matmul& p, const TensorMap& weights, const TensorMap& inputs, Barriers& barriers) {
     Barrier *const full = barriers.full, *const empty = barriers.empty;
     const u32 stages = shared_address(shared_pieces), half = blockIdx.x % 2;
-    const u64 policy = cache_policy(p.tokens <= TILE_TOKENS);
-    auto fetch_weights = [&](int row_tile, int step, u32 stage) {
-        full[stage].arrive_and_expect(STAGE_BYTES);
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %3, %4}], [%5], %6;"
-                     ::"r"(stages + stage * STAGE_BYTES), "l"(&weights), "r"(128 * step), "r"(0), "r"(8 * row_tile), "r"(full[stage].address()), "l"(policy) : "memory");
-    };
-    // The first weights arrive while the kernel before this one still runs.
-    const Job first(p, blockIdx.x / 2);
-    int ahead = min(MATMUL_STAGES, first.end_step - first.first_step);
-    _Pragma("unroll 1") for (int i = 0; i < ahead; i++) fetch_weights(first.row_tile, first.first_step + i, i);
+    int ahead = Job(p, blockIdx.x / 2).first_lap();
     inputs.prefetch();
     wait_for_previous();
 
@@ -77,7 +75,8 @@ DEVICE void fetch_stages(const Fp8Matmul& p, const TensorMap& weights, const Ten
                 ahead--;
             } else {
                 place.wait_until_empty(empty);
-                fetch_weights(job.row_tile, step, place.stage);
+                full[place.stage].arrive_and_expect(STAGE_BYTES);
+                fetch_weights(p, weights, job.row_tile, step, place.stage, full[place.stage]);
             }
             asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
                          ::"r"(stages + place.stage * STAGE_BYTES + WEIGHT_BYTES + half * TILE_TOKENS * 64), "l"(&inputs), "r"(128 * step),
@@ -127,9 +126,9 @@ struct Writer {
         const int lane = threadIdx.x % 32;
         width = p.finish == GATE ? p.rows / 2 : p.rows;
         column = p.finish == GATE ? 64 * job.row_tile + 4 * (lane % 16) : 128 * job.row_tile + 4 * lane;
-        first_token = job.first_token, tokens = column < width ? p.tokens - first_token : 0;
+        first_token = job.split * p.tokens + job.first_token, tokens = column < width ? p.tokens - job.first_token : 0;
         UNROLL for (int i = 0; i < 2; i++) row_scales[i] = __ldg((const float4*)(p.row_scales + min(column + i * width, p.rows - 4)));
-        UNROLL for (int i = 0; 32 * i < TILE_TOKENS; i++) token_scales[i] = __ldcg(p.token_scales + min(first_token + 32 * i + lane, p.tokens - 1));
+        UNROLL for (int i = 0; 32 * i < TILE_TOKENS; i++) token_scales[i] = __ldcg(p.token_scales + min(job.first_token + 32 * i + lane, p.tokens - 1));
     }
 
     // Writes the tokens from FIRST to END, which `room` holds, together with the other `warps`.
@@ -196,29 +195,6 @@ template <int COUNT, class Chunk> DEVICE void hand_over(Barriers& barriers, Ring
     place.advance();
 }
 
-// Leaves these sums for the tile's last split to finish, and says whether this is that one. It adds
-// them all in one order, so that a result does not depend on which came last.
-DEVICE bool join_splits(const Fp8Matmul& p, Job job, float (&sums)[TILE_TOKENS / 2]) {
-    __shared__ int arrived;
-    uint4* partials = p.partials + job.tile * p.splits * CHUNKS * 256 + threadIdx.x;
-    UNROLL for (int c = 0; c < CHUNKS; c++) __stcg(partials + (job.split * CHUNKS + c) * 256, round_chunk(sums, c));
-    sync_threads(1, 256);
-    if (threadIdx.x == 0) arrived = count_arrival(p.arrivals + job.tile, p.splits);
-    sync_threads(1, 256);
-    if (arrived < p.splits) return false;
-    // Narrow tiles have the registers to read several splits at once.
-    constexpr int AT_ONCE = CHUNKS <= 4 ? 4 : CHUNKS <= 8 ? 2 : 1;
-    UNROLL for (int i = 0; i < TILE_TOKENS / 2; i++) sums[i] = 0.0f;
-    _Pragma("unroll 1") for (int first = 0; first < p.splits; first += AT_ONCE) {
-        uint4 read[AT_ONCE * CHUNKS];
-        UNROLL for (int i = 0; i < AT_ONCE * CHUNKS; i++) {
-            read[i] = first + i / CHUNKS < p.splits ? __ldcg(partials + (first * CHUNKS + i) * 256) : uint4{};
-        }
-        UNROLL for (int i = 0; i < 8 * AT_ONCE * CHUNKS; i++) sums[i % (8 * CHUNKS)] += bf16_value(((u32*)read)[i / 2], i % 2);
-    }
-    return true;
-}
-
 DEVICE void multiply_tiles(const Fp8Matmul& p, Barriers& barriers, int group) {
     const int lane = threadIdx.x % 32;
     const Descriptor stages(shared_address(shared_pieces));
@@ -257,21 +233,21 @@ DEVICE void multiply_tiles(const Fp8Matmul& p, Barriers& barriers, int group) {
     wait_for_previous();
     const Writer writer(p, last);
     multiply(last.end_step - last.first_step, earlier > 0);
-    if (p.splits == 1) sync_threads(1, 256);
-    else if (!join_splits(p, last, sums)) return;
+    sync_threads(1, 256);
     UNROLL for (int c = 0; c < CHUNKS; c++) put_chunk(round_chunk(sums, c), shared_pieces, c);
     sync_threads(1, 256);
     writer.write<0, TILE_TOKENS>(p, shared_pieces, threadIdx.x / 32, 8);
 }
 
-// Grid: an even number of blocks, with no more clusters than jobs.
+// Grid: an even number of blocks. Those without a job keep the next kernel from crowding onto their multiprocessors.
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 fp8_matmul(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap inputs, const Fp8Matmul p) {
     __shared__ Barriers barriers;
     let_next_start();
+    if (blockIdx.x / 2 >= Job::count(p)) return wait_for_previous();
     if (threadIdx.x == 0) {
         // A stage is empty once the eight warps of both blocks are done with it.
-        UNROLL for (int i = 0; i < MATMUL_STAGES; i++) barriers.full[i].init(1), barriers.empty[i].init(16);
+        UNROLL for (int i = 0; i < MATMUL_STAGES; i++) barriers.full[i].init(1), barriers.empty[i].init(16), barriers.landed[i].init(1);
         barriers.handed.init(8), barriers.written.init(3);
     }
     if (threadIdx.x == 256) weights.prefetch();
@@ -281,6 +257,13 @@ fp8_matmul(const __grid_constant__ TensorMap weights, const __grid_constant__ Te
     constexpr bool WIDE = TILE_TOKENS > 128;
     if (const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); warp >= 8) {
         if (WIDE) give_up_registers<72>();
+        if (threadIdx.x == 288) {
+            const Job job(p, blockIdx.x / 2);
+            fetch_first_weights(job.first_lap(), WEIGHT_BYTES, STAGE_BYTES - WEIGHT_BYTES, barriers.landed, barriers.full, [&](int stage, Barrier& done) {
+                fetch_weights(p, weights, job.row_tile, job.first_step + stage, stage, done);
+            });
+        }
+        __syncwarp();
         if (warp > 8) write_tiles(p, barriers, warp - 9);
         else if (threadIdx.x == 256) fetch_stages(p, weights, inputs, barriers);
     } else {

@@ -1,64 +1,11 @@
-// Hopper's own instructions: barriers in shared memory, the tensor memory accelerator (TMA), and
-// matmuls by a warpgroup of four warps (wgmma).
+// Hopper's own instructions: TMA's copies of tensors, and matmuls by a warpgroup of four warps (wgmma).
 
 #if HOPPER
-// An mbarrier. A phase ends once all arrivals, and all the bytes that were announced, have come.
-struct Barrier {
-    u64 state;
-
-    DEVICE u32 address() const { return shared_address(this); }
-    DEVICE void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory"); }
-    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
-
-    DEVICE void arrive_and_expect(int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
-    }
-
-    // Arrives once this thread's `cp.async` copies are done.
-    DEVICE void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory"); }
-
-    // Arrives at the same barrier of a block of the cluster.
-    DEVICE void arrive_in(int block) {
-        asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-                     ::"r"(address()), "r"(block) : "memory");
-    }
-
-    DEVICE void wait(u32 parity) {
-        asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
-                     ::"r"(address()), "r"(parity) : "memory");
-    }
-};
-
-// A place in a ring of STAGES buffers, each with a barrier that says it is full and one that says it is empty.
-template <int STAGES> struct RingPlace {
-    u32 stage = 0, parity = 0;
-
-    DEVICE void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-
-    DEVICE void wait_until_full(Barrier* full) const { full[stage].wait(parity); }
-    // On the first lap this returns at once.
-    DEVICE void wait_until_empty(Barrier* empty) const { empty[stage].wait(parity ^ 1); }
-};
-
-// Barriers 1 to 15 join some of a block's threads.
-DEVICE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-
-// Between ordinary writes to shared memory and its reading by wgmma or TMA.
-DEVICE void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // Through a shuffle, so that the compiler knows it to be the same in all lanes.
 DEVICE int own_warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / 128, 0); }
 
 template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-
-// Starts copying consecutive bytes to shared memory by TMA.
-DEVICE void fetch_run(u32 target, const void* source, int bytes, Barrier& done) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(target), "l"(source), "r"(bytes), "r"(done.address()) : "memory");
-}
 
 // A `CUtensorMap`, which tells TMA the shape of a tensor and of the boxes to copy.
 struct __align__(64) TensorMap {

@@ -82,7 +82,7 @@ template <class Format, int TOKEN_TILES> DEVICE void matmul(const Linear& p) {
 // Looks up each token's row of a table, and multiplies it by `scale`. That is added to `out`, or replaces it.
 #define EMBED(name, Format)                                                                       \
     KERNEL(256) embed_##name(Matrix table, const Token* tokens, const SamplerOutput* previous, float scale, int add, float* out) { \
-        begin();                                                                                  \
+        begin_between_products();                                                                 \
         const int id = tokens[blockIdx.x].id, row = id < 0 ? previous[~id].token : id;            \
         for (int col = threadIdx.x * Format::SPAN; col < table.cols; col += 256 * Format::SPAN) { \
             read_span<Format>(table, row, col, [&](int octet, float(&values)[8]) {                \

@@ -43,6 +43,14 @@ struct Job {
             first_row = index / p.tile_count * TILE_ROWS, rows_before = 0;
         }
     }
+
+    DEVICE int input_bytes() const { return (tokens + 31) / 32 * 32 * 256; }
+
+    DEVICE void fetch_weights(const PackedMatmul& p, const TensorMap& weights, int step, u32 stage, Barrier& done) const {
+        weights.fetch_box(shared_address(shared_pieces) + stage * STAGE_BYTES, step * ROW_BYTES, rows_before + first_row, done, cache_policy(p.tile_count == 1));
+    }
+
+    DEVICE int first_lap() const { return min(MATMUL_STAGES, end_step - first_step); }
 };
 
 using Place = RingPlace<MATMUL_STAGES>;
@@ -50,16 +58,8 @@ using Place = RingPlace<MATMUL_STAGES>;
 // `inputs` has boxes of 32 tokens.
 DEVICE void fetch_stages(const PackedMatmul& p, const TensorMap& weights, const TensorMap& inputs, Barrier* full, Barrier* empty) {
     const u32 stages = shared_address(shared_pieces);
-    auto fetch_weights = [&](const Job& job, int step, u32 stage) {
-        full[stage].arrive_and_expect(WEIGHT_BYTES + (job.tokens + 31) / 32 * 32 * 256);
-        weights.fetch_box(stages + stage * STAGE_BYTES, step * ROW_BYTES, job.rows_before + job.first_row, full[stage], cache_policy(p.tile_count == 1));
-    };
-    // The first weights of a dense layer arrive while the kernel before this one still runs.
-    int ahead = 0;
-    if (!p.tiles) {
-        const Job first(p, blockIdx.x);
-        _Pragma("unroll 1") for (; ahead < min(MATMUL_STAGES, first.end_step - first.first_step); ahead++) fetch_weights(first, first.first_step + ahead, ahead);
-    }
+    // Another thread fetches the first weights of a dense layer.
+    int ahead = p.tiles ? 0 : Job(p, blockIdx.x).first_lap();
     inputs.prefetch();
     wait_for_previous();
 
@@ -72,7 +72,8 @@ DEVICE void fetch_stages(const PackedMatmul& p, const TensorMap& weights, const 
                 ahead--;
             } else {
                 place.wait_until_empty(empty);
-                fetch_weights(job, step, place.stage);
+                full[place.stage].arrive_and_expect(WEIGHT_BYTES + job.input_bytes());
+                job.fetch_weights(p, weights, step, place.stage, full[place.stage]);
             }
             _Pragma("unroll 1") for (int token = 0; token < job.tokens; token += 32) {
                 UNROLL for (int slab = 0; slab < 2; slab++) {
@@ -161,18 +162,25 @@ template <int WIDTH> DEVICE void multiply(const PackedMatmul& p, const Job& job,
     }
 }
 
-// Grid: no more blocks than jobs.
+// Blocks without a job keep the next kernel from crowding onto their multiprocessors.
 extern "C" __global__ void __launch_bounds__(384, 1)
 packed_matmul(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap inputs, const PackedMatmul p) {
-    __shared__ Barrier full[MATMUL_STAGES], empty[MATMUL_STAGES];
+    __shared__ Barrier full[MATMUL_STAGES], empty[MATMUL_STAGES], landed[MATMUL_STAGES];
     let_next_start();
-    if (threadIdx.x < MATMUL_STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(8);
+    if (!p.tiles && Job(p, blockIdx.x).tokens == 0) return wait_for_previous();
+    if (threadIdx.x < MATMUL_STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(8), landed[threadIdx.x].init(1);
     if (threadIdx.x == 256) weights.prefetch();
     fence_async_reads();
     __syncthreads();
     if (own_warpgroup() == 2) {
         if (ROW_BLOCKS > 1) give_up_registers<40>();
         if (threadIdx.x == 256) fetch_stages(p, weights, inputs, full, empty);
+        if (threadIdx.x == 288 && !p.tiles) {
+            const Job job(p, blockIdx.x);
+            fetch_first_weights(job.first_lap(), WEIGHT_BYTES, job.input_bytes(), landed, full, [&](int stage, Barrier& done) {
+                job.fetch_weights(p, weights, job.first_step + stage, stage, done);
+            });
+        }
     } else {
         if (ROW_BLOCKS > 1) take_registers<232>();
         wait_for_previous();

@@ -17,14 +17,14 @@ struct Routing {
 
 // The logits of a single token, which a matmul's tiles of 16 rows would leave to too few blocks.
 // Grid: 1, experts.
-KERNEL(NORM_THREADS) router_logits(Matrix router, const float4* x, const float4* norm, float eps, Routing routing, float* logits) {
+KERNEL(NORM_THREADS) router_logits(Matrix router, float4* x, const float4* norm, float eps, Routing routing, float* logits) {
     Span spans[NORM_RUNS];
     UNROLL for (int i = 0; i < NORM_RUNS; i++) spans[i] = load_span<Dense>(router, blockIdx.y, 8 * (i * NORM_THREADS + threadIdx.x));
     const float scale = __ldg(router.row_scales + blockIdx.y);
     if (threadIdx.x == 0 && routing.bias) prefetch(routing.bias + blockIdx.y);
     if (threadIdx.x == 0 && routing.scales) prefetch(routing.scales + blockIdx.y);
     float values[NORM_RUNS][8], sum = 0.0f;
-    normalize(x, norm, eps, values);
+    normalize(x, {}, norm, eps, values);
     UNROLL for (int i = 0; i < 8 * NORM_RUNS; i++) sum += values[i / 8][i % 8] * act_value(spans[i / 8].word(i % 8 / 2) >> i % 2 * 16);
     sum = reduce_block(sum, Sum());
     if (threadIdx.x == 0) logits[blockIdx.y] = sum * scale;

@@ -92,7 +92,7 @@ struct Logits {
 };
 
 // What a block knows of each part of its row.
-struct Parts {
+struct RowParts {
     float most[PARTS];
     // The weight of its tokens that are kept so far.
     float weight[PARTS];
@@ -177,7 +177,7 @@ template <int N, class WeightAt> DEVICE int find_mark(float& mark, WeightAt weig
 // The unnormalized probabilities of a row. The likeliest token weighs 1, and those under `floor` are cut.
 struct Weights {
     Logits logits;
-    Parts& parts;
+    RowParts& parts;
     float sharpness;
     float best = 0.0f;
     float floor = 0.0f;
@@ -347,7 +347,7 @@ DEVICE void adjust(float* logits, const SamplerInput& input, const int* history,
 }
 
 // The token that a row samples. Only the first warp learns it.
-DEVICE int choose(Logits logits, Parts& parts, const SamplerInput& input) {
+DEVICE int choose(Logits logits, RowParts& parts, const SamplerInput& input) {
     Weights weights = {logits, parts, input.sharpness};
     weights.survey();
     if (input.sharpness == 0.0f) return threadIdx.x < 32 ? index_of(weights.next_best(~0ull)) : 0;
@@ -364,7 +364,7 @@ DEVICE int choose(Logits logits, Parts& parts, const SamplerInput& input) {
 
 // Its dynamic shared memory holds `MAX_LISTED` tokens, or a bit for each of the vocabulary.
 KERNEL(SAMPLE_THREADS) sample(float* all_logits, const SamplerInput* inputs, u32* packet, SamplerOutput* results) {
-    __shared__ Parts parts;
+    __shared__ RowParts parts;
     begin();
     float* logits = all_logits + (u64)blockIdx.x * VOCAB;
     const SamplerInput& input = inputs[blockIdx.x];

@@ -13,6 +13,7 @@ use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer, or_null};
 use crate::modules::KernelConfig;
 use crate::packet::Section;
+use crate::parts::Parts;
 use crate::pool::PoolLayout;
 use crate::shares::Sharing;
 use crate::splits::Splitting;
@@ -223,6 +224,12 @@ impl PagedAttention {
         }
     }
 
+    /// Whether `qkv` may still be in parts, as only `rope_store` will read it.
+    pub(crate) fn adds_parts(&self, batch: &DeviceBatch, params: &DeviceAttention) -> bool {
+        let decodes = &batch.layout.tiles[params.shape].decodes;
+        !self.shape.gated && !matches!(decodes, Decodes::Tiles(tiles) if tiles.len > 0)
+    }
+
     /// # Safety
     /// The step must fit the sizes given to `new`, and its blocks must lie in `cache`.
     pub(crate) unsafe fn run(
@@ -230,6 +237,7 @@ impl PagedAttention {
         DeviceBatch { layout, base }: &DeviceBatch,
         (cache, pool): (&Buffer, &PoolLayout),
         (layer, params): (usize, &DeviceAttention),
+        parts: Option<Parts>,
         [qkv, scratch, out]: [&Buffer; 3],
     ) -> Result<()> {
         let (kernels, heads, spec, base) = (&self.kernels, self.shape.heads, params.spec, *base);
@@ -292,8 +300,9 @@ impl PagedAttention {
         if tiles.prefills.len > 0 || matches!(tiles.decodes, Decodes::Shares(_)) {
             let groups = (heads.query + 2 * heads.kv).div_ceil(16);
             let grid = Grid::new(layout.tokens.len, groups, 128);
+            let parts = parts.unwrap_or(Parts::whole(qkv.address));
             // SAFETY: as above.
-            unsafe { kernels.launch("rope_store", grid, arguments![argument])? };
+            unsafe { kernels.launch("rope_store", grid, arguments![argument, parts])? };
         }
         let attend_staged = |rows: Section| {
             let Pass { threads, shared_bytes, resident, .. } = self.prefill;

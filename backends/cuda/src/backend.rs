@@ -220,8 +220,9 @@ impl CudaBackend {
             }
             Ok(())
         };
-        let launch =
+        let forward =
             || self.decoder.forward(&self.ops, &step, rows, &mut self.cache, self.last_mlp, mark);
+        let launch = || self.ops.fusing(forward);
         if !only_decodes {
             return launch();
         }

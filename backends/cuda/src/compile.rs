@@ -15,13 +15,13 @@ pub(crate) struct Module {
     files: &'static [(&'static str, &'static str)],
     before: Vec<String>,
     after: Vec<String>,
-    /// Whether it is of a model that [`streams`](crate::single::streams).
-    pub(crate) streams: bool,
+    /// Whether it is of a model that [`chains`](crate::chain::chains).
+    pub(crate) chains: bool,
 }
 
 impl Module {
     pub(crate) fn new(files: &'static [(&str, &str)]) -> Self {
-        Self { files, before: Vec::new(), after: Vec::new(), streams: false }
+        Self { files, before: Vec::new(), after: Vec::new(), chains: false }
     }
 
     /// Defines a macro for all the files.

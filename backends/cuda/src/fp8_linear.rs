@@ -9,6 +9,7 @@ use crate::launch::{Grid, Kernels, arguments};
 use crate::linear::{Finish, finish_sums};
 use crate::memory::Buffer;
 use crate::modules::{KernelConfig, norm_threads};
+use crate::parts::{Parts, Unsummed};
 use crate::stack::Stack;
 
 enum Multiplier {
@@ -60,7 +61,7 @@ impl Fp8Linear {
             && tokens * stack.cols <= self.inputs.bytes
     }
 
-    /// Makes the inputs from the norm of the stream `x`, given the weights and the epsilon of that norm.
+    /// Makes the inputs from the norm of the stream `x` plus its `parts`, given the weights and the epsilon of that norm.
     ///
     /// # Safety
     /// `x` must have `tokens` rows, which are no more than `new` was given.
@@ -68,14 +69,16 @@ impl Fp8Linear {
         &self,
         kernels: &Kernels,
         tokens: usize,
-        x: &Buffer,
+        (x, parts): (&Buffer, Parts),
         (norm, eps): (&Buffer, f32),
     ) -> Result<()> {
         let [x, norm, out, scales] =
             [x, norm, &self.inputs, &self.token_scales].map(|it| it.address);
         let grid = Grid::new(tokens, 1, self.norm_threads);
         // SAFETY: by the contract above.
-        unsafe { kernels.launch("rms_norm_fp8", grid, arguments![x, norm, eps, out, scales]) }
+        unsafe {
+            kernels.launch("rms_norm_fp8", grid, arguments![x, parts, norm, eps, out, scales])
+        }
     }
 
     /// Makes the inputs from rows of BF16.
@@ -106,7 +109,7 @@ impl Fp8Linear {
         stack: &Stack,
         finish: Finish,
         out: &Buffer,
-    ) -> Result<()> {
+    ) -> Result<Option<Unsummed>> {
         let [inputs, scales, out] = [&self.inputs, &self.token_scales, out].map(|it| it.address);
         let sums = match &self.multiplier {
             Multiplier::Hopper(matmul) => {
@@ -120,7 +123,8 @@ impl Fp8Linear {
         // SAFETY: by the contract above.
         unsafe {
             blas.multiply(size, [matrix.codes, inputs], sums, false)?;
-            finish_sums(kernels, tokens, [sums, scales], stack, finish, out)
+            finish_sums(kernels, tokens, [sums, scales], stack, finish, out)?;
         }
+        Ok(None)
     }
 }

@@ -9,6 +9,7 @@ use crate::launch::{Grid, Kernels, arguments};
 use crate::linear::Finish;
 use crate::memory::{Address, Buffer};
 use crate::modules::KernelConfig;
+use crate::parts::Unsummed;
 use crate::stack::Stack;
 use crate::tensor_map::{Axis, tensor_map};
 
@@ -25,8 +26,6 @@ struct Argument {
     row_scales: Address,
     token_scales: Address,
     out: Address,
-    partials: Address,
-    arrivals: Address,
     rows: i32,
     tokens: i32,
     steps: i32,
@@ -61,18 +60,20 @@ struct Tiles {
 impl Tiles {
     /// The quickest for this many clusters, by a model that was fitted on an H100. Its choices for
     /// the matrices of Llama-3.1-8B, at 64 to 2,048 tokens, were 0.6% slower than the best.
-    fn choose(tokens: usize, rows: usize, steps: usize, clusters: usize) -> Self {
+    fn choose(tokens: usize, rows: usize, steps: usize, finish: Finish, clusters: usize) -> Self {
         let cut = |(index, splits): (usize, usize)| {
             let jobs = rows.div_ceil(2 * TILE) * tokens.div_ceil(TILE_TOKENS[index]) * splits;
             Self { index, splits, jobs }
         };
         let nanoseconds = |&Self { index, splits, jobs }: &Self| {
             let width = TILE_TOKENS[index];
-            let join = if splits > 1 { 1000 + 2 * width * splits } else { 0 };
+            let join = if splits > 1 { width * width / 6 } else { 0 };
             jobs.div_ceil(clusters) * steps.div_ceil(splits) * (120 + 2 * width) + join + 10 * width
         };
+        // A gate needs whole sums.
+        let most_splits = if finish == Finish::Gate { 1 } else { steps.min(4) };
         (0..TILE_TOKENS.len())
-            .flat_map(|index| (1..=steps.min(4)).map(move |splits| (index, splits)))
+            .flat_map(|index| (1..=most_splits).map(move |splits| (index, splits)))
             .map(cut)
             .filter(|tiles| tiles.splits == 1 || tiles.jobs <= clusters)
             .min_by_key(nanoseconds)
@@ -80,12 +81,11 @@ impl Tiles {
     }
 }
 
-/// The kernels, and the room in which they join the splits of a tile.
+/// The kernels, and the room for the parts of a split matmul.
 pub(crate) struct Fp8Matmul {
     kernels: Vec<Kernels>,
     clusters: usize,
-    partials: Buffer,
-    arrivals: Buffer,
+    parts: Buffer,
 }
 
 impl Fp8Matmul {
@@ -96,8 +96,7 @@ impl Fp8Matmul {
         Ok(Self {
             kernels: modules.par_iter().map(|it| Kernels::load(gpu, it)).collect::<Result<_>>()?,
             clusters,
-            partials: Buffer::zeroed(gpu, 2 * tiles * TILE * TILE_TOKENS[TILE_TOKENS.len() - 1])?,
-            arrivals: Buffer::zeroed(gpu, 4 * tiles)?,
+            parts: Buffer::zeroed(gpu, 4 * tiles * TILE * TILE_TOKENS[TILE_TOKENS.len() - 1])?,
         })
     }
 
@@ -111,10 +110,10 @@ impl Fp8Matmul {
         stack: &Stack,
         finish: Finish,
         out: Address,
-    ) -> Result<()> {
+    ) -> Result<Option<Unsummed>> {
         let (rows, cols, matrix) = (stack.rows, stack.cols, stack.argument());
         let steps = cols.div_ceil(TILE);
-        let Tiles { index, splits, jobs } = Tiles::choose(tokens, rows, steps, self.clusters);
+        let Tiles { index, splits, .. } = Tiles::choose(tokens, rows, steps, finish, self.clusters);
         let (kernels, tile_tokens) = (&self.kernels[index], TILE_TOKENS[index]);
 
         let axis = |len, stride, in_box| Axis { len, stride, in_box };
@@ -128,12 +127,20 @@ impl Fp8Matmul {
         ];
         let weights = tensor_map(matrix.codes, by_eights)?;
         let inputs = tensor_map(inputs, [columns, axis(tokens, cols, tile_tokens / 2)])?;
+        let unsummed = (splits > 1).then_some(Unsummed {
+            first: self.parts.address,
+            splits,
+            tokens,
+            width: rows,
+            out,
+            out_stride: rows,
+            add: finish == Finish::Add,
+        });
+        let (out, finish) = unsummed.map_or((out, finish), |it| (it.first, Finish::Store));
         let argument = Argument {
             row_scales: matrix.row_scales,
             token_scales,
             out,
-            partials: self.partials.address,
-            arrivals: self.arrivals.address,
             rows: rows as i32,
             tokens: tokens as i32,
             steps: steps as i32,
@@ -144,9 +151,10 @@ impl Fp8Matmul {
         let stages = stages(kernels.gpu.target, tile_tokens);
         let grid = Grid {
             shared_bytes: stages * stage_bytes(tile_tokens) + handing_bytes(tile_tokens),
-            ..Grid::new(2 * jobs.min(self.clusters), 1, 384)
+            ..Grid::new(2 * self.clusters, 1, 384)
         };
-        // SAFETY: by the contract above, and split tiles are no more than `partials` has room for.
-        unsafe { kernels.launch("fp8_matmul", grid, arguments![weights, inputs, argument]) }
+        // SAFETY: by the contract above, and split tiles are no more than `parts` has room for.
+        unsafe { kernels.launch("fp8_matmul", grid, arguments![weights, inputs, argument])? };
+        Ok(unsummed)
     }
 }

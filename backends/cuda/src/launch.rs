@@ -14,11 +14,11 @@ use crate::device::{During, Gpu};
 
 /// How the kernels of a step with one token all split a multiprocessor's cache into L1 and shared
 /// memory. With different splits they could not overlap on it, and would crowd onto the idle ones.
-/// A model that [`streams`](crate::single::streams) gives all of it to shared memory.
-const CHAIN_SHARED_PERCENT: i32 = 50;
+/// A model that [`chains`](crate::chain::chains) gives all of it to shared memory.
+const SINGLE_SHARED_PERCENT: i32 = 50;
 
 /// Those kernels, beside the matmuls and attention.
-const CHAIN_LINKS: [&str; 6] =
+const BETWEEN_SINGLES: [&str; 6] =
     ["merge_splits", "delta_decode", "router_logits", "add_experts", "add_normed", "gate_rows"];
 
 /// The shape of a launch.
@@ -37,7 +37,7 @@ impl Grid {
 
 pub(crate) struct Kernels {
     pub(crate) gpu: Gpu,
-    pub(crate) streams: bool,
+    chains: bool,
     module: Arc<CudaModule>,
     /// Each with the most shared memory that it has been allowed.
     functions: RefCell<HashMap<String, (CudaFunction, usize)>>,
@@ -45,9 +45,9 @@ pub(crate) struct Kernels {
 
 impl Kernels {
     pub(crate) fn load(gpu: &Gpu, module: &Module) -> Result<Self> {
-        let (code, streams) = (module.code(gpu)?, module.streams);
+        let (code, chains) = (module.code(gpu)?, module.chains);
         let module = gpu.context().load_module(Ptx::from_binary(code)).during("loading kernels")?;
-        Ok(Self { gpu: gpu.clone(), streams, module, functions: RefCell::default() })
+        Ok(Self { gpu: gpu.clone(), chains, module, functions: RefCell::default() })
     }
 
     /// Queues a kernel. From Hopper on, it may start before the one before it ends: see `begin` in
@@ -57,12 +57,33 @@ impl Kernels {
     /// `arguments` must be the bytes of the kernel's parameters, and every address that it forms
     /// from them on this grid must lie in a live [`Buffer`](crate::memory::Buffer).
     pub(crate) unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
+        // SAFETY: by the contract above.
+        unsafe { self.launch_as(name, grid, false, arguments) }
+    }
+
+    /// The same. The blocks of a `cooperative` launch all run at once, so they may wait for each other.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub(crate) unsafe fn launch_as(
+        &self,
+        name: &str,
+        grid: Grid,
+        cooperative: bool,
+        arguments: &[&[u8]],
+    ) -> Result<()> {
         let function = self.function(name, grid.shared_bytes)?;
-        let mut overlap = sys::CUlaunchAttribute {
-            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
+        let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let mut attributes = [
+            attribute(
+                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                sys::CUlaunchAttributeValue { cooperative: cooperative.into() },
+            ),
+            attribute(
+                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+            ),
+        ];
         let config = sys::CUlaunchConfig {
             gridDimX: grid.blocks[0] as u32,
             gridDimY: grid.blocks[1] as u32,
@@ -72,8 +93,8 @@ impl Kernels {
             blockDimZ: 1,
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: self.gpu.stream.cu_stream(),
-            attrs: &mut overlap,
-            numAttrs: u32::from(self.gpu.target.arch >= 90),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: if self.gpu.target.arch >= 90 { 2 } else { 1 },
         };
         let mut pointers: Vec<_> =
             arguments.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
@@ -106,13 +127,13 @@ impl Kernels {
         }
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         function.set_attribute(attribute, shared_bytes as i32).during(name)?;
-        let is_link = CHAIN_LINKS.contains(&name);
-        let streaming =
-            name.starts_with("stream_") || self.streams && (is_link || name == "attend_decode");
-        if streaming || is_link || name.starts_with("single_") {
+        let is_between = BETWEEN_SINGLES.contains(&name);
+        let wants_all =
+            name.starts_with("chain_") || self.chains && (is_between || name == "attend_decode");
+        if wants_all || is_between || name.starts_with("single_") {
             let attribute =
                 CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-            let percent = if streaming { 100 } else { CHAIN_SHARED_PERCENT };
+            let percent = if wants_all { 100 } else { SINGLE_SHARED_PERCENT };
             function.set_attribute(attribute, percent).during(name)?;
         }
         let handle = function.cu_function();

@@ -7,7 +7,8 @@ use crate::blas::{Blas, Dimensions, Precision};
 use crate::device::{Gpu, Target};
 use crate::launch::{Grid, Kernels, arguments};
 use crate::memory::{Address, Buffer};
-use crate::packed_matmul::{Cut, PackedMatmul, TileShape};
+use crate::packed_matmul::{Cut, PackedMatmul, STEP, TileShape};
+use crate::parts::Unsummed;
 use crate::stack::{MatrixArgument, Stack, is_quantized};
 
 /// Up to this many tokens, `matmul.cu` streams weights faster than anything else.
@@ -123,7 +124,16 @@ impl Multiplier {
         })
     }
 
-    /// Multiplies `tokens` rows of `inputs` with the stacks, whose sums go side by side.
+    /// Where inputs can go straight in the order of `packed_matmul.cu`, if that takes all these stacks.
+    pub(crate) fn interleaved_inputs(&self, tokens: usize, stacks: &[Stack]) -> Option<&Buffer> {
+        let takes = (STREAMED_TOKENS + 1..=PACKED_TOKENS).contains(&tokens)
+            && stacks.iter().all(|it| is_quantized(it.format) && it.cols.is_multiple_of(STEP));
+        let packed = self.packed.as_ref().filter(|it| takes && it.holds(tokens, stacks[0].cols))?;
+        Some(&packed.interleaved)
+    }
+
+    /// Multiplies `tokens` rows of `inputs` with the stacks, whose sums go side by side. Those of the
+    /// last may be left in parts.
     pub(crate) fn multiply(
         &self,
         kernels: &Kernels,
@@ -132,13 +142,14 @@ impl Multiplier {
         stacks: &[Stack],
         out: &Buffer,
         add: bool,
-    ) -> Result<()> {
+    ) -> Result<Option<Unsummed>> {
         let out_stride: usize = stacks.iter().map(|stack| stack.rows).sum();
         assert!(
             4 * tokens * out_stride <= out.bytes && 2 * tokens * stacks[0].cols <= inputs.bytes
         );
         let (inputs, mut out) = (inputs.address, out.address);
         let most_direct = if self.packed.is_some() { PACKED_TOKENS } else { BATCHED_TOKENS };
+        let mut unsummed: Option<Unsummed> = None;
         for stack in stacks {
             let (rows, cols, precision) = (stack.rows, stack.cols, Precision::Dense);
             let size = Dimensions { tokens, rows, cols, out_stride, precision };
@@ -152,6 +163,7 @@ impl Multiplier {
             };
             // SAFETY: the sizes of the inputs and sums were checked above.
             unsafe {
+                unsummed.take().map_or(Ok(()), |earlier| earlier.sum(kernels))?;
                 match for_blas {
                     Some(weights) => self.blas.multiply(size, [weights, inputs], out, add)?,
                     None => {
@@ -163,13 +175,13 @@ impl Multiplier {
                             out_stride,
                             add,
                         );
-                        self.multiply_directly(kernels, stack, linear)?;
+                        unsummed = self.multiply_directly(kernels, stack, linear)?;
                     }
                 }
             }
             out = out.at::<f32>(stack.rows);
         }
-        Ok(())
+        Ok(unsummed)
     }
 
     fn unpack(&self, kernels: &Kernels, stack: &Stack) -> Result<Address> {
@@ -190,15 +202,16 @@ impl Multiplier {
         kernels: &Kernels,
         stack: &Stack,
         linear: LinearArgument,
-    ) -> Result<()> {
+    ) -> Result<Option<Unsummed>> {
         let (tokens, format) = (linear.tokens as usize, stack.format.name());
         let tile = tokens.next_power_of_two().clamp(8, 64);
         if tokens <= STREAMED_TOKENS {
             let grid = Grid::new(stack.rows.div_ceil(16), 1, 256);
             // SAFETY: by the contract above; the kernel keeps within its dimensions.
-            return unsafe {
-                kernels.launch(&format!("matmul_{format}_{tile}"), grid, arguments![linear])
+            unsafe {
+                kernels.launch(&format!("matmul_{format}_{tile}"), grid, arguments![linear])?
             };
+            return Ok(None);
         }
         let packed = self.packed.as_ref().filter(|it| it.holds(tokens, stack.cols));
         let (shape, resident) = match packed {
@@ -221,11 +234,15 @@ impl Multiplier {
                 let grid = Grid { blocks: [groups, rows, splits], threads: 128, shared_bytes };
                 kernels.launch(&format!("batched_{format}_{tile}"), grid, arguments![first])?;
             }
-            if splits == 1 {
-                return Ok(());
-            }
-            let grid = Grid::new(stack.rows.div_ceil(256), tokens, 256);
-            kernels.launch("sum_parts", grid, arguments![linear, out, splits as i32])
         }
+        Ok((splits > 1).then_some(Unsummed {
+            first: out,
+            splits,
+            tokens,
+            width: stack.rows,
+            out: linear.out,
+            out_stride: linear.out_stride as usize,
+            add: linear.add != 0,
+        }))
     }
 }

@@ -4,6 +4,7 @@ use terrace_model::{Format, KvDtype};
 use terrace_spec::{Activation, GatedDeltaNet, ModelSpec};
 
 use crate::attention_shape::AttentionShape;
+use crate::chain::{CHAIN_LINKS, CHAIN_RING_BYTES, chains};
 use crate::compile::Module;
 use crate::device::Target;
 use crate::fp8_matmul::stages;
@@ -11,7 +12,7 @@ use crate::linear::batched_budget;
 use crate::packed_matmul::TileShape;
 use crate::pool::PoolLayout;
 use crate::sampler::MAX_TOP;
-use crate::single::{SINGLE_BLOCKS, STREAM_RING_BYTES, streams};
+use crate::single::SINGLE_BLOCKS;
 
 /// The names and texts of files in the `kernels` folder, after `common.cu`.
 macro_rules! files {
@@ -32,7 +33,7 @@ pub(crate) struct KernelConfig<'a> {
 
 /// The threads that take one row of a norm.
 pub(crate) fn norm_threads(spec: &ModelSpec) -> usize {
-    (spec.hidden / 16).next_multiple_of(32).min(1024)
+    (spec.hidden / 8).next_multiple_of(32).min(1024)
 }
 
 /// The warps in a block of `delta_scan`, which take 16 values of one head each.
@@ -64,10 +65,18 @@ fn float(value: f32) -> String {
 impl KernelConfig<'_> {
     fn module(&self, files: &'static [(&str, &str)], constants: &[(&str, usize)]) -> Module {
         let mut module = Module::new(files);
-        module.streams = streams(self.spec, self.target, &self.quantized);
-        let common = [("MAX_TOP", MAX_TOP), ("ACT_F16", usize::from(self.dense == Format::F16))];
+        module.chains = self.chains();
+        let common = [
+            ("MAX_TOP", MAX_TOP),
+            ("ACT_F16", usize::from(self.dense == Format::F16)),
+            ("CHAINS", module.chains.into()),
+        ];
         common.iter().chain(constants).for_each(|(name, value)| module.define(name, value));
         module
+    }
+
+    pub(crate) fn chains(&self) -> bool {
+        chains(self.spec, self.target, &self.quantized)
     }
 
     fn define_activation(&self, module: &mut Module) {
@@ -90,7 +99,7 @@ impl KernelConfig<'_> {
     /// Hopper's FP8 matmul, for tiles of this many tokens.
     pub(crate) fn fp8_matmul(&self, tile_tokens: usize) -> Module {
         let mut module = self.module(
-            files!("hopper.cu", "activation.cu", "fp8_matmul.cu"),
+            files!("barriers.cu", "hopper.cu", "activation.cu", "fp8_matmul.cu"),
             &[("TILE_TOKENS", tile_tokens), ("MATMUL_STAGES", stages(self.target, tile_tokens))],
         );
         self.define_activation(&mut module);
@@ -100,7 +109,7 @@ impl KernelConfig<'_> {
     /// Hopper's matmul for packed weights of one format.
     pub(crate) fn packed_matmul(&self, format: Format, shape: TileShape) -> Module {
         let mut module = self.module(
-            files!("hopper.cu", "formats.cu", "packed_matmul.cu"),
+            files!("barriers.cu", "hopper.cu", "formats.cu", "packed_matmul.cu"),
             &[
                 ("ROW_BLOCKS", shape.rows / 128),
                 ("TILE_TOKENS", shape.tokens),
@@ -126,7 +135,8 @@ impl KernelConfig<'_> {
                 "activation.cu",
                 "gates.cu",
                 "single.cu",
-                "single_stream.cu",
+                "barriers.cu",
+                "chain.cu",
                 "routing.cu",
                 "experts.cu",
                 "fp8_inputs.cu",
@@ -141,7 +151,8 @@ impl KernelConfig<'_> {
                 ("NORM_THREADS", norm_threads(spec)),
                 ("BATCHED_BYTES", batched_budget(self.target)),
                 ("SINGLE_BLOCKS", SINGLE_BLOCKS),
-                ("STREAM_RING_BYTES", STREAM_RING_BYTES),
+                ("CHAIN_LINKS", CHAIN_LINKS),
+                ("CHAIN_RING_BYTES", CHAIN_RING_BYTES),
                 ("EXPERTS", moe.map_or(0, |moe| moe.experts)),
                 ("TOP_K", moe.map_or(0, |moe| moe.top_k)),
                 ("RENORMALIZE", moe.map_or(0, |moe| moe.renormalize.into())),
@@ -158,8 +169,8 @@ impl KernelConfig<'_> {
             if format != self.dense {
                 instantiate("BATCHED_KERNELS");
             }
-            if format != self.dense && streams(spec, self.target, &self.quantized) {
-                instantiate("STREAM_KERNEL");
+            if format != self.dense && self.chains() {
+                instantiate("CHAIN_KERNEL");
             }
             // Only a head is held in INT8.
             if moe.is_some() && format != Format::Int8 {
@@ -175,6 +186,7 @@ impl KernelConfig<'_> {
         let decode = shape.decode_batch(self.target, self.pool.dtype).unwrap_or_default();
         self.module(
             files!(
+                "barriers.cu",
                 "hopper.cu",
                 "cache.cu",
                 "tile_products.cu",

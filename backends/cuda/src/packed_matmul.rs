@@ -13,7 +13,7 @@ use crate::stack::Stack;
 use crate::tensor_map::{Axis, tensor_map};
 
 /// The columns of a step.
-const STEP: usize = 128;
+pub(crate) const STEP: usize = 128;
 
 /// The most rows and tokens in a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +61,8 @@ pub(crate) enum Cut {
 
 pub(crate) struct PackedMatmul {
     kernels: Vec<(Format, TileShape, Kernels)>,
-    /// The inputs, in the order that the kernel wants.
-    interleaved: Buffer,
+    /// The inputs, in the order that the kernel wants. Any others are copied here first.
+    pub(crate) interleaved: Buffer,
 }
 
 impl PackedMatmul {
@@ -125,19 +125,20 @@ impl PackedMatmul {
             scale_bytes: stack.first_of(stack.rows).1 as i32,
             padding: 0,
         };
-        let jobs = (linear.weights.rows as usize).div_ceil(shape.rows) * count * splits;
         let grid = Grid {
             shared_bytes: shape.stages(main.gpu.target, format) * shape.stage_bytes(format),
-            ..Grid::new(jobs.min(main.gpu.multiprocessors), 1, 384)
+            ..Grid::new(main.gpu.multiprocessors, 1, 384)
         };
         // SAFETY: by the contract above, and `interleaved` has room.
         unsafe {
-            let rows = Grid::new(tokens, 1, 256);
-            main.launch(
-                "interleave_inputs",
-                rows,
-                arguments![linear.inputs, cols as i32, interleaved],
-            )?;
+            if linear.inputs != interleaved {
+                let (rows, cols) = (Grid::new(tokens, 1, 256), cols as i32);
+                main.launch(
+                    "interleave_inputs",
+                    rows,
+                    arguments![linear.inputs, cols, interleaved],
+                )?;
+            }
             kernels.launch("packed_matmul", grid, arguments![weights, inputs, argument])
         }
     }

@@ -2,7 +2,7 @@
 
 use terrace_model::{KvDtype, Norm, Result};
 
-use super::{CudaOps, parts};
+use super::{CudaOps, weights_and_eps};
 use crate::launch::{Grid, arguments};
 use crate::linear::{BATCHED_TOKENS, Finish};
 use crate::memory::Buffer;
@@ -10,12 +10,29 @@ use crate::single::Single;
 use crate::stack::Stack;
 
 impl CudaOps {
-    /// `out = x Wᵀ`
+    /// `out = x Wᵀ`, with nothing deferred.
     pub(crate) fn linear(&self, rows: usize, x: &Buffer, w: &[Stack], out: &Buffer) -> Result<()> {
         if self.is_single(rows) {
-            return self.single(Single::new(x, Finish::Store, out), w);
+            self.single(Single::new(x, Finish::Store, out), w)?;
+        } else {
+            self.multiply(rows, x, w, Finish::Store, out)?;
         }
-        self.multiply(rows, x, w, Finish::Store, out)
+        self.settle()
+    }
+
+    /// `out = norm(x) Wᵀ` with inputs in 16 bits, which may pass through `normed`.
+    pub(super) fn multiply_normed(
+        &self,
+        rows: usize,
+        (x, norm): (&Buffer, &Norm<Self>),
+        normed: &Buffer,
+        w: &[Stack],
+        out: &Buffer,
+    ) -> Result<()> {
+        let interleaved = self.multiplier.interleaved_inputs(rows, w);
+        let inputs = interleaved.unwrap_or(normed);
+        self.norm(rows, x, norm, (inputs, interleaved.is_some()))?;
+        self.multiply(rows, inputs, w, Finish::Store, out)
     }
 
     /// Multiplies several rows of inputs in 16 bits, and stores or adds the sums.
@@ -27,6 +44,7 @@ impl CudaOps {
         finish: Finish,
         out: &Buffer,
     ) -> Result<()> {
+        self.settle()?;
         let Self { kernels, multiplier, .. } = self;
         match (&self.fp4, w) {
             (Some(fp4), [stack]) if rows > BATCHED_TOKENS && fp4.takes(rows, stack) => {
@@ -42,7 +60,9 @@ impl CudaOps {
                     )
                 }
             }
-            _ => multiplier.multiply(kernels, rows, x, w, out, finish == Finish::Add),
+            _ => {
+                self.defer(multiplier.multiply(kernels, rows, x, w, out, finish == Finish::Add)?)
+            }
         }
     }
 
@@ -61,11 +81,20 @@ impl CudaOps {
         };
         // SAFETY: see the top of the parent module.
         unsafe {
-            match norm {
-                Some(norm) => fp8.round_normed(&self.kernels, rows, x, parts(norm))?,
-                None => fp8.round(&self.kernels, rows, x, w[0].cols)?,
+            if let Some(norm) = norm {
+                let stream = (x, self.parts_to_add(x, rows)?);
+                fp8.round_normed(&self.kernels, rows, stream, weights_and_eps(norm))?;
+            } else {
+                self.settle()?;
+                fp8.round(&self.kernels, rows, x, w[0].cols)?;
             }
-            fp8.multiply((&self.kernels, &self.multiplier.blas), rows, &w[0], finish, out)?;
+            self.defer(fp8.multiply(
+                (&self.kernels, &self.multiplier.blas),
+                rows,
+                &w[0],
+                finish,
+                out,
+            )?)?;
         }
         Ok(true)
     }

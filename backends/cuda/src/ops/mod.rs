@@ -3,8 +3,10 @@
 //! The launches here are sound because [`CudaBackend`](crate::CudaBackend) checks each batch against
 //! the sizes that the buffers were made for.
 
+mod deferred;
 mod matmuls;
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use terrace_model::{
@@ -15,6 +17,7 @@ use terrace_spec::ModelSpec;
 
 use crate::attention::{DeviceAttention, PagedAttention};
 use crate::attention_shape::AttentionShape;
+use crate::chain::Chain;
 use crate::delta_net::{DeltaNet, DeviceDeltaNet};
 use crate::device::Gpu;
 use crate::experts::Experts;
@@ -26,6 +29,7 @@ use crate::linear::{Finish, Multiplier};
 use crate::memory::{Address, Buffer};
 use crate::modules::{KernelConfig, norm_threads};
 use crate::packed_matmul::PackedMatmul;
+use crate::parts::Unsummed;
 use crate::pool::PoolLayout;
 use crate::sampler::SamplerOutput;
 use crate::single::{Single, fits_single};
@@ -43,6 +47,10 @@ pub(crate) struct CudaOps {
     spec: ModelSpec,
     /// Whether `single.cu` takes a step of one row.
     fits_single: bool,
+    chain: Option<Chain>,
+    unsummed: Cell<Option<Unsummed>>,
+    /// Whether those two may wait for the next operation.
+    is_fusing: Cell<bool>,
     multiplier: Multiplier,
     /// For the gates and ups of an MLP, and for attention.
     scratch: Buffer,
@@ -98,6 +106,9 @@ impl CudaOps {
             max_rows,
             spec: spec.clone(),
             fits_single: fits_single(spec),
+            chain: config.chains().then(|| Chain::new(gpu, spec)).transpose()?,
+            unsummed: Cell::default(),
+            is_fusing: Cell::default(),
             dense,
             multiplier,
             attention,
@@ -137,23 +148,38 @@ impl CudaOps {
 
     /// Queues a kernel of the main module, with the parameters that it takes.
     fn launch(&self, name: &str, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
+        self.settle()?;
         // SAFETY: see the top of this file.
         unsafe { self.kernels.launch(name, grid, arguments) }
     }
 
     fn single(&self, single: Single, w: &[Stack]) -> Result<()> {
         // SAFETY: see the top of this file.
-        unsafe { single.run(&self.kernels, w) }
+        unsafe { single.run(&self.kernels, self.chain.as_ref(), w)? };
+        self.defer(None)
     }
 
     fn gate(&self, rows: usize, gating: Gating) -> Result<()> {
+        self.settle()?;
         // SAFETY: see the top of this file.
         unsafe { gating.run(&self.kernels, rows) }
     }
 
-    fn norm(&self, rows: usize, x: &Buffer, norm: &Norm<Self>, out: &Buffer) -> Result<()> {
+    /// `out` gets the order of `packed_matmul.cu` if it `interleaves`.
+    fn norm(
+        &self,
+        rows: usize,
+        x: &Buffer,
+        norm: &Norm<Self>,
+        (out, interleaves): (&Buffer, bool),
+    ) -> Result<()> {
         let (grid, weights) = (Grid::new(rows, 1, norm_threads(&self.spec)), norm.weights.address);
-        self.launch("rms_norm", grid, arguments![x.address, weights, norm.eps, out.address])
+        let (parts, interleaves) = (self.parts_to_add(x, rows)?, i32::from(interleaves));
+        self.launch(
+            "rms_norm",
+            grid,
+            arguments![x.address, parts, weights, norm.eps, interleaves, out.address],
+        )
     }
 
     /// `out = x Wᵀ` for the stream `x`, which passes through `rounded`.
@@ -185,7 +211,7 @@ impl CudaOps {
     }
 }
 
-fn parts(norm: &Norm<CudaOps>) -> (&Buffer, f32) {
+fn weights_and_eps(norm: &Norm<CudaOps>) -> (&Buffer, f32) {
     (&norm.weights, norm.eps)
 }
 
@@ -274,7 +300,7 @@ impl Ops for CudaOps {
     ) -> Result<()> {
         if self.is_single(rows) {
             return self.single(
-                Single { norm: Some(parts(norm)), ..Single::new(x, Finish::Store, out) },
+                Single { norm: Some(weights_and_eps(norm)), ..Single::new(x, Finish::Store, out) },
                 w,
             );
         }
@@ -283,8 +309,7 @@ impl Ops for CudaOps {
         {
             return Ok(());
         }
-        self.norm(rows, x, norm, normed)?;
-        self.linear(rows, normed, w, out)
+        self.multiply_normed(rows, (x, norm), normed, w, out)
     }
 
     fn linear_add(
@@ -307,10 +332,11 @@ impl Ops for CudaOps {
         out: &Buffer,
     ) -> Result<()> {
         let (grid, weights) = (Grid::new(rows, 1, norm_threads(&self.spec)), norm.weights.address);
+        let parts = self.parts_to_add(branch, rows)?;
         self.launch(
             "add_normed",
             grid,
-            arguments![branch.address, weights, norm.eps, scale, out.address],
+            arguments![branch.address, parts, weights, norm.eps, scale, out.address],
         )
     }
 
@@ -347,13 +373,17 @@ impl Ops for CudaOps {
         let (bias, output_gate) = (gate_up_bias.as_ref(), output_gate.as_ref());
         let is_plain = bias.is_none() && output_gate.is_none();
         if gate_up.len() == 1 && self.is_single(rows) {
-            let (norm, plain) = (Some(parts(norm)), Single::new(x, Finish::Gate, gated));
+            let (norm, plain) = (Some(weights_and_eps(norm)), Single::new(x, Finish::Gate, gated));
             self.single(Single { norm, bias, output_gate, ..plain }, gate_up)?;
         } else if !is_plain
             || !self.multiply_in_fp8(rows, (x, Some(norm)), gate_up, Finish::Gate, gated)?
         {
-            self.norm(rows, x, norm, normed)?;
-            self.linear(rows, normed, gate_up, &self.scratch)?;
+            if output_gate.is_none() {
+                self.multiply_normed(rows, (x, norm), normed, gate_up, &self.scratch)?;
+            } else {
+                self.norm(rows, x, norm, (normed, false))?;
+                self.linear(rows, normed, gate_up, &self.scratch)?;
+            }
             let gating = Gating::side_by_side(&self.scratch, down[0].cols, gated);
             self.gate(rows, gating.with(bias, output_gate, normed))?;
         }
@@ -377,7 +407,7 @@ impl Ops for CudaOps {
         let routing = experts.routing(moe.router_bias.as_ref(), moe.expert_scales.as_ref());
         if self.is_single(rows) && router.format == self.dense {
             let (grid, (weights, eps)) =
-                (Grid::new(1, router.rows, norm_threads(&self.spec)), parts(router_norm));
+                (Grid::new(1, router.rows, norm_threads(&self.spec)), weights_and_eps(router_norm));
             let (router, logits) = (router.argument(), experts.logits.address);
             self.launch(
                 "router_logits",
@@ -386,16 +416,18 @@ impl Ops for CudaOps {
             )?;
         } else {
             // Never with inputs in FP8, which would change the choice of experts.
-            self.norm(rows, x, router_norm, normed)?;
+            self.norm(rows, x, router_norm, (normed, false))?;
             self.linear(rows, normed, &moe.router, &experts.logits)?;
         }
         let stacks = [(gate_up, moe.gate_up_bias.as_ref()), (down, moe.down_bias.as_ref())];
         if self.is_single(rows) {
             // SAFETY: see the top of this file.
-            return unsafe { experts.run_single(&self.kernels, routing, x, parts(norm), stacks) };
+            return unsafe {
+                experts.run_single(&self.kernels, routing, x, weights_and_eps(norm), stacks)
+            };
         }
         if moe.router_norm.is_some() {
-            self.norm(rows, x, norm, normed)?;
+            self.norm(rows, x, norm, (normed, false))?;
         }
         let kernels = (&self.kernels, self.multiplier.packed.as_ref());
         // SAFETY: see the top of this file.
@@ -403,6 +435,7 @@ impl Ops for CudaOps {
     }
 
     fn add_experts(&self, rows: usize, x: &Buffer) -> Result<()> {
+        self.settle()?;
         // SAFETY: see the top of this file.
         unsafe { self.experts().add_to(&self.kernels, rows, x) }
     }
@@ -417,9 +450,19 @@ impl Ops for CudaOps {
         out: &Buffer,
     ) -> Result<()> {
         let attention = &self.attention[params.shape];
+        let parts = match attention.adds_parts(batch, params) {
+            true => self.take_parts(qkv, batch.layout.tokens.len, false)?,
+            false => self.settle().map(|()| None)?,
+        };
         // SAFETY: see the top of this file.
         unsafe {
-            attention.run(batch, (cache, &self.pool), (layer, params), [qkv, &self.scratch, out])
+            attention.run(
+                batch,
+                (cache, &self.pool),
+                (layer, params),
+                parts,
+                [qkv, &self.scratch, out],
+            )
         }
     }
 
@@ -432,6 +475,7 @@ impl Ops for CudaOps {
         inputs: &Buffer,
         out: &Buffer,
     ) -> Result<()> {
+        self.settle()?;
         let net = self.delta_net.as_ref().expect("the spec has a gated delta net");
         // SAFETY: see the top of this file.
         unsafe { net.run(batch, (cache, &self.pool), (layer, params), inputs, out) }

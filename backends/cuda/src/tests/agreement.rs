@@ -15,7 +15,7 @@ use terrace_scheduler::{
 };
 use terrace_spec::ModelSpec;
 
-use super::{gpu, spec_with};
+use super::{deferred, gpu, spec_with};
 use crate::device::{LEAST_SHARED_BYTES, Target};
 use crate::{CudaBackend, Gpu};
 
@@ -232,9 +232,12 @@ fn mixtures() -> [ModelSpec; 3] {
 
 #[test]
 fn experts_agree_with_the_cpu_in_every_format() {
-    for spec in mixtures() {
-        assert_agreement(&spec, 16, &[700, 64, 1, 17, 2, 5, 40, 9, 30, 3, 12]);
-    }
+    let lengths = &[700, 64, 1, 17, 2, 5, 40, 9, 30, 3, 12];
+    std::thread::scope(|scope| {
+        for spec in mixtures() {
+            scope.spawn(move || assert_agreement(&spec, 16, lengths));
+        }
+    });
 }
 
 /// The sizes of steps lie on both sides of each change of kernel, and the last is padded for a graph.
@@ -314,15 +317,13 @@ fn a_full_batch_agrees_with_the_cpu() {
 }
 
 /// With an FP8 cache, the inputs of all four projections are rounded. The CPU does so too if it is asked.
-#[test]
-fn fp8_inputs_agree_with_the_cpu_that_rounds_alike() {
+fn assert_fp8_inputs_agree(spec: ModelSpec, tokens: usize) {
     let Some(gpu) = gpu() else { return };
-    let weights =
-        Weights::dummy(spec_with(json!({"num_hidden_layers": 1})), Some(Quant::Fp8)).unwrap();
+    let weights = Weights::dummy(spec, Some(Quant::Fp8)).unwrap();
     let capacity = Capacity { kv_dtype: KvDtype::Fp8, ..capacity(16) };
     let logits = |model: &mut dyn Model| {
         let tables = Arc::new(BlockTables::take(model.info().groups, 13, &mut (0..)));
-        let chunks = vec![Chunk::of_tokens(0, prompts(&[200]).remove(0), tables)];
+        let chunks = vec![Chunk::of_tokens(0, prompts(&[tokens]).remove(0), tables)];
         model.logits(&Batch { chunks }).unwrap()
     };
     let found = logits(&mut CudaBackend::load(gpu, &weights, &capacity).unwrap());
@@ -335,21 +336,14 @@ fn fp8_inputs_agree_with_the_cpu_that_rounds_alike() {
     assert!(alike <= 2.0 * TOLERANCE && alike < 0.75 * exact, "{alike}, {exact}");
 }
 
-/// Rows of 1,280 and 2,304 columns end within a stripe of `single_stream.cu`, and leave some of its warps idle.
 #[test]
-fn streamed_single_tokens_agree_with_the_cpu() {
-    let Some(gpu) = gpu() else { return };
-    let spec = spec_with(json!({
-        "hidden_size": 1280, "intermediate_size": 2304, "num_attention_heads": 12, "head_dim": 64,
-        "num_hidden_layers": 2, "vocab_size": 5004, "attention_bias": true, "mlp_bias": true,
-    }));
-    for quant in [Quant::Fp8, Quant::Nvfp4] {
-        let weights = Weights::dummy(spec.clone(), Some(quant)).unwrap();
-        let difference =
-            mean_difference(&gpu, &weights, Capacity { max_seqs: 1, ..capacity(16) }, &[20], false);
-        println!("{quant:?}, one stream: mean logprob difference {difference:.4}");
-        assert!(difference <= TOLERANCE, "{quant:?}: {difference}");
-    }
+fn fp8_inputs_agree_with_the_cpu_that_rounds_alike() {
+    assert_fp8_inputs_agree(spec_with(json!({"num_hidden_layers": 1})), 200);
+}
+
+#[test]
+fn fp8_inputs_agree_where_rope_adds_up_a_split_matmul() {
+    assert_fp8_inputs_agree(deferred::llama(1, true), 64);
 }
 
 /// One layer, because a value that rounds the other way in FP8 moves the next layer's by a step.

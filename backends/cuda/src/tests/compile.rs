@@ -27,6 +27,8 @@ fn the_kernels_compile_from_ampere_to_blackwell() {
         "num_key_value_heads": 8, "shared_intermediate_size": 14336,
     }));
     let llama = spec_with(json!({}));
+    let chained =
+        spec_with(json!({"hidden_size": 1280, "intermediate_size": 2304, "head_dim": 256}));
     let [_, qwen_moe, _, gemma_moe, gpt_oss] = hybrids::families();
     let all = vec![Format::Fp8, Format::Fp8Blocks, Format::Int8, Format::Nvfp4, Format::Mxfp4];
     let hopper = Target { arch: 90, hopper: true, fp8: true, shared_bytes: 227 << 10 };
@@ -40,11 +42,12 @@ fn the_kernels_compile_from_ampere_to_blackwell() {
         (small(86), &gemma_moe, Format::Bf16, vec![], KvDtype::Auto),
         (small(89), &llama, Format::Bf16, vec![Format::Fp8], KvDtype::Fp8),
         (hopper, &shared, Format::Bf16, all, KvDtype::Auto),
-        (b200, &llama, Format::Bf16, vec![Format::Nvfp4], KvDtype::Fp8),
+        (b200, &chained, Format::Bf16, vec![Format::Nvfp4, Format::Int8], KvDtype::Fp8),
         (rtx_5090, &gpt_oss, Format::Bf16, vec![Format::Mxfp4], KvDtype::Auto),
     ] {
         let pool = &PoolLayout::new(spec, 16, kv_dtype);
         let config = KernelConfig { spec, pool, target, dense, quantized };
+        assert_eq!(config.chains(), target.arch == 100);
         let attention = AttentionShape::all(spec).into_iter().map(|shape| config.attention(shape));
         let delta_net = spec.linear().map(|net| config.delta_net(net));
         let mut modules = vec![config.main(), checksum()];

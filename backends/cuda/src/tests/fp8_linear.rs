@@ -52,7 +52,9 @@ fn check(gpu: &Gpu) {
             // SAFETY: the buffers have these sizes.
             unsafe {
                 fp8.round(&kernels, tokens, &inputs, COLS).unwrap();
-                fp8.multiply((&kernels, &blas), tokens, &stacks[0], finish, out).unwrap();
+                let unsummed =
+                    fp8.multiply((&kernels, &blas), tokens, &stacks[0], finish, out).unwrap();
+                unsummed.into_iter().for_each(|it| it.sum(&kernels).unwrap());
             }
         };
         // A row beyond the last must stay as it is.

@@ -15,7 +15,7 @@ fn merged(mut config: Value, changes: Value) -> ModelSpec {
     spec_with(config)
 }
 
-fn qwen(changes: Value) -> ModelSpec {
+pub(super) fn qwen(changes: Value) -> ModelSpec {
     let config = json!({
         "model_type": "qwen3_5_text", "num_hidden_layers": 3, "num_attention_heads": 6,
         "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 6,
@@ -24,7 +24,7 @@ fn qwen(changes: Value) -> ModelSpec {
     merged(config, changes)
 }
 
-fn gemma(changes: Value) -> ModelSpec {
+pub(super) fn gemma(changes: Value) -> ModelSpec {
     let config = json!({
         "model_type": "gemma4_text", "num_hidden_layers": 3, "num_attention_heads": 8,
         "num_key_value_heads": 2, "sliding_window": 100, "final_logit_softcapping": 5,
@@ -74,7 +74,13 @@ pub(super) fn roomy(block_size: usize) -> Capacity {
     Capacity { kv_device: Some(Size::Bytes(Bytes(128 << 20))), ..capacity(block_size) }
 }
 
-fn assert_agrees(gpu: &Gpu, spec: &ModelSpec, quant: Quant, capacity: Capacity, lengths: &[usize]) {
+pub(super) fn assert_agrees(
+    gpu: &Gpu,
+    spec: &ModelSpec,
+    quant: Quant,
+    capacity: Capacity,
+    lengths: &[usize],
+) {
     let weights = Weights::dummy(spec.clone(), Some(quant)).unwrap();
     let difference = mean_difference(gpu, &weights, capacity, lengths, false);
     let case = format!("{} with {:?} in {quant:?}", spec.family(), spec.activation);

@@ -3,6 +3,7 @@
 
 mod agreement;
 mod compile;
+mod deferred;
 mod delta_net;
 mod fp4_linear;
 mod fp8_linear;
