@@ -7,7 +7,7 @@
 constexpr int BATCHED_ROWS = 128, BATCHED_COLS = 128;
 
 // Takes one group of tokens and one of rows. The grid's third dimension is the parts of the columns.
-// With several, `p.out` has a matrix for each, which `sum_parts` adds up.
+// With several, `p.out` has a matrix for each: see `Parts`.
 // A `bias` is only for sums that replace `p.out`.
 template <class Format, int TOKENS> DEVICE void matmul_batched(const Linear& p, int token_group, int row_group, const float* bias) {
     constexpr int OCTETS = Format::SPAN / 8, SPANS = BATCHED_COLS / (4 * Format::SPAN);

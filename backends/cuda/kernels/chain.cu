@@ -205,6 +205,7 @@ template <class Format> DEVICE void run_chain(const Chain& chain) {
     __syncthreads();
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     if (warp == CHAIN_WARPS) {
+        // The next kernel may then start as soon as the other warps allow it, if not sooner.
         let_next_start();
         if (threadIdx.x == MULTIPLIERS) block.fetch(chain);
         return;

@@ -98,9 +98,9 @@ DEVICE u64 cache_policy(bool once) {
     return policy;
 }
 
-// A lane's address in shared memory for `fetch_piece_once`, to which only constants and the lane's own
-// values may be added. CUDA 13.0's assembler makes an illegal instruction of a copy with a cache policy
-// if it sees a term that the whole warp shares, and it cannot see through a shuffle.
+// A lane's address in shared memory, through a shuffle, which the assembler cannot see through. CUDA 13.0's
+// makes an illegal instruction of a copy with a cache policy if it sees a term that the whole warp shares.
+// So `fetch_piece_once` takes such an address, plus only constants and the lane's own values.
 DEVICE u32 lane_address(const void* pointer) { return __shfl_sync(ALL_LANES, shared_address(pointer), threadIdx.x); }
 
 DEVICE void fetch_piece_once(u32 target, const void* source, bool valid) {

@@ -1,6 +1,6 @@
 // Matmuls with one token, together with the norm before them and the gate after them.
 //
-// A step of one token is a chain of short kernels, so each link that is saved counts. A thread block
+// A step of one token is a series of short kernels, so each launch that is saved counts. A thread block
 // keeps the input in shared memory and takes tiles of 16 rows in turn, as `matmul` takes one, with
 // loads in flight from one tile into the next. As blocks end, those of the next matmul take their
 // place, and wait with their first weights read.

@@ -5,6 +5,7 @@ mod fitting;
 mod laws;
 mod memory;
 mod studies;
+mod tight_pools;
 
 use std::path::{Path, PathBuf};
 

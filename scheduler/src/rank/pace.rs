@@ -49,7 +49,7 @@ impl Rank {
     ) -> Batch {
         let mut budget = self.limits.max_num_batched_tokens;
         // Each gets room for a token. The rest of a prompt takes only what is free.
-        let (mut lens, mut decodes) = (Vec::new(), 0.0);
+        let (mut lens, mut prompts, mut decodes) = (Vec::new(), Vec::new(), 0.0);
         while let Some(seq) =
             self.running.get(lens.len()).filter(|_| !shortage.sits_out(lens.len()))
         {
@@ -58,9 +58,10 @@ impl Rank {
             let len = if remaining == 1 { room } else { 0 };
             decodes += self.speed.cost(StepWork::chunk(start, len));
             budget -= len;
+            // One without room would take the allowance from those that can use it.
+            prompts.extend(self.prompt(lens.len()).filter(|_| room > 0));
             lens.push(len);
         }
-        let mut prompts: Vec<_> = (0..lens.len()).filter_map(|index| self.prompt(index)).collect();
 
         let mut scan = Scan::default();
         while admits && budget > 0 && !shortage.bars_admission() {

@@ -15,7 +15,7 @@ pub(super) struct Shortage {
     lacking: usize,
     /// The running requests from this one on sit the step out, so that the next can preempt them.
     first_victim: Option<usize>,
-    /// The blocks that those hold.
+    /// The blocks that those hold. If others share some, the next step finds further victims.
     victims_hold: usize,
     has_preempted: bool,
 }
@@ -23,7 +23,7 @@ pub(super) struct Shortage {
 impl Shortage {
     /// Whether a newcomer would only be the next victim.
     pub(super) fn bars_admission(&self) -> bool {
-        self.lacking > 0 || self.has_preempted
+        self.lacking > 0 || self.first_victim.is_some() || self.has_preempted
     }
 
     pub(super) fn sits_out(&self, index: usize) -> bool {
@@ -45,7 +45,7 @@ impl Rank {
         shortage: &mut Shortage,
         shared: &mut Shared,
     ) -> usize {
-        let lacking = shortage.lacking + self.limits.groups.row_blocks().max(1);
+        let lacking = shortage.lacking + self.limits.groups.row_blocks();
         loop {
             let seq = &mut self.running[index];
             let granted = seq.reserve(len, &mut shared.pool(self.id, &self.limits));

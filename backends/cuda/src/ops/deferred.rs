@@ -25,7 +25,10 @@ impl CudaOps {
 
     /// Ends a matmul, which may have left its result in parts or be waiting in the chain.
     pub(super) fn defer(&self, unsummed: Option<Unsummed>) -> Result<()> {
-        self.unsummed.set(unsummed);
+        assert!(
+            self.unsummed.replace(unsummed).is_none(),
+            "the parts of a matmul were left behind"
+        );
         if self.is_fusing.get() { Ok(()) } else { self.settle() }
     }
 
