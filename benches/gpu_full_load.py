@@ -4,6 +4,7 @@
 MODEL is a folder with a `config.json`, which gets random weights. One server takes all loads in
 turn. Requests are sent at once, no two prompts share a block, and a figure covers the whole run,
 from the empty server to the last token. Flags that this script does not know go to the server.
+On a GPU it has its default host tier, which keeps the blocks of preempted requests.
 
 A load is IN/OUT in tokens, then optionally xREQUESTS, then optionally one of +top-p, +penalty,
 +grammar and +min-tokens: `128/128x8000+penalty`. Without those it is greedy.
@@ -80,9 +81,9 @@ def parse_load(text: str, model: str, share: float) -> Load:
 def server_flags(backend: str, model: str, given: list[str]) -> list[str]:
     flags = {"--max-num-seqs": "4096", "--max-queued-requests": str(MAX_CONNECTIONS)}
     if backend == "cuda":
-        flags |= {"--load-format": "dummy", "--gpu-memory-utilization": "0.95"}
+        flags |= {"--load-format": "dummy", "--gpu-memory-utilization": "0.95", "--kv-host": "auto"}
     else:
-        flags |= {"--hardware": "h100"}
+        flags |= {"--hardware": "h100", "--kv-host": "0"}
     if model != "gpt-oss-20b":
         flags |= {"--quant": "fp8", "--kv-cache-dtype": "fp8"}
     named = {word.split("=")[0] for word in given}

@@ -58,8 +58,8 @@ struct Tiles {
 }
 
 impl Tiles {
-    /// The quickest for this many clusters, by a model that was fitted on an H100. Its choices for
-    /// the matrices of Llama-3.1-8B, at 64 to 2,048 tokens, were 0.6% slower than the best.
+    /// The quickest for this many clusters, by a model that was fitted to the matrices of
+    /// Llama-3.1-8B on an H100.
     fn choose(tokens: usize, rows: usize, steps: usize, finish: Finish, clusters: usize) -> Self {
         let cut = |(index, splits): (usize, usize)| {
             let jobs = rows.div_ceil(2 * TILE) * tokens.div_ceil(TILE_TOKENS[index]) * splits;

@@ -58,3 +58,19 @@ fn others_go_on_while_a_victim_is_offloaded() {
         assert_eq!(next_step(rig), [0, 1, 2, 3]);
     });
 }
+
+#[test]
+fn preempted_requests_come_back_from_the_host() {
+    let (requests, prompt, answer) = (24, 20, 40);
+    for depth in [1, 2] {
+        let mut config = rank(Role::Both, [120, 240, 0]);
+        (config.limits.max_num_seqs, config.limits.max_num_batched_tokens) = (requests, 256);
+        let mut rig = Rig::with(vec![config], Strategy::default());
+        (0..requests as u64).for_each(|id| rig.add(id, &vec![id as u32; prompt], answer));
+        rig.drain(depth);
+        let preemptions = rig.scheduler.stats().preemptions as usize;
+        let again = rig.computed_tokens[0] - requests * (prompt + answer - 1);
+        // Each computes only its last block again, which was not full.
+        assert!(preemptions > requests / 2 && again < 4 * preemptions, "{again} for {preemptions}");
+    }
+}
