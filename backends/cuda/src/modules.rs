@@ -66,11 +66,7 @@ impl KernelConfig<'_> {
     fn module(&self, files: &'static [(&str, &str)], constants: &[(&str, usize)]) -> Module {
         let mut module = Module::new(files);
         module.chains = self.chains();
-        let common = [
-            ("MAX_TOP", MAX_TOP),
-            ("ACT_F16", usize::from(self.dense == Format::F16)),
-            ("CHAINS", module.chains.into()),
-        ];
+        let common = [("MAX_TOP", MAX_TOP), ("ACT_F16", usize::from(self.dense == Format::F16))];
         common.iter().chain(constants).for_each(|(name, value)| module.define(name, value));
         module
     }
@@ -151,6 +147,7 @@ impl KernelConfig<'_> {
                 ("NORM_THREADS", norm_threads(spec)),
                 ("BATCHED_BYTES", batched_budget(self.target)),
                 ("SINGLE_BLOCKS", SINGLE_BLOCKS),
+                ("CHAINS", self.chains().into()),
                 ("CHAIN_LINKS", CHAIN_LINKS),
                 ("CHAIN_RING_BYTES", CHAIN_RING_BYTES),
                 ("EXPERTS", moe.map_or(0, |moe| moe.experts)),
@@ -212,6 +209,7 @@ impl KernelConfig<'_> {
                 ("BLOCK_BYTES", self.pool.block_bytes),
                 ("WINDOW_WIDTH", self.pool.groups.window_width),
                 ("KV_FP8", usize::from(self.pool.dtype == KvDtype::Fp8)),
+                ("CHAINS", self.chains().into()),
             ],
         )
     }

@@ -99,8 +99,13 @@ fn returning(gap_ms: usize) -> Workload {
             "{{\"timestamp\":{time},\"input_length\":8192,\"output_length\":8,\"hash_ids\":{ids:?}}}\n"
         )
     };
+    workload_of(&(0..24).map(line).collect::<String>())
+}
+
+/// A trace file with this text, at its own times.
+fn workload_of(text: &str) -> Workload {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, (0..24).map(line).collect::<String>()).unwrap();
+    std::fs::write(&file, text).unwrap();
     Load::default().workload(trace_at(file.path())).unwrap()
 }
 

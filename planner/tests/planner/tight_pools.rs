@@ -7,10 +7,9 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 use terrace_kvcache::Size;
-use terrace_loadgen::load::Load;
 use terrace_timing::{PoolOptions, Pools};
 
-use crate::{Rig, pool, trace_at};
+use crate::{Rig, pool, workload_of};
 
 fn run(seed: u64) -> u64 {
     let rng = &mut ChaCha8Rng::seed_from_u64(seed);
@@ -22,8 +21,6 @@ fn run(seed: u64) -> u64 {
             "{{\"timestamp\":{time},\"input_length\":{input},\"output_length\":{output},\"hash_ids\":[]}}\n"
         );
     }
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, lines).unwrap();
     let model = ["Gemma-4-26B-A4B", "Gemma-4-26B-A4B", "gpt-oss-20b"].choose(rng).unwrap();
     let pool = PoolOptions { max_num_batched_tokens: Some(512), ..pool(1, 1, 1) };
     let rig = Rig::new("gb300", model, Pools::One(pool)).with(|options| {
@@ -32,7 +29,7 @@ fn run(seed: u64) -> u64 {
         options.block_size = 16;
         options.strategy.max_step = rng.random_bool(0.75).then_some(Duration::from_millis(500));
     });
-    rig.run(&Load::default().workload(trace_at(file.path())).unwrap()).preemptions
+    rig.run(&workload_of(&lines)).preemptions
 }
 
 #[test]

@@ -3,8 +3,6 @@
 //! Room can take a step or two to come: a victim must land, and its blocks may be copied to a lower
 //! tier first. Only the requests that lack a block wait for that. The others go on.
 
-use terrace_kvcache::Tier;
-
 use super::{Rank, Shared};
 use crate::kv_transfer::KvTransfer;
 
@@ -52,10 +50,9 @@ impl Rank {
             if granted > 0 || len == 0 {
                 return granted;
             }
-            let device = shared.cache.occupancy(self.id, Tier::Device);
             let coming = shared.cache.draining(self.id) + shortage.victims_hold;
             // A hybrid model's own step may be about to free a window's rows or a checkpoint.
-            if coming > 0 && lacking <= coming + device.free + device.cached
+            if coming > 0 && lacking <= coming + shared.cache.room_beside(self.id, &[])
                 || self.limits.groups.is_hybrid() && seq.in_flight()
             {
                 break;
@@ -105,8 +102,8 @@ impl Rank {
     /// After a step that lacked blocks, has the cache pass on enough for each request's next row.
     pub(super) fn relieve(&self, shortage: &Shortage, shared: &mut Shared) {
         if shortage.lacking > 0 {
-            let rows = self.running.len() * self.limits.groups.row_blocks();
-            shared.cache.prepare_device_room(self.id, rows);
+            let blocks = self.running.len() * self.limits.groups.row_blocks();
+            shared.cache.prepare_device_room(self.id, blocks);
         }
     }
 }

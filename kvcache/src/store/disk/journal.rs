@@ -36,7 +36,7 @@ pub(super) struct Journal {
     seen: u64,
 }
 
-/// A journal that no other server writes for now. The lock ends with this, or with the process.
+/// A journal that is locked against other servers. The lock ends with this, or with the process.
 pub(super) struct Locked<'a>(&'a mut Journal);
 
 impl Journal {
