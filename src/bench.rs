@@ -1,6 +1,6 @@
 //! `terrace bench`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use terrace_kvcache::Bytes;
 use terrace_server::{BenchPlan, bench};
 
@@ -39,6 +39,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    ensure!(args.prompt + args.generate > 0, "--prompt 0 with --gen 0 leaves nothing to measure");
     let folder = args.engine.locate(&args.model, false).await?;
     let plan = BenchPlan {
         prompt: args.prompt,

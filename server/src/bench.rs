@@ -51,15 +51,23 @@ pub fn bench(folder: &Path, mut options: EngineOptions, plan: BenchPlan) -> Resu
     options.kv_device.get_or_insert(room);
     options.max_num_seqs.get_or_insert(plan.batch);
     let (mut model, limits) = load_model(folder, &options)?;
-    limits.check(prompt, plan.generate + 1).map_err(BackendError::new)?;
+    limits.check(prompt, plan.generate + 1).map_err(|refusal| {
+        BackendError(format!("{refusal}; the output is the prefill's token and --gen more"))
+    })?;
     let at_once = limits.max_num_seqs.min(limits.max_num_batched_tokens);
+    if at_once < plan.batch {
+        return Err(BackendError(format!(
+            "--batch {} must run at once, but --max-num-seqs and --max-num-batched-tokens allow {at_once} requests",
+            plan.batch
+        )));
+    }
     let (groups, rows) = (limits.groups, (prompt + plan.generate).div_ceil(limits.block_size));
     let each = usize::from(groups.full) * rows + groups.fixed_blocks(rows) + groups.state_blocks;
     let needed = plan.batch * each * limits.block_size;
     let room = limits.device_blocks as usize * limits.block_size;
-    if room < needed || at_once < plan.batch {
+    if room < needed {
         return Err(BackendError(format!(
-            "{} streams need room for {needed} tokens and must run at once, but the limits are {room} tokens and {at_once} requests",
+            "--batch {} needs a KV cache of {needed} tokens, but it holds {room} (see --kv-device)",
             plan.batch
         )));
     }

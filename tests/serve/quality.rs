@@ -49,3 +49,17 @@ fn bench_reports_weights_that_shrink_with_their_format() {
     assert!(bytes[1] < 0.53 * bytes[0] && bytes[2] < 0.31 * bytes[0], "{bytes:?}");
     assert!(bytes[3] < 0.96 * bytes[2], "{bytes:?}");
 }
+
+#[test]
+fn bench_names_the_flag_that_is_in_its_way() {
+    for (flags, cause) in [
+        ("--prompt 0 --gen 0", "nothing to measure"),
+        ("--prompt 8 --gen 4 --batch 4 --max-num-seqs 2", "--max-num-seqs"),
+        ("--prompt 20 --gen 4 --batch 4 --kv-device 64tok", "128 tokens, but it holds 64"),
+        ("--prompt 64 --gen 64 --kv-device 16tok", "prefill's token and --gen more"),
+    ] {
+        let output = terrace(&format!("bench {TINY} --backend cpu {flags}")).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && log.contains(cause), "{flags}: {log}");
+    }
+}

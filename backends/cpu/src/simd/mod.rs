@@ -127,7 +127,7 @@ impl FromStr for Isa {
         let found = choices().find(|(choice, _)| plain(choice) == plain(name));
         found.map(|(_, isa)| isa).ok_or_else(|| {
             let names: Vec<_> = choices().map(|(choice, _)| choice).collect();
-            format!("this CPU runs only these: {}", names.join(", "))
+            format!("that names no instruction set of this CPU; take one of {}", names.join(", "))
         })
     }
 }
