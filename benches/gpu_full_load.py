@@ -149,6 +149,8 @@ def main() -> None:
     if not args.only_llama_cpp:
         flags = server_flags(args.backend, model, given)
         print(f"terrace serve {args.model} {' '.join(flags)}\n")
+        if args.backend == "sim":
+            print("No GPU ran: these are the times of Terrace's model of an H100.\n")
         print(
             "| In / out | Requests | Sampling | Seconds | Output tokens | Output tokens/s "
             "| TensorRT-LLM, published | Ratio |"

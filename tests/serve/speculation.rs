@@ -8,7 +8,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use crate::checkpoints::fixture;
-use crate::client::{Client, prompt, with};
+use crate::client::{Client, prompt, until, with};
 use crate::process::{Served, TINY, shape, terrace};
 
 const NGRAM: &str = r#"--speculative-config {"method":"ngram","num_speculative_tokens":4,"prompt_lookup_min":1,"prompt_lookup_max":4,"fixed_length":true}"#;
@@ -269,5 +269,32 @@ fn what_cannot_speculate_is_refused_with_its_cause() {
             terrace(&format!("serve {TINY} --port 0 --load-format dummy {flags}")).output();
         let error = String::from_utf8(output.unwrap().stderr).unwrap();
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn the_log_says_what_was_drafted() {
+    let (server, plain) = (serve(TINY, NGRAM), serve(TINY, ""));
+    assert!(server.log().contains("drafts of up to 4 tokens from n-gram"), "{}", server.log());
+    for server in [&server, &plain] {
+        server.complete(request(1, json!({"max_tokens": 1}))).await;
+    }
+    server.until_logged("; no drafts").await;
+    plain.until_logged("output tokens/s").await;
+    assert!(!plain.log().contains("draft"), "{}", plain.log());
+    // Each line counts only the drafts since the line before.
+    for seed in [1, 2] {
+        server.complete(request(seed, json!({}))).await;
+        let [all, accepted] = drafted(&server).await;
+        assert!(accepted > 0.0);
+        until("the lines add up to the metrics", async || {
+            let log = server.log();
+            let counts = log.lines().filter_map(|line| line.strip_suffix(" draft tokens accepted"));
+            let counts = counts.map(|line| line.rsplit("; ").next().unwrap().split_once(" of "));
+            let number = |text: &str| text.parse::<f64>().unwrap();
+            let add = |sum: [f64; 2], (some, of)| [sum[0] + number(of), sum[1] + number(some)];
+            counts.flatten().fold([0.0; 2], add) == [all, accepted]
+        })
+        .await;
     }
 }

@@ -55,11 +55,13 @@ pub(super) async fn serve(
 }
 
 async fn log_stats(app: &App) {
+    let (metrics, core) = (&app.frontend.metrics, &app.frontend.worker.core);
     loop {
         let start = Instant::now();
         sleep(STATS_INTERVAL).await;
-        if let Some(stats) = app.frontend.worker.core.ask(|core| core.stats()).await
-            && let Some(line) = app.frontend.metrics.activity.line(start.elapsed(), &stats)
+        if let Some((stats, drafts)) = core.ask(|core| (core.stats(), *core.draft_stats())).await
+            && let drafts = metrics.drafts.is_some().then_some(&drafts)
+            && let Some(line) = metrics.activity.line(start.elapsed(), &stats, drafts)
         {
             tracing::info!("{line}");
         }

@@ -139,6 +139,7 @@ impl Engine {
             stores.push(store?);
         }
         summary::log(&info, options.kv_dtype, &ranks);
+        speculative.into_iter().for_each(summary::log_speculation);
         // Several workers lend to each other; one alone lends to other processes.
         let for_peers = match &mut ranks[..] {
             [only] => std::mem::take(&mut only.tiers.lent_blocks),

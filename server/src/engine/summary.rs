@@ -1,14 +1,26 @@
-//! Says at the start how large the tiers are, and what fits in them.
+//! Says at the start how large the tiers are, what fits in them, and where drafts come from.
 
 use terrace_kvcache::Bytes;
 use terrace_model::{KvDtype, ModelInfo};
 use terrace_scheduler::RankConfig;
+
+use super::{SpeculativeConfig, SpeculativeMethod};
 
 /// Logs a line for each run of workers with the same sizes.
 pub(super) fn log(info: &ModelInfo, dtype: KvDtype, ranks: &[RankConfig]) {
     let mut lines: Vec<_> = ranks.iter().map(|rank| describe(info, dtype, rank)).collect();
     lines.dedup();
     lines.iter().for_each(|line| tracing::info!("{line}"));
+}
+
+pub(super) fn log_speculation(config: &SpeculativeConfig) {
+    let source = match config.method {
+        SpeculativeMethod::Ngram(..) => "n-gram lookup",
+        SpeculativeMethod::DraftModel(_) => "a draft model",
+    };
+    let when = if config.fixed_length { "" } else { ", and none where they would not save time" };
+    let tokens = config.num_speculative_tokens;
+    tracing::info!("speculative decoding: drafts of up to {tokens} tokens from {source}{when}");
 }
 
 fn describe(

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use terrace_kvcache::Tier;
-use terrace_scheduler::Stats;
+use terrace_scheduler::{DraftStats, Stats};
 
 /// A count since the last line.
 #[derive(Default)]
@@ -28,11 +28,18 @@ pub(crate) struct Activity {
     pub(crate) looked_up: Recent,
     /// In the order of [`Tier::ALL`].
     pub(crate) hits: [Recent; Tier::ALL.len()],
+    /// The tokens that had been drafted, and accepted, by the last line.
+    drafted: [AtomicU64; 2],
 }
 
 impl Activity {
-    /// Describes the time since the last call, unless the server was idle.
-    pub(crate) fn line(&self, elapsed: Duration, stats: &Stats) -> Option<String> {
+    /// Describes the time since the last call, unless the server was idle. One that speculates has `drafts`.
+    pub(crate) fn line(
+        &self,
+        elapsed: Duration,
+        stats: &Stats,
+        drafts: Option<&DraftStats>,
+    ) -> Option<String> {
         let [prompt, generated, looked_up] =
             [&self.prompt, &self.generated, &self.looked_up].map(Recent::take);
         if prompt + generated + looked_up == 0.0 && stats.running + stats.waiting == 0 {
@@ -43,13 +50,23 @@ impl Activity {
         };
         let hits: Vec<_> = Tier::ALL.into_iter().zip(&self.hits).map(share).collect();
         Some(format!(
-            "{:.1} prompt and {:.1} output tokens/s; {} running, {} waiting; {:.1}% of the device pool held; hits in {looked_up} tokens: {}",
+            "{:.1} prompt and {:.1} output tokens/s; {} running, {} waiting; {:.1}% of the device pool held; hits in {looked_up} tokens: {}{}",
             prompt / elapsed.as_secs_f64(),
             generated / elapsed.as_secs_f64(),
             stats.running,
             stats.waiting,
             100.0 * stats.blocks.held as f64 / stats.blocks.total() as f64,
-            hits.join(", ")
+            hits.join(", "),
+            drafts.map(|drafts| self.drafts_since(drafts)).unwrap_or_default()
         ))
+    }
+
+    fn drafts_since(&self, drafts: &DraftStats) -> String {
+        let since =
+            |index: usize, total: u64| total - self.drafted[index].swap(total, Ordering::Relaxed);
+        match (since(0, drafts.draft_tokens), since(1, drafts.accepted_tokens())) {
+            (0, _) => "; no drafts".into(),
+            (tokens, accepted) => format!("; {accepted} of {tokens} draft tokens accepted"),
+        }
     }
 }
