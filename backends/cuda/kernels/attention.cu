@@ -188,15 +188,15 @@ KERNEL(PREFILL_THREADS) attend_prefill(Attention a, const Tile* tiles) {
 #endif
 
 // Merges dimension `d` of `count` partial results, as (sum, maximum, total).
-DEVICE float3 merge(const float* partials, int count, int d) {
+template <int AT_ONCE> DEVICE float3 merge(const float* partials, int count, int d) {
     float3 merged = {0.0f, NO_SCORE, 0.0f};
-    for (int first = 0; first < count; first += 8) {
-        float3 parts[8];
-        UNROLL for (int i = 0; i < 8; i++) {
+    for (int first = 0; first < count; first += AT_ONCE) {
+        float3 parts[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const float* partial = partials + (first + i) * PARTIAL;
             parts[i] = first + i < count ? float3{partial[d], partial[HEAD_DIM], partial[HEAD_DIM + 1]} : float3{0.0f, NO_SCORE, 0.0f};
         }
-        UNROLL for (int i = 0; i < 8; i++) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const float best = fmaxf(merged.y, parts[i].y), kept = power_of_two(merged.y - best), added = power_of_two(parts[i].y - best);
             merged = {merged.x * kept + parts[i].x * added, best, merged.z * kept + parts[i].z * added};
         }
@@ -259,7 +259,7 @@ KERNEL(128) attend_decode(Attention a, const Tile* tiles) {
     __syncthreads();
     for (int index = threadIdx.x; index < GROUP * HEAD_DIM; index += 128) {
         const int row = index / HEAD_DIM, d = index % HEAD_DIM;
-        const float3 merged = merge(of_warps + row * SHARES * PARTIAL, SHARES, d);
+        const float3 merged = merge<SHARES>(of_warps + row * SHARES * PARTIAL, SHARES, d);
         if (gridDim.z == 1) {
             put_merged(a, tile, head, row, d, merged);
             continue;
@@ -277,6 +277,6 @@ KERNEL(HEAD_DIM) merge_splits(Attention a, const Tile* tiles, int splits) {
     const Keys keys(a, tile, a.tokens[tile.token].position, splits);
     begin();
     const int used = (keys.end - keys.start + keys.span - 1) / keys.span;
-    const float3 merged = merge(partials_of(a, gridDim.y, blockIdx.y, splits), used, threadIdx.x);
+    const float3 merged = merge<16>(partials_of(a, gridDim.y, blockIdx.y, splits), used, threadIdx.x);
     put_merged(a, tile, blockIdx.x % KV_HEADS, blockIdx.y, threadIdx.x, merged);
 }

@@ -44,8 +44,9 @@ template <int STAGES> struct RingPlace {
 // Barriers 1 to 15 join some of a block's threads.
 DEVICE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
-// Between ordinary writes to shared memory and its reading by wgmma or TMA.
-DEVICE void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Between ordinary accesses to shared memory and those of wgmma or TMA. An arrival alone does not wait for
+// earlier loads, so TMA could refill a stage that is still being read.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Starts copying consecutive bytes to shared memory by TMA.
 DEVICE void fetch_run(u32 target, const void* source, int bytes, Barrier& done) {

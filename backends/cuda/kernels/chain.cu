@@ -1,7 +1,7 @@
 // `single.cu` for a dense model's quantized weights, on GPUs with much shared memory.
 //
 // One launch does a chain of matmuls, each of which needs all results of the one before. A block has a
-// multiprocessor to itself. While it waits for the others, one of its threads goes on filling a ring
+// multiprocessor to itself. While it waits for the others, some of its warps go on filling a ring
 // with the next weights, so memory is seldom idle. The launch is cooperative: all blocks run at once.
 //
 // A warp keeps a stripe of the input in registers. A team has a warp for each stripe, and takes a pair
@@ -28,6 +28,29 @@ struct LinkShare {
     DEVICE u32 first_row(u32 turn) const { return (turn * gridDim.x + blockIdx.x) * teams; }
 };
 
+// One of the runs of bytes that make up a stage, turn after turn and link after link. Runs 0 and 1 are
+// the codes of the first rows and of the second rows, and 2 and 3 their block scales.
+template <class Format> struct Run {
+    const u8* source = nullptr;
+    int link = -1, length = 0, left = 0;
+
+    // Says whether there is another turn.
+    DEVICE bool advance(const Chain& chain, int run) {
+        source += gridDim.x * length, left -= gridDim.x * length;
+        while (left <= 0) {
+            if (++link == chain.count) return false;
+            const Matrix& weights = chain.links[link].weights;
+            const LinkShare share(weights);
+            const u32 row_bytes = run < 2 ? weights.cols / Format::SPAN * 16 : weights.cols / 32 * Format::BLOCKS;
+            source = (run < 2 ? weights.codes : weights.block_scales) + (u64)(run % 2 * share.half + share.first_row(0)) * row_bytes;
+            length = share.teams * row_bytes, left = (share.half - share.first_row(0)) * row_bytes;
+        }
+        return true;
+    }
+
+    DEVICE int bytes() const { return min(length, left); }
+};
+
 // A barrier for one thread of each block. When all have arrived, the count's top bit has flipped and the
 // rest is zero again.
 struct GridBarrier {
@@ -51,9 +74,9 @@ struct GridBarrier {
 template <class T> DEVICE T* kept_in_register(T* pointer) { return (T*)__cvta_shared_to_generic(lane_address(pointer)); }
 
 template <class Format> struct ChainBlock {
-    // A stage has a turn's codes of the first rows and of the second rows, and then the block scales of each.
+    // A stage has the runs of a turn.
     static constexpr int CODES = CHAIN_WARPS * STRIPE / Format::SPAN * 16, SCALES = CHAIN_WARPS * STRIPE / 32 * Format::BLOCKS;
-    static constexpr int STAGE = 2 * (CODES + SCALES), STAGES = CHAIN_RING_BYTES / STAGE;
+    static constexpr int STAGE = 2 * (CODES + SCALES), STAGES = CHAIN_RING_BYTES / STAGE, RUNS = SCALES ? 4 : 2;
     // Enough stages on their way to keep memory busy. Between two links there is one less, or the loads
     // that all wait for would queue behind them.
     static constexpr int IN_FLIGHT = SCALES ? 3 : 2;
@@ -63,29 +86,21 @@ template <class Format> struct ChainBlock {
 
     Barrier full[STAGES], empty[STAGES];
     float squares[CHAIN_WARPS];
-    int begun;  // the latest link that has its input, or 0
+    volatile int begun;  // the latest link that has its input, or 0
 
-    // Behind the ring is room for the normed input, and later for the sums of each pair, stripe and row.
+    // Behind the ring is room for an input as wide as the stream, and later for the sums of each pair, stripe and row.
     DEVICE static uint4* room() { return shared_pieces + STAGES * STAGE / 16; }
 
-    DEVICE void fetch(const Chain& chain) {
+    // Copies one run of each turn, whose place in the first stage is `target`. Each run has a warp, for one
+    // thread among the busy multipliers would take about as long to start a stage as memory takes to deliver it.
+    DEVICE void fetch(const Chain& chain, int index, u32 target) {
         Place place, landed;
         int in_flight = 0;
-        _Pragma("unroll 1") for (int link = 0; link < chain.count; link++) {
-            const Matrix weights = chain.links[link].weights;
-            const LinkShare share(weights);
-            const u32 row_bytes = weights.cols / Format::SPAN * 16, scale_bytes = weights.cols / 32 * Format::BLOCKS;
-            _Pragma("unroll 1") for (u32 turn = 0; turn < share.turns; turn++, place.advance()) {
-                const u32 stage = shared_address(shared_pieces) + place.stage * STAGE, first = share.first_row(turn), pairs = min(share.teams, share.half - first);
-                place.wait_until_empty(empty);
-                for (in_flight++; in_flight > IN_FLIGHT - (link > atomicMax(&begun, 0)); in_flight--) landed.wait_until_full(full), landed.advance();
-                full[place.stage].arrive_and_expect(2 * pairs * (row_bytes + scale_bytes));
-                UNROLL for (int r = 0; r < 2; r++) {
-                    const u64 row = first + r * share.half;
-                    fetch_run_once(stage + r * CODES, weights.codes + row * row_bytes, pairs * row_bytes, full[place.stage]);
-                    if (SCALES) fetch_run_once(stage + 2 * CODES + r * SCALES, weights.block_scales + row * scale_bytes, pairs * scale_bytes, full[place.stage]);
-                }
-            }
+        _Pragma("unroll 1") for (Run<Format> run; run.advance(chain, index); place.advance(), in_flight++) {
+            for (const int most = IN_FLIGHT - (run.link > begun); in_flight >= most; in_flight--) landed.wait_until_full(full), landed.advance();
+            place.wait_until_empty(empty);
+            full[place.stage].arrive_and_expect(run.bytes());
+            fetch_run_once(target + place.stage * STAGE, run.source, run.bytes(), full[place.stage]);
         }
     }
 
@@ -96,26 +111,30 @@ template <class Format> struct ChainBlock {
         UNROLL for (int i = 0; i < COUNT; i++) weights[i] = p.norm ? __ldcg(p.norm + min(i * MULTIPLIERS + (int)threadIdx.x, HIDDEN / 4 - 1)) : float4{};
         wait();
         auto octet = [&](int i) { return (cols[8 * i / Format::SPAN] + 8 * i % Format::SPAN) / 8; };
-        if (!p.norm) {
+        if (!p.norm && p.weights.cols > HIDDEN) {
             UNROLL for (int i = 0; i < 4; i++) inputs[i] = 8 * octet(i) < p.weights.cols ? __ldca(p.input + octet(i)) : uint4{};
             return 1.0f;
         }
-        // The order spares bank conflicts.
-        auto normed = [&](u32 index) { return room() + (index ^ index / 8 % 4); };
+        // The block reads a narrower input once for all teams. The order spares bank conflicts.
+        auto staged = [&](u32 index) { return room() + (index ^ index / 8 % 4); };
         float own = 0.0f;
-        UNROLL for (int i = 0; i < COUNT; i++) {
-            const u32 quad = i * MULTIPLIERS + threadIdx.x;
-            const float4 v = quad < HIDDEN / 4 ? __ldcg((const float4*)p.input + quad) : float4{}, w = weights[i];
-            own += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-            if (quad < HIDDEN / 4) ((uint2*)normed(quad / 2))[quad % 2] = make_uint2(pack_act(v.x * w.x, v.y * w.y), pack_act(v.z * w.z, v.w * w.w));
+        if (p.norm) {
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                const u32 quad = i * MULTIPLIERS + threadIdx.x;
+                const float4 v = quad < HIDDEN / 4 ? __ldcg((const float4*)p.input + quad) : float4{}, w = weights[i];
+                own += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+                if (quad < HIDDEN / 4) ((uint2*)staged(quad / 2))[quad % 2] = make_uint2(pack_act(v.x * w.x, v.y * w.y), pack_act(v.z * w.z, v.w * w.w));
+            }
+            own = reduce_lanes<32>(own, Sum());
+            if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = own;
+        } else {
+            _Pragma("unroll 1") for (u32 index = threadIdx.x; 8 * index < p.weights.cols; index += MULTIPLIERS) *staged(index) = __ldcg(p.input + index);
         }
-        own = reduce_lanes<32>(own, Sum());
-        if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = own;
         sync_threads(1, MULTIPLIERS);
-        UNROLL for (int i = 0; i < 4; i++) inputs[i] = 8 * octet(i) < HIDDEN ? *normed(octet(i)) : uint4{};
-        own = squares[threadIdx.x % CHAIN_WARPS];
+        UNROLL for (int i = 0; i < 4; i++) inputs[i] = 8 * octet(i) < p.weights.cols ? *staged(octet(i)) : uint4{};
+        if (p.norm) own = squares[threadIdx.x % CHAIN_WARPS];
         sync_threads(1, MULTIPLIERS);
-        return rsqrtf(reduce_lanes<CHAIN_WARPS>(own, Sum()) / HIDDEN + p.eps);
+        return p.norm ? rsqrtf(reduce_lanes<CHAIN_WARPS>(own, Sum()) / HIDDEN + p.eps) : 1.0f;
     }
 
     // Each eighth of a warp's stripe is a row of its matmul, and meets its inputs in the column of the same
@@ -142,12 +161,12 @@ template <class Format> struct ChainBlock {
         ChainBlock* const block = kept_in_register(this);
         uint4 inputs[4];
         const float shortfall = read_input(p, cols, wait, inputs);
-        if (threadIdx.x == 0) atomicMax(&begun, link);
+        if (threadIdx.x == 0) begun = link;
         // After the turns, a thread finishes a pair of rows at a time.
         u32 row;
         float row_scales[2], biases[2];
         auto take_pair = [&](u32 pair) {
-            row = share.first_row(pair / share.teams) + pair % share.teams;
+            row = pair < share.turns * share.teams ? share.first_row(pair / share.teams) + pair % share.teams : share.half;
             UNROLL for (int r = 0; r < 2 && row < share.half; r++) {
                 row_scales[r] = __ldcg(p.weights.row_scales + row + r * share.half), biases[r] = BIASES && p.bias ? __ldcg(p.bias + row + r * share.half) : 0.0f;
             }
@@ -165,8 +184,6 @@ template <class Format> struct ChainBlock {
                 const u32 stage = place.stage * STAGE, r = i % 2;
                 spans[i / 2][r] = {codes[i / 2][stage / 16 + r * CODES / 16], SCALES ? scales[i / 2][stage / 2 + r * SCALES / 2] : 0u};
             }
-            __syncwarp();
-            if (lane == 0) block->empty[place.stage].arrive();
             const float earlier = add_diagonal(sums, lane);
             if (keeps_sums && turn > 0) *own_sum = earlier;
             UNROLL for (int i = 0; i < 4; i++) sums[i] = 0.0f;
@@ -175,6 +192,9 @@ template <class Format> struct ChainBlock {
                 UNROLL for (int r = 0; r < 2; r++) Format::unpack(spans[8 * i / Format::SPAN][r], i % (Format::SPAN / 8), w[r]);
                 mma_octet(sums, w[0], w[1], inputs[i]);
             }
+            fence_async_proxy();
+            __syncwarp();
+            if (lane == 0) block->empty[place.stage].arrive();
         }
         const float last = add_diagonal(sums, lane);
         if (keeps_sums && share.turns > 0) *own_sum = last;
@@ -199,15 +219,18 @@ template <class Format> struct ChainBlock {
 
 template <class Format> DEVICE void run_chain(const Chain& chain) {
     __shared__ ChainBlock<Format> block;
-    if (threadIdx.x < block.STAGES) block.full[threadIdx.x].init(1), block.empty[threadIdx.x].init(CHAIN_WARPS);
+    if (threadIdx.x < block.STAGES) block.full[threadIdx.x].init(block.RUNS), block.empty[threadIdx.x].init(CHAIN_WARPS);
     if (threadIdx.x == 0) block.begun = 0;
-    fence_async_reads();
+    fence_async_proxy();
     __syncthreads();
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-    if (warp == CHAIN_WARPS) {
+    if (warp >= CHAIN_WARPS) {
         // The next kernel may then start as soon as the other warps allow it, if not sooner.
         let_next_start();
-        if (threadIdx.x == MULTIPLIERS) block.fetch(chain);
+        const int run = warp - CHAIN_WARPS;
+        const u32 target = lane_address(shared_pieces) + (run < 2 ? run * block.CODES : 2 * block.CODES + (run - 2) * block.SCALES);
+        ChainBlock<Format>* const own = kept_in_register(&block);
+        if (threadIdx.x % 32 == 0 && run < block.RUNS) own->fetch(chain, run, target);
         return;
     }
     typename ChainBlock<Format>::Place place;

@@ -170,7 +170,7 @@ packed_matmul(const __grid_constant__ TensorMap weights, const __grid_constant__
     if (!p.tiles && Job(p, blockIdx.x).tokens == 0) return wait_for_previous();
     if (threadIdx.x < MATMUL_STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(8), landed[threadIdx.x].init(1);
     if (threadIdx.x == 256) weights.prefetch();
-    fence_async_reads();
+    fence_async_proxy();
     __syncthreads();
     if (own_warpgroup() == 2) {
         if (ROW_BLOCKS > 1) give_up_registers<40>();

@@ -164,7 +164,7 @@ template <class FetchNext> DEVICE void attend_stages(const Attention& a, Job job
     const Descriptor stages(shared_address(shared_pieces), SLAB_BYTES), own_queries(shared_address(queries_of(group)));
     auto wait_for_next_stage = [&] {
         Place next = place;
-        next.advance(), next.wait_until_full(full), fence_async_reads();
+        next.advance(), next.wait_until_full(full), fence_async_proxy();
     };
     auto start_scores = [&] {
         pin(scores);
@@ -186,7 +186,7 @@ template <class FetchNext> DEVICE void attend_stages(const Attention& a, Job job
         UNROLL for (int i = 0; i < WARPGROUP_KEYS / 4; i++) weights[i] = round_f16(scores[2 * i], scores[2 * i + 1]);
     };
 
-    place.wait_until_full(full), fence_async_reads();
+    place.wait_until_full(full), fence_async_proxy();
     start_scores();
     wait_for_matmuls<0>();
     pin(scores);

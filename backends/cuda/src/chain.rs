@@ -21,6 +21,8 @@ const ROOM_BYTES: usize = 80 << 10;
 /// The warps that multiply, and the columns that each takes.
 const WARPS: usize = 16;
 const STRIPE: usize = 1024;
+/// The warps that fetch weights.
+const FETCHERS: usize = 4;
 
 /// A row's block scales must be whole pieces of 16 bytes.
 fn suits(cols: usize) -> bool {
@@ -70,7 +72,7 @@ impl Chain {
         Ok(Self { waiting: Cell::default(), arrivals: Buffer::zeroed(gpu, 4)?, blocks, hidden })
     }
 
-    /// For a normed input, and then for the sums of a block's turns.
+    /// For an input as wide as the stream, and then for the sums of a block's turns.
     fn room_bytes(&self, stack: &Stack) -> usize {
         let teams = WARPS / stack.cols.div_ceil(STRIPE);
         let turns = (stack.rows / 2).div_ceil(teams * self.blocks);
@@ -81,6 +83,7 @@ impl Chain {
         is_quantized(stack.format)
             && suits(stack.cols)
             && stack.rows.is_multiple_of(2)
+            && u32::try_from(stack.rows * stack.cols).is_ok()
             && self.room_bytes(stack) <= ROOM_BYTES
     }
 
@@ -115,7 +118,7 @@ impl Chain {
             return Ok(());
         };
         let shared_bytes = CHAIN_RING_BYTES + room_bytes;
-        let grid = Grid { shared_bytes, ..Grid::new(self.blocks, 1, 32 * (WARPS + 1)) };
+        let grid = Grid { shared_bytes, ..Grid::new(self.blocks, 1, 32 * (WARPS + FETCHERS)) };
         let (name, cooperative) = (format!("chain_{}", format.name()), argument.count > 1);
         // SAFETY: by the contract of `push`.
         unsafe { kernels.launch_as(&name, grid, cooperative, arguments![argument]) }

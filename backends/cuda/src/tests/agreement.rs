@@ -23,7 +23,7 @@ pub(super) const TOLERANCE: f32 = 0.05;
 const OUTPUT: usize = 24;
 
 /// For each prompt, its scored tokens if any, then its output.
-fn run(
+pub(super) fn run(
     backend: &mut dyn Backend,
     (info, capacity): (&ModelInfo, Capacity),
     prompts: &[Vec<TokenId>],

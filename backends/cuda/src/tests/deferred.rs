@@ -1,13 +1,15 @@
 //! Operations that finish or join the work of those before them, against the CPU.
 
 use serde_json::{Value, json};
-use terrace_model::{Capacity, Format, Quant};
+use terrace_model::{Capacity, Format, Model, Quant, Weights};
+use terrace_scheduler::Sampling;
 use terrace_spec::ModelSpec;
 
+use super::agreement::run;
 use super::hybrids::{assert_agrees, gemma, qwen, roomy};
 use super::{gpu, spec_with};
-use crate::Gpu;
 use crate::chain::chains;
+use crate::{CudaBackend, Gpu};
 
 /// Rows of 1,280 and 2,304 columns end within a stripe of `chain.cu`, and leave some of its warps idle.
 fn sizes(mut config: Value) -> Value {
@@ -45,6 +47,24 @@ fn chains_agree() {
 fn chains_of_hybrid_models_agree() {
     let Some(gpu) = gpu() else { return };
     hybrids().iter().for_each(|spec| assert_one_stream_agrees(&gpu, spec, Quant::Nvfp4));
+}
+
+/// These weights fill the ring and stay in L2, so a stage is refilled very soon after it is released.
+#[test]
+fn chains_give_the_same_bits_every_time() {
+    let Some(gpu) = gpu() else { return };
+    let spec = spec_with(json!({
+        "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 1, "head_dim": 64,
+        "num_attention_heads": 12,
+    }));
+    let weights = Weights::dummy(spec, Some(Quant::Nvfp4)).unwrap();
+    let capacity = Capacity { max_seqs: 1, ..roomy(16) };
+    let mut cuda = CudaBackend::load(gpu, &weights, &capacity).unwrap();
+    let info = cuda.info().clone();
+    let sampling = |_| Sampling { temperature: 1.0, logprobs: Some(0), ..Sampling::default() };
+    let mut answer = || run(&mut cuda, (&info, capacity), &[vec![7]], sampling, 2000);
+    let first = answer();
+    assert!((0..5).all(|_| answer() == first));
 }
 
 /// Steps of up to 64 tokens have too few tiles to fill the GPU, so their matmuls are split.
