@@ -88,7 +88,7 @@ template <class Format> struct ChainBlock {
     float squares[CHAIN_WARPS];
     volatile int begun;  // the latest link that has its input, or 0
 
-    // Behind the ring is room for an input as wide as the stream, and later for the sums of each pair, stripe and row.
+    // Behind the ring is room for the normed input, and later for the sums of each pair, stripe and row.
     DEVICE static uint4* room() { return shared_pieces + STAGES * STAGE / 16; }
 
     // Copies one run of each turn, whose place in the first stage is `target`. Each run has a warp, for one
@@ -111,30 +111,26 @@ template <class Format> struct ChainBlock {
         UNROLL for (int i = 0; i < COUNT; i++) weights[i] = p.norm ? __ldcg(p.norm + min(i * MULTIPLIERS + (int)threadIdx.x, HIDDEN / 4 - 1)) : float4{};
         wait();
         auto octet = [&](int i) { return (cols[8 * i / Format::SPAN] + 8 * i % Format::SPAN) / 8; };
-        if (!p.norm && p.weights.cols > HIDDEN) {
+        if (!p.norm) {
             UNROLL for (int i = 0; i < 4; i++) inputs[i] = 8 * octet(i) < p.weights.cols ? __ldca(p.input + octet(i)) : uint4{};
             return 1.0f;
         }
-        // The block reads a narrower input once for all teams. The order spares bank conflicts.
-        auto staged = [&](u32 index) { return room() + (index ^ index / 8 % 4); };
+        // The order spares bank conflicts.
+        auto normed = [&](u32 index) { return room() + (index ^ index / 8 % 4); };
         float own = 0.0f;
-        if (p.norm) {
-            UNROLL for (int i = 0; i < COUNT; i++) {
-                const u32 quad = i * MULTIPLIERS + threadIdx.x;
-                const float4 v = quad < HIDDEN / 4 ? __ldcg((const float4*)p.input + quad) : float4{}, w = weights[i];
-                own += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-                if (quad < HIDDEN / 4) ((uint2*)staged(quad / 2))[quad % 2] = make_uint2(pack_act(v.x * w.x, v.y * w.y), pack_act(v.z * w.z, v.w * w.w));
-            }
-            own = reduce_lanes<32>(own, Sum());
-            if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = own;
-        } else {
-            _Pragma("unroll 1") for (u32 index = threadIdx.x; 8 * index < p.weights.cols; index += MULTIPLIERS) *staged(index) = __ldcg(p.input + index);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            const u32 quad = i * MULTIPLIERS + threadIdx.x;
+            const float4 v = quad < HIDDEN / 4 ? __ldcg((const float4*)p.input + quad) : float4{}, w = weights[i];
+            own += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+            if (quad < HIDDEN / 4) ((uint2*)normed(quad / 2))[quad % 2] = make_uint2(pack_act(v.x * w.x, v.y * w.y), pack_act(v.z * w.z, v.w * w.w));
         }
+        own = reduce_lanes<32>(own, Sum());
+        if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = own;
         sync_threads(1, MULTIPLIERS);
-        UNROLL for (int i = 0; i < 4; i++) inputs[i] = 8 * octet(i) < p.weights.cols ? *staged(octet(i)) : uint4{};
-        if (p.norm) own = squares[threadIdx.x % CHAIN_WARPS];
+        UNROLL for (int i = 0; i < 4; i++) inputs[i] = 8 * octet(i) < HIDDEN ? *normed(octet(i)) : uint4{};
+        own = squares[threadIdx.x % CHAIN_WARPS];
         sync_threads(1, MULTIPLIERS);
-        return p.norm ? rsqrtf(reduce_lanes<CHAIN_WARPS>(own, Sum()) / HIDDEN + p.eps) : 1.0f;
+        return rsqrtf(reduce_lanes<CHAIN_WARPS>(own, Sum()) / HIDDEN + p.eps);
     }
 
     // Each eighth of a warp's stripe is a row of its matmul, and meets its inputs in the column of the same
@@ -159,9 +155,6 @@ template <class Format> struct ChainBlock {
             codes[s] = kept_in_register(shared_pieces + span), scales[s] = kept_in_register((const u16*)shared_pieces + CODES + span);
         }
         ChainBlock* const block = kept_in_register(this);
-        uint4 inputs[4];
-        const float shortfall = read_input(p, cols, wait, inputs);
-        if (threadIdx.x == 0) begun = link;
         // After the turns, a thread finishes a pair of rows at a time.
         u32 row;
         float row_scales[2], biases[2];
@@ -172,6 +165,9 @@ template <class Format> struct ChainBlock {
             }
         };
         take_pair(threadIdx.x);
+        uint4 inputs[4];
+        const float shortfall = read_input(p, cols, wait, inputs);
+        if (threadIdx.x == 0) begun = link;
 
         // A turn's sums are added up while the next one's weights are read.
         const bool keeps_sums = team < share.teams && (lane == 0 || lane == 4);
@@ -184,6 +180,9 @@ template <class Format> struct ChainBlock {
                 const u32 stage = place.stage * STAGE, r = i % 2;
                 spans[i / 2][r] = {codes[i / 2][stage / 16 + r * CODES / 16], SCALES ? scales[i / 2][stage / 2 + r * SCALES / 2] : 0u};
             }
+            fence_async_proxy();
+            __syncwarp();
+            if (lane == 0) block->empty[place.stage].arrive();
             const float earlier = add_diagonal(sums, lane);
             if (keeps_sums && turn > 0) *own_sum = earlier;
             UNROLL for (int i = 0; i < 4; i++) sums[i] = 0.0f;
@@ -192,9 +191,6 @@ template <class Format> struct ChainBlock {
                 UNROLL for (int r = 0; r < 2; r++) Format::unpack(spans[8 * i / Format::SPAN][r], i % (Format::SPAN / 8), w[r]);
                 mma_octet(sums, w[0], w[1], inputs[i]);
             }
-            fence_async_proxy();
-            __syncwarp();
-            if (lane == 0) block->empty[place.stage].arrive();
         }
         const float last = add_diagonal(sums, lane);
         if (keeps_sums && share.turns > 0) *own_sum = last;

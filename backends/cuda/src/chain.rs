@@ -72,7 +72,7 @@ impl Chain {
         Ok(Self { waiting: Cell::default(), arrivals: Buffer::zeroed(gpu, 4)?, blocks, hidden })
     }
 
-    /// For an input as wide as the stream, and then for the sums of a block's turns.
+    /// For a normed input, and then for the sums of a block's turns.
     fn room_bytes(&self, stack: &Stack) -> usize {
         let teams = WARPS / stack.cols.div_ceil(STRIPE);
         let turns = (stack.rows / 2).div_ceil(teams * self.blocks);
