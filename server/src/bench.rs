@@ -8,7 +8,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
 use terrace_model::{BackendError, Model, Result};
-use terrace_scheduler::{Content, Event, Request, RequestId, Scheduler, Stopping, turn};
+use terrace_scheduler::{Content, Event, Refusal, Request, RequestId, Scheduler, Stopping, turn};
 
 use crate::engine::room_for;
 use crate::{EngineOptions, load_model};
@@ -51,8 +51,9 @@ pub fn bench(folder: &Path, mut options: EngineOptions, plan: BenchPlan) -> Resu
     options.kv_device.get_or_insert(room);
     options.max_num_seqs.get_or_insert(plan.batch);
     let (mut model, limits) = load_model(folder, &options)?;
-    limits.check(prompt, plan.generate + 1).map_err(|refusal| {
-        BackendError(format!("{refusal}; the output is the prefill's token and --gen more"))
+    limits.check(prompt, plan.generate + 1).map_err(|refusal| match refusal {
+        Refusal::PromptTooLong { .. } => BackendError::new(refusal),
+        _ => BackendError(format!("{refusal}; the output is the prefill's token and --gen more")),
     })?;
     let at_once = limits.max_num_seqs.min(limits.max_num_batched_tokens);
     if at_once < plan.batch {

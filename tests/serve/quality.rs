@@ -57,6 +57,7 @@ fn bench_names_the_flag_that_is_in_its_way() {
         ("--prompt 8 --gen 4 --batch 4 --max-num-seqs 2", "--max-num-seqs"),
         ("--prompt 20 --gen 4 --batch 4 --kv-device 64tok", "128 tokens, but it holds 64"),
         ("--prompt 64 --gen 64 --kv-device 16tok", "prefill's token and --gen more"),
+        ("--prompt 100000 --kv-device 16tok", "at least one of output\n"),
     ] {
         let output = terrace(&format!("bench {TINY} --backend cpu {flags}")).output().unwrap();
         let log = String::from_utf8(output.stderr).unwrap();

@@ -147,6 +147,7 @@ template <int WIDTH> DEVICE void multiply(const PackedMatmul& p, const Job& job,
         }
         // The assembler runs matmuls one by one if any is under way at the end of this loop.
         wait_for_matmuls<0>();
+        // They have used all loads from the stage, so it needs no fence.
         if (threadIdx.x % 32 == 0) empty[place.stage].arrive();
     }
 
