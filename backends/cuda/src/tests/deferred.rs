@@ -49,7 +49,7 @@ fn chains_of_hybrid_models_agree() {
     hybrids().iter().for_each(|spec| assert_one_stream_agrees(&gpu, spec, Quant::Nvfp4));
 }
 
-/// These weights fill the ring and stay in L2, so a stage is refilled very soon after it is released.
+/// These weights fill the ring. This does not guard the fence before a stage's release: it passes without it.
 #[test]
 fn chains_give_the_same_bits_every_time() {
     let Some(gpu) = gpu() else { return };
